@@ -1,0 +1,62 @@
+# Each target sets up what it needs, in a virtual environment inside the checkout.
+
+PYTHON ?= python3
+ARGS ?=
+PIP = -m pip install --quiet --disable-pip-version-check
+DEV = .venv/bin
+
+.PHONY: run test lint soak lessons bench test-real test-hosts test-peer test-matrix vendor clean
+
+run: .venv/.run  ## serve the n-gram engine; ARGS="--port 9000" adds flags
+	@exec $(DEV)/python -m fdcomm serve $(ARGS)
+
+test: .venv/.dev
+	$(DEV)/python -m pytest -q -n 4 $(ARGS)
+
+lint: .venv/.dev
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy --strict fdcomm
+
+soak: .venv/.dev  ## the fault table with the real time limits, then long runs
+	$(DEV)/python -m tests.soak $(ARGS)
+
+lessons: .venv/.run
+	@for lesson in docs/examples/lesson_*.py; do echo "== $$lesson"; $(DEV)/python $$lesson || exit 1; done
+
+bench: .venv-bench/.ready  ## PEER=folder adds the rows against FastDeploy's classes
+	.venv-bench/bin/python -m tests.bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+test-real: .venv-real/.ready  ## a Hugging Face model, lm-eval, guidellm and LangChain
+	.venv-real/bin/python -m pytest -q -o addopts= --timeout 900 tests/real $(ARGS)
+
+test-hosts: .venv/.dev  ## Linux, as root, with nginx, nft and ip
+	$(DEV)/python -m pytest -q -o addopts= tests/hosts $(ARGS)
+
+test-peer: .venv-peer/.ready  ## PEER=folder with fastdeploy_peer.py and FastDeploy's files
+	$(if $(PEER),,$(error give the peer's folder: make test-peer PEER=...))
+	FDCOMM_PEER=$(abspath $(PEER)) .venv-peer/bin/python -m pytest -q -o addopts= tests/peer $(ARGS)
+
+test-matrix:  ## Python 3.8 with pyzmq 18.1, the newest Python, and a free-threaded one
+	$(PYTHON) -m tests.matrix $(ARGS)
+
+vendor:  ## make vendor DEST=acme/_vendor/fdcomm [PARTS=transport]
+	$(if $(DEST),,$(error say where: make vendor DEST=...))
+	$(PYTHON) docs/vendor.py "$(DEST)" $(PARTS)
+
+clean:
+	rm -rf .venv .venv-* .*_cache build dist *.egg-info
+
+.venv/.run: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(DEV)/python $(PIP) -e .
+	@touch $@
+
+.venv/.dev: .venv/.run
+	$(DEV)/python $(PIP) -e '.[dev]'
+	@touch $@
+
+.venv-%/.ready: tests/%/requirements.txt setup.cfg
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python $(PIP) -e . -r $<
+	@touch $@

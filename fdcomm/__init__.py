@@ -1,0 +1,56 @@
+"""The layer between an LLM API server and its engine: blocking ZeroMQ sockets, threads and locks."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    Aborted,
+    Busy,
+    Closed,
+    ConfigError,
+    EngineError,
+    Error,
+    Expired,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    UnknownRequest,
+)
+from .messages import Output, Request
+from .transport.client import Client
+from .transport.server import Server
+from .transport.stream import Stream
+
+__version__ = "1.0.0"
+
+# The layers above the transport load at first use, so that a copy without them works.
+_LAZY = {
+    "Engine": ".engine.base",
+    "Runner": ".engine.runner",
+    "Pipeline": ".web.pipeline",
+    "WebServer": ".web.server",
+    "WsgiApp": ".web.wsgi",
+}
+if TYPE_CHECKING:
+    from .engine.base import Engine as Engine
+    from .engine.runner import Runner as Runner
+    from .web.pipeline import Pipeline as Pipeline
+    from .web.server import WebServer as WebServer
+    from .web.wsgi import WsgiApp as WsgiApp
+
+__all__ = [
+    "Aborted", "Busy", "Client", "Closed", "ConfigError", "EngineError", "Error", "Expired", "InvalidRequest",
+    "Output", "Overloaded", "Request", "Server", "Stream", "Timeout", "Unavailable", "UnknownRequest",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
+    except ModuleNotFoundError as error:
+        raise AttributeError(f"{name} is not in this copy of {__name__}: {error}") from None

@@ -1,0 +1,85 @@
+"""Counters and histograms, as a flat dict from a Prometheus sample name to its value.
+
+That one shape travels as JSON, adds up across processes and prints as Prometheus text. A name says
+its type: `_total` is a counter; `_bucket`, `_sum` and `_count` make a histogram; the rest are gauges.
+
+Any thread may use a `Metrics`: its lock guards both of its dicts.
+"""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left
+from itertools import accumulate
+from typing import Dict, Iterable
+
+Samples = Dict[str, float]
+
+BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)  # seconds
+ENGINE_GAUGES = (
+    "fdcomm_requests_running", "fdcomm_requests_waiting", "fdcomm_cached_requests",
+    "fdcomm_cache_bytes", "fdcomm_kv_blocks_used",
+)  # fmt: skip
+
+
+class Metrics:
+    def __init__(self, *counters: str) -> None:
+        """The counters named here show as 0 before their first event."""
+        self._lock = threading.Lock()
+        self._counters: Samples = dict.fromkeys(counters, 0)
+        self._histograms: dict[tuple[str, str], list[float]] = {}  # a count per bucket, then the sum
+
+    def add(self, name: str, amount: float = 1) -> None:
+        with self._lock:
+            self._counters[name] = self._counters.get(name, 0) + amount
+
+    def observe(self, name: str, seconds: float, address: str = "") -> None:
+        with self._lock:
+            cells = self._histograms.get((name, address))
+            if cells is None:
+                cells = self._histograms[name, address] = [0] * (len(BUCKETS) + 2)
+            cells[bisect_left(BUCKETS, seconds)] += 1
+            cells[-1] += seconds
+
+    def samples(self) -> Samples:
+        with self._lock:
+            samples = dict(self._counters)
+            for (name, address), cells in self._histograms.items():
+                labels = {"address": address} if address else {}
+                for bound, count in zip((*BUCKETS, "+Inf"), accumulate(cells)):
+                    samples[labelled(name + "_bucket", **labels, le=str(bound))] = count
+                samples[labelled(name + "_count", **labels)] = sum(cells[:-1])
+                samples[labelled(name + "_sum", **labels)] = cells[-1]
+        return samples
+
+
+def labelled(name: str, **labels: str) -> str:
+    pairs = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in labels.items())
+    return f"{name}{{{pairs}}}" if pairs else name
+
+
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def total(parts: Iterable[Samples]) -> Samples:
+    samples: Samples = {}
+    for part in parts:
+        for name, value in part.items():
+            samples[name] = samples.get(name, 0) + value
+    return samples
+
+
+def family(sample: str) -> tuple[str, str]:
+    """The name and the type of the metric that a sample belongs to."""
+    name = sample.partition("{")[0]
+    stem, _, suffix = name.rpartition("_")
+    if suffix in ("bucket", "sum", "count"):
+        return stem, "histogram"
+    return name, "counter" if suffix == "total" else "gauge"
+
+
+def prometheus_text(samples: Samples) -> str:
+    families: dict[tuple[str, str], list[str]] = {}
+    for sample, value in samples.items():
+        families.setdefault(family(sample), []).append(f"{sample} {value}\n")
+    return "".join(f"# TYPE {name} {kind}\n" + "".join(lines) for (name, kind), lines in sorted(families.items()))
