@@ -1,0 +1,57 @@
+"""From the text of `--engine` to an engine."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from .base import Engine
+from .generator import as_engine
+
+
+def load(reference: str) -> Any:
+    """The object that `MODULE:NAME` or `FILE.py:NAME` names."""
+    source, _, name = reference.rpartition(":")
+    if not source:
+        raise ConfigError(f"can't load {reference!r}: write MODULE:NAME or FILE.py:NAME")
+    try:
+        sys.path.insert(0, os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd())
+        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return getattr(module, name)
+    except Exception as error:
+        raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None
+
+
+def _import_file(path: str) -> Any:
+    name = Path(path).stem
+    spec = importlib.util.spec_from_file_location(name + "_" if name in sys.modules else name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = None) -> Engine:
+    """NAME is a generator function, an Engine, or a class or function that makes one from `arguments`."""
+    if corpus is not None and reference != "ngram":
+        raise ConfigError("--corpus is for the ngram engine")
+    found = load(f"{__package__}.ngram:NgramEngine" if reference == "ngram" else reference)
+    try:
+        if corpus is not None:
+            arguments = {"corpus": Path(corpus).read_text("utf-8-sig", errors="replace")}
+        if inspect.isclass(found) or (inspect.isfunction(found) and (arguments or not _needs_argument(found))):
+            found = found(**arguments)
+        return as_engine(found)
+    except Exception as error:
+        raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None
+
+
+def _needs_argument(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.isgeneratorfunction(function) or any(each.default is each.empty for each in parameters)
