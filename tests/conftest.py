@@ -1,0 +1,40 @@
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from .support import MODES, tcp_address  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(monkeypatch):
+    monkeypatch.delenv("FDCOMM_SECRET", raising=False)
+    monkeypatch.delenv("FDCOMM_API_KEY", raising=False)
+
+
+@pytest.fixture
+def ipc_directory():
+    """pytest's own directories are too deep for a socket's path."""
+    with tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp") as directory:
+        yield directory
+
+
+@pytest.fixture
+def ipc(ipc_directory):
+    return f"ipc://{ipc_directory}/engine"
+
+
+@pytest.fixture
+def tcp():
+    return tcp_address()
+
+
+@pytest.fixture(params=["ipc", "tcp"])
+def address(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
