@@ -50,7 +50,7 @@ class ResultCache:
         self._on_remove = on_remove
         self.logs: dict[str, Log] = {}
         self.size = 0
-        self.queue: OrderedDict[str, tuple[Request, int]] = OrderedDict()  # not yet with the engine
+        self.queue: OrderedDict[str, tuple[Request, int, int]] = OrderedDict()  # with its size, and its log's
         self._queue_size = 0
         self.running: set[str] = set()
         self.cancelled: deque[str] = deque(maxlen=REMEMBERED_IDS)
@@ -63,15 +63,14 @@ class ResultCache:
             raise self.why_missing(log.id)
         if log.id in self.logs:
             raise InvalidRequest(f"request id {log.id!r} is already in use", "id")
+        log.size = LOG_OVERHEAD + meta_size + request_size
         if request is not None:
             # Half is left for outputs, so that a flood of requests can't fail the running ones.
-            cost = request_size + LOG_OVERHEAD
-            if self._queue_size + cost > self._limits.cache_bytes // 2:
+            if self._queue_size + log.size > self._limits.cache_bytes // 2:
                 raise Overloaded(f"no room to queue the request: cache_bytes is {self._limits.cache_bytes}")
-            self.queue[log.id] = request, cost
-            self._queue_size += cost
+            self.queue[log.id] = request, request_size, log.size
+            self._queue_size += log.size
         self.logs[log.id] = log
-        log.size = LOG_OVERHEAD + meta_size
         self.size += log.size
 
     def next_request(self) -> Request | None:
@@ -82,8 +81,10 @@ class ResultCache:
         return self._unqueue(request_id)
 
     def _unqueue(self, request_id: str) -> Request:
-        request, cost = self.queue.pop(request_id)
-        self._queue_size -= cost
+        request, request_size, queued_size = self.queue.pop(request_id)
+        self._queue_size -= queued_size
+        self.logs[request_id].size -= request_size
+        self.size -= request_size
         return request
 
     def append(self, log: Log, row: str) -> None:
@@ -112,11 +113,11 @@ class ResultCache:
 
     def remove(self, log: Log, reason: Error | None) -> None:
         """Forget a request. Without a reason it was read to its end, and nobody will ask again."""
+        if log.id in self.queue:
+            self._unqueue(log.id)
         del self.logs[log.id]
         self.size -= log.size
         self._finished.pop(log.id, None)
-        if log.id in self.queue:
-            self._unqueue(log.id)
         self.cancel(log)
         if reason is not None:
             self._tombstones[log.id] = reason
@@ -146,11 +147,11 @@ class ResultCache:
     def make_room(self) -> None:
         """Come back under the budget: old results go first, then the request with most unread."""
         budget = self._limits.cache_bytes
-        while self.size + self._queue_size > budget:
+        while self.size > budget:
             self._metrics.add(EVICTED)
             if self._finished:
                 oldest = self.logs[next(iter(self._finished))]
                 self.remove(oldest, Expired(f"the result was evicted: cache_bytes is {budget}"))
             else:
-                largest = max(self.logs.values(), key=lambda log: log.size)
+                largest = max(self.logs.values(), key=lambda log: (log.id not in self.queue, log.size))
                 self.remove(largest, Overloaded(f"too much output was left unread: cache_bytes is {budget}"))

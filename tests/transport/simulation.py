@@ -1,0 +1,215 @@
+"""Both ends of the delivery rules, joined by a bad network, with no socket and no clock.
+
+`World(seed).run()` plays one history and asserts the promise throughout: every reader gets its
+request's outputs in order and then one ending, no request runs twice, and nothing is left behind.
+"""
+
+import heapq
+import json
+import random
+from collections import Counter
+
+from fdcomm import Aborted, Expired, Output, Unavailable, UnknownRequest
+from fdcomm.limits import Limits
+from fdcomm.transport import dispatcher, subscriptions, wire
+from fdcomm.transport.modes import PER_QUERY, PER_WORKER
+
+TICK = 0.05
+LIMITS = Limits(lease=8, result_ttl=20, grace=1000)
+CALM_AFTER, END = 600, 1400  # ticks: trouble stops, and later everything must have settled
+
+
+class Network:
+    """Loses, repeats, delays and so reorders. It also stands in for the engine's sockets."""
+
+    def __init__(self, dice):
+        self.dice, self.tick, self.in_flight = dice, 0, []
+        self.loss, self.repeats, self.jitter = (
+            dice.choice([0, 0.1, 0.3, 0.5]),
+            dice.choice([0, 0.2]),
+            dice.choice([1, 8]),
+        )
+
+    def carry(self, to, frame):
+        if self.dice.random() >= self.loss:
+            for _ in range(1 + (self.dice.random() < self.repeats)):
+                heapq.heappush(
+                    self.in_flight, (self.tick + self.dice.randint(1, self.jitter), self.dice.random(), to, frame)
+                )
+
+    def arrivals(self):
+        while self.in_flight and self.in_flight[0][0] <= self.tick:
+            yield heapq.heappop(self.in_flight)[2:]
+
+    def send(self, name, frame):
+        if self.dice.random() < self.loss / 3:
+            return False  # the socket is full
+        self.carry(name, frame)
+        return True
+
+    send_refusal = is_connected = send
+
+    def open(self, name, reply_to):
+        pass
+
+    def close(self, name):
+        pass
+
+
+class Reading:
+    """What one subscription has been handed."""
+
+    def __init__(self, client, subscription, speed):
+        self.client, self.subscription, self.speed = client, subscription, speed
+        self.start, self.attached = subscription.next, subscription.attaching
+        self.words, self.ending, self.left = [], None, False
+        self.epoch = client.epoch
+
+
+class World:
+    def __init__(self, seed, engine_rules=dispatcher, client_rules=subscriptions):
+        self.dice = random.Random(seed)
+        self.engine_rules, self.client_rules = engine_rules, client_rules
+        self.network = Network(self.dice)
+        self.mode, self.aggregate = self.dice.choice([PER_QUERY, PER_WORKER]), self.dice.random() < 0.3
+        self.clients = [
+            client_rules.Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
+        ]
+        for client in self.clients:
+            client.set_route(self.mode.name, None)
+        self.asleep_until = dict.fromkeys(self.clients, 0)
+        self.readings, self.lengths, self.epochs, self.kept = {}, {}, {}, []
+        self.runs, self.aborted, self.lapsed, self.outcomes = Counter(), set(), set(), Counter()
+        self.restarted_at = []
+        self.start_engine()
+
+    def start_engine(self):
+        self.engine = self.engine_rules.Dispatcher(self.mode, LIMITS, self.network, aggregate=self.aggregate)
+        self.progress = {}
+
+    def run(self):
+        for self.network.tick in range(END):  # noqa: B020
+            if self.network.tick < CALM_AFTER:
+                self.make_trouble()
+            elif self.network.tick == CALM_AFTER:
+                self.network.loss = 0
+            self.carry_messages()
+            self.step_engine()
+            self.step_clients()
+        self.check_the_end()
+        return self.outcomes
+
+    @property
+    def now(self):
+        return self.network.tick * TICK
+
+    def make_trouble(self):
+        dice, client = self.dice, self.dice.choice(self.clients)
+        if dice.random() < 0.002:
+            self.restarted_at.append(self.network.tick)
+            self.start_engine()
+        if not client.epoch or self.asleep_until[client] > self.network.tick:
+            return
+        open_readings = [self.readings[each] for each in client.open.values()]
+        if dice.random() < 0.25:
+            request_id, keep = f"r{len(self.lengths)}", dice.random() < 0.3
+            self.lengths[request_id], self.epochs[request_id] = dice.randint(1, 25), client.epoch
+            body = json.dumps({"type": "submit", "request": {}, "keep": keep, "meta": request_id})[1:-1]
+            subscription = self.read(client, request_id, 0, body)
+            self.kept += [subscription] * keep
+        elif dice.random() < 0.1 and (known := [each for each in self.kept[-9:] if each.submission is None]):
+            self.read(client, dice.choice(known).request_id, dice.randint(0, 26), None)
+        elif dice.random() < 0.03 and open_readings:
+            reading = dice.choice(open_readings)
+            reading.left = True
+            client.leave(reading.subscription)
+        elif dice.random() < 0.01 and self.kept:
+            self.aborted.add(self.kept[-1].request_id)
+            self.engine.abort(self.kept[-1].request_id)
+        elif dice.random() < 0.004:  # for longer than the lease
+            self.asleep_until[client] = self.network.tick + 200
+            self.lapsed.update(open_readings)
+
+    def read(self, client, request_id, start, submission):
+        subscription = self.client_rules.Subscription(request_id, self.dice.choice([1, 4, 64]), start, submission)
+        self.readings[subscription] = Reading(client, subscription, self.dice.choice([0.3, 1]))
+        client.add(subscription)
+        return subscription
+
+    def carry_messages(self):
+        for to, frame in self.network.arrivals():
+            if not to:
+                self.engine.handle(wire.decode(frame, wire.UP), len(frame), self.now)
+                continue
+            client, message = self.clients[int(to[1:])], wire.decode(frame, wire.DOWN)
+            if self.asleep_until[client] <= self.network.tick:
+                client.on_out(message["runs"]) if message["type"] == "out" else client.on_status(message)
+
+    def step_engine(self):
+        cache = self.engine.cache
+        while cache.cancelled:
+            del self.progress[cache.cancelled.pop()]
+        while request := cache.next_request():
+            self.runs[request.id] += 1
+            assert self.runs[request.id] == 1, "a request ran twice"
+            assert self.epochs[request.id] == self.engine.epoch, "a request for an earlier engine ran"
+            self.progress[request.id] = 0
+        outputs = []
+        for request_id, done in list(self.progress.items()):
+            last = done + 1 == self.lengths[request_id]
+            outputs.append(Output(request_id, f"{request_id}.{done} ", [done], "stop" if last else None))
+            self.progress[request_id] += 1
+            if last:
+                del self.progress[request_id]
+        self.engine.publish(outputs, self.now)
+        self.engine.expire(self.now)
+        self.engine.flush(self.now)
+
+    def step_clients(self):
+        for client in self.clients:
+            if self.asleep_until[client] > self.network.tick:
+                continue
+            for subscription, outputs in client.arrived.items():
+                for output in outputs:
+                    self.check_output(self.readings[subscription], output)
+            client.arrived = {}
+            for subscription in client.open.values():
+                if self.dice.random() < self.readings[subscription].speed:
+                    subscription.consumed = subscription.next
+            if self.network.tick % 5 == 0 or any(each.needs_room for each in client.open.values()):
+                client.sync()
+
+    def check_output(self, reading, output):
+        request_id = reading.subscription.request_id
+        assert reading.ending is None, "something came after the ending"
+        reading.words += output.text.split()
+        reached = reading.start + len(reading.words)
+        assert reading.words == [f"{request_id}.{n}" for n in range(reading.start, reached)], (
+            "lost, doubled or reordered"
+        )
+        assert reached <= reading.subscription.consumed + reading.subscription.window, "sent beyond the window"
+        reading.ending = output.error or output.finish_reason
+        if output.finish_reason:
+            assert reached == max(self.lengths[request_id], reading.start), "it ended early"
+            assert reading.subscription.meta == request_id or not reading.attached, "it came without its meta"
+        elif output.error:
+            assert self.has_cause(reading, output.error), f"failed for no reason: {output.error!r}"
+        if reading.ending:
+            self.outcomes[output.finish_reason or type(output.error).__name__] += 1
+
+    def has_cause(self, reading, error):
+        subscription = reading.subscription
+        was_kept = any(each.request_id == subscription.request_id for each in self.kept)
+        if isinstance(error, Unavailable):
+            return reading.epoch != self.engine.epoch
+        if isinstance(error, Aborted):
+            return subscription.request_id in self.aborted
+        if isinstance(error, Expired):
+            return reading in self.lapsed or was_kept
+        return isinstance(error, UnknownRequest) and was_kept and bool(self.restarted_at)
+
+    def check_the_end(self):
+        assert all(reading.ending or reading.left for reading in self.readings.values()), "a reader hangs"
+        cache = self.engine.cache
+        assert (cache.logs, cache.size, cache.running, self.progress) == ({}, 0, set(), {}), "something leaked"
+        assert not any(each.cursors for each in self.engine.subscribers.values()), "a cursor leaked"

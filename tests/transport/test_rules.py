@@ -1,0 +1,224 @@
+"""Single rules of the engine's side, with no socket and no clock."""
+
+import json
+
+import pytest
+
+from fdcomm import EngineError, Output
+from fdcomm.limits import BATCH_BYTES, REMEMBERED_IDS, Limits
+from fdcomm.transport import wire
+from fdcomm.transport.clock import PatientClock
+from fdcomm.transport.dispatcher import Dispatcher
+from fdcomm.transport.modes import PER_STEP, PER_WORKER
+
+
+class Bench:
+    """A dispatcher, with a list in place of its sockets."""
+
+    def __init__(self, mode=PER_WORKER, aggregate=False, **limits):
+        self.mode, self.sent, self.blocked, self.n = mode, [], set(), 0
+        self.engine = Dispatcher(mode, Limits(**limits), self, aggregate=aggregate)
+        self.cache = self.engine.cache
+
+    def open(self, name, reply_to):
+        pass
+
+    def close(self, name):
+        pass
+
+    def send(self, name, frame):
+        return name not in self.blocked and self.send_refusal(name, frame)
+
+    is_connected = send
+
+    def send_refusal(self, name, frame):
+        self.sent.append(json.loads(frame))
+        return True
+
+    def tell(self, kind, who="a", now=0, **fields):
+        self.n += 1
+        header = {"from": who, "n": self.n, "mode": self.mode.name, "epoch": self.engine.epoch}
+        frame = wire.encode(kind, {**header, **fields})
+        self.engine.handle(wire.decode(frame, wire.UP), len(frame), now)
+
+    def start(self, request_id, who="a", limit=1000, **fields):
+        self.tell("submit", who, stream=f"{request_id}#1", limit=limit, request={}, **fields)
+        return self.cache.next_request()
+
+    def take(self, kind, now=0):
+        self.engine.flush(now)
+        messages, self.sent = self.sent, []
+        return [message for message in messages if message["type"] == kind]
+
+    def errors(self):
+        ended = [pair for status in self.take("status") for pair in status["ended"].items()]
+        return {key: ending["error"]["type"] for key, ending in ended if "error" in ending}
+
+    def rows(self, now=0):
+        return [row for message in self.take("out", now) for run in message["runs"] for row in run[2:]]
+
+
+def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
+    bench = Bench()
+    bench.start("x", "a"), bench.start("y", "b")
+    bench.blocked = {"a"}
+    bench.engine.publish([Output("x", "1"), Output("y", "2")], 0)
+    assert bench.rows() == [["2", []]]
+    bench.blocked = set()
+    assert bench.rows(now=1) == [["1", []]]
+
+
+def test_retries_back_off_to_a_bound():
+    bench, now, waits = Bench(), 0, []
+    bench.start("x")
+    bench.blocked = {"a"}
+    bench.engine.publish([Output("x", "1")], 0)
+    for _ in range(8):
+        then, now = now, bench.engine.flush(now)
+        waits.append(round((now - then) * 1000))
+    assert waits == [1, 2, 4, 8, 16, 32, 50, 50]
+
+
+def test_an_ordinary_log_is_trimmed_as_it_is_read_and_a_kept_one_is_not():
+    bench = Bench()
+    bench.start("x"), bench.start("k", keep=True)
+    bench.engine.publish([Output(name, "t") for name in "xk" * 10], 0)
+    bench.tell("sync", want={"x#1": [7, 100], "k#1": [7, 100]})
+    assert [len(bench.cache.logs[name].rows) for name in "xk"] == [3, 10]
+
+
+def test_a_replay_comes_in_messages_of_bounded_size():
+    bench = Bench()
+    bench.start("x")
+    bench.engine.publish([Output("x", f"{n:<10000}") for n in range(200)], 0)
+    messages = bench.take("out")
+    assert max(len(json.dumps(message)) for message in messages) < 2.1 * BATCH_BYTES
+    assert [int(row[0]) for message in messages for run in message["runs"] for row in run[2:]] == list(range(200))
+
+
+def test_over_budget_old_results_go_first_then_the_request_with_most_unread():
+    bench = Bench(cache_bytes=30_000)
+    for name in ("old", "new"):
+        bench.start(name, keep=True)
+        bench.engine.publish([Output(name, "x" * 5000, finish_reason="stop")], 0)
+    bench.start("hog"), bench.start("modest")
+    survivors = []
+    for _ in range(30):
+        bench.engine.publish([Output("hog", "x" * 1000), Output("modest", "x")], 0)
+        assert bench.cache.size <= 30_000
+        survivors.append(" ".join(bench.cache.logs))
+    assert list(dict.fromkeys(survivors)) == ["old new hog modest", "new hog modest", "hog modest", "modest"]
+    assert bench.errors() == {"old#1": "Expired", "new#1": "Expired", "hog#1": "Overloaded"}
+    assert list(bench.cache.cancelled) == ["hog"]
+
+
+def test_a_flood_of_requests_is_refused_and_fails_none_that_runs():
+    bench = Bench(cache_bytes=30_000)
+    bench.start("running")
+    bench.engine.publish([Output("running", "x" * 3000)], 0)
+    for n in range(100):
+        bench.tell("submit", stream=f"q{n}#1", limit=1, request={})
+    assert "running" in bench.cache.logs and 0 < len(bench.cache.queue) < 100
+    assert bench.errors() == {f"q{n}#1": "Overloaded" for n in range(len(bench.cache.queue), 100)}
+
+
+def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
+    bench = Bench(lease=30)
+    bench.start("x"), bench.start("k", keep=True)
+    bench.engine.expire(29)
+    assert set(bench.cache.logs) == {"x", "k"}
+    bench.engine.expire(31)
+    assert (set(bench.cache.logs), list(bench.cache.cancelled), bench.engine.subscribers) == ({"k"}, ["x"], {})
+    assert bench.start("x") is None, "it must not run a second time"
+    assert bench.errors() == {"x#1": "Expired"}
+
+
+def test_a_kept_result_expires_counted_from_its_end():
+    bench = Bench(result_ttl=10, lease=1000)
+    bench.start("k", keep=True)
+    bench.engine.publish([Output("k", finish_reason="stop")], 100)
+    bench.engine.expire(109)
+    assert "k" in bench.cache.logs
+    bench.engine.expire(111)
+    assert bench.cache.size == 0 and bench.engine.metrics.samples()["fdcomm_results_expired_total"] == 1
+
+
+def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
+    bench, keys = Bench(), [f"nope{n}#1" for n in range(500)]
+    bench.tell("sync", want=dict.fromkeys(keys, [0, 9]), attach=keys)
+    assert bench.errors() == dict.fromkeys(keys, "UnknownRequest")
+    subscriber = bench.engine.subscribers["a"]
+    assert not (subscriber.cursors or subscriber.refused or subscriber.unknown or subscriber.attached)
+    assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 500
+
+
+def test_tombstones_and_uncollected_cancellations_are_bounded():
+    bench = Bench()
+    for n in range(REMEMBERED_IDS + 5):
+        bench.start(f"r{n}")
+        bench.tell("drop", drop=[f"r{n}#1"])
+    assert len(bench.cache.cancelled) == len(bench.cache._tombstones) == REMEMBERED_IDS
+
+
+def test_a_second_submitter_of_an_id_neither_reads_nor_aborts_it():
+    bench = Bench()
+    bench.start("x", "a")
+    assert bench.start("x", "b") is None
+    assert bench.errors() == {"x#1": "InvalidRequest"}
+    bench.tell("drop", "b", drop=["x#1"])
+    bench.engine.publish([Output("x", "1")], 0)
+    assert [message["to"] for message in bench.take("out")] == ["a"]
+
+
+def test_a_per_step_engine_changes_hands_only_when_the_holder_is_unreachable():
+    bench = Bench(PER_STEP)
+    bench.start("x", "a")
+    assert bench.start("y", "b") is None
+    assert [message["error"]["type"] for message in bench.take("refuse")] == ["Busy"]
+    bench.blocked = {"a"}
+    assert bench.start("y", "b").id == "y"
+    assert list(bench.cache.cancelled) == ["x"]
+
+
+@pytest.mark.parametrize("fields, words", [({"v": 2}, "version 1"), ({"mode": "per-query"}, "per-worker")])
+def test_another_version_or_mode_is_refused_by_name(fields, words):
+    bench = Bench()
+    bench.tell("sync", want={}, **fields)
+    assert words in bench.take("refuse")[0]["error"]["message"]
+    assert not bench.engine.subscribers
+
+
+def test_clients_are_bounded():
+    bench = Bench(max_clients=2)
+    for who in "abc":
+        bench.tell("sync", who, want={})
+    assert [(message["to"], message["error"]["type"]) for message in bench.take("refuse")] == [("c", "Overloaded")]
+
+
+def test_aggregation_loses_no_text_token_logprob_extra_or_error():
+    def token(n, **parts):
+        return Output("x", str(n), [n], logprobs=[{"token": str(n), "logprob": -n, "top": []}], reasoning="r", **parts)
+
+    bench = Bench(aggregate=True)
+    bench.start("x")
+    outputs = [token(0), token(1), token(2, extra={"k": 1}), token(3), token(4), token(5, error=EngineError("late"))]
+    bench.engine.publish(outputs, 0)
+    got = [wire.decode_row("x", 0, row) for row in bench.rows()]
+    assert [(each.text, each.token_ids, each.count, each.reasoning) for each in got[:3]] == [
+        ("01", [0, 1], 2, "rr"),
+        ("2", [2], 1, "r"),
+        ("345", [3, 4, 5], 3, "rrr"),
+    ]
+    assert [entry["logprob"] for each in got[:3] for entry in each.logprobs] == [0, -1, -2, -3, -4, -5]
+    assert (got[1].extra, str(got[3].error)) == ({"k": 1}, "late")
+    assert outputs[0] == token(0), "the caller's objects must not change"
+
+
+def test_the_clock_leaves_out_a_pause_of_its_own_process(monkeypatch):
+    real = [100.0]
+    monkeypatch.setattr("fdcomm.transport.clock.time", type("time", (), {"monotonic": lambda: real[0]}))
+    clock, readings = PatientClock(longest_gap=0.5), []
+    for step in (0.25, 60, 0.25):
+        real[0] += step
+        readings.append(clock.tick())
+    assert readings == [0.25, 0.75, 1.0]
