@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import json
 import logging
 import os
 import time
@@ -88,7 +89,7 @@ class App:
     def _check_key(self, authorization: str) -> None:
         if self._api_key:
             scheme, _, key = authorization.partition(" ")
-            if not hmac.compare_digest(key.strip().encode("latin-1"), self._api_key) or scheme.lower() != "bearer":
+            if not hmac.compare_digest(key.strip(" ").encode("latin-1"), self._api_key) or scheme.lower() != "bearer":
                 raise Refused(401, "the API key is missing or wrong", "invalid_api_key")
 
     def _call(self, route: str, request: Incoming) -> Response:
@@ -117,7 +118,8 @@ class App:
         try:
             self._engine_metrics = self.pipeline.client.control("get_metrics", timeout=PROBE_WAIT)
         except Timeout:
-            pass  # it is in a long step, so its last figures are the best there are
+            # It is in a long step. Its last gauges will do, but another worker may have shown later counts.
+            self._engine_metrics = {name: self._engine_metrics.get(name, 0) for name in ENGINE_GAUGES}
         except Error:
             self._engine_metrics = {}
         samples = total([dict.fromkeys(ENGINE_GAUGES, 0), self._engine_metrics, self.worker_metrics()])
@@ -126,12 +128,12 @@ class App:
 
 
 def _parse(data: bytes) -> Json:
-    """Whatever the Content-Type says, as `curl -d` calls JSON a form."""
+    """Whatever the Content-Type says, as `curl -d` calls JSON a form. Windows saves it with a BOM, or as UTF-16."""
     try:
-        body = from_json(data.decode().lstrip("\ufeff"))
+        body = from_json(data.decode(json.detect_encoding(data)).lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise InvalidRequest(f"the body is not valid JSON in UTF-8: {reason}", code="invalid_json") from None
+        raise InvalidRequest(f"the body is not valid JSON: {reason}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object", code="invalid_json")
     return body

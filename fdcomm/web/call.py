@@ -75,9 +75,6 @@ class Call:
 
     def read_generation(self, body: Json, default_max_tokens: int | None) -> Request:
         """The fields that completions and chat share. Call it last: what is left becomes the options."""
-        if isinstance(body.get("suffix"), dict):  # where older FastDeploy clients put their extras
-            extras = {name: value for name, value in body.pop("suffix").items() if value is not None}
-            body.update({"return_token_ids": extras.pop("training", False), **extras, **body})
         self.n = take_integer(body, "n", 1, 1, 128)
         self.stream = take_flag(body, "stream")
         self.resumable = take_flag(body, "resumable")
@@ -150,6 +147,14 @@ class Call:
         prompt = sum(usage["prompt_tokens"] for usage in usages[:: self.n])  # each prompt counts once
         completion = sum(usage["completion_tokens"] for usage in usages)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def unfold_suffix(body: Json) -> None:
+    """Older FastDeploy clients put their extras in `suffix`. The same field outside it wins."""
+    if type(body.get("suffix")) is dict:
+        for name, value in body.pop("suffix").items():
+            if value is not None:
+                body.setdefault("return_token_ids" if name == "training" else name, value)
 
 
 def take_flag(body: Json, name: str) -> bool:

@@ -71,8 +71,10 @@ def _plain(message: Json) -> Json:
         content = ""
     if is_list_of(content, dict):
         for part in content:
-            if part.get("type") != "text" or type(part.get("text")) is not str:
-                raise InvalidRequest(f"messages take only text parts, not {part.get('type')!r:.40}", "messages")
+            require(type(part.get("type")) is str, "messages", "made of parts that have a type")
+            if part["type"] != "text":
+                raise InvalidRequest(f"messages take only text parts, not {part['type']!r:.40}", "messages")
+            require(type(part.get("text")) is str, "messages", "made of parts whose text is a string")
         content = "".join(part["text"] for part in content)
     require(type(content) is str, "messages", "objects whose content is a string or a list of text parts")
     return {**{name: value for name, value in message.items() if value is not None}, "content": content}

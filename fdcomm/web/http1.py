@@ -25,6 +25,7 @@ _TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _REQUEST_LINE = re.compile(rf"({_TOKEN}) (?:https?://[^/\s]+)?(/[!-~]*|\*) HTTP/([0-9]\.[0-9])")
 _HEADER = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~]*)?")
+_PLAUSIBLE_START = re.compile(rb"[ -~]*(?:\r?\Z| HTTP/[0-9]\.[0-9]\r\n)")
 _HEAD_END = re.compile(rb"\n\r?\n")
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)
 
@@ -94,7 +95,7 @@ class HttpConnection:
         try:
             while not self._input.strip(b"\r\n") and len(self._input) < 8:  # some clients add blank lines
                 self._fill()
-        except (Refused, Disconnected):
+        except Refused:
             return False
         return True
 
@@ -103,10 +104,10 @@ class HttpConnection:
         self.input_unread = True
         while self._input.startswith(b"\r\n"):
             del self._input[:2]
-        if not self._input[:1].isalpha():  # TLS, say: no blank line will ever come
-            raise Refused(400, "this is not an HTTP request")
         largest, searched = self._limits.header_bytes, 0
         while not (end := _HEAD_END.search(self._input, max(searched - 2, 0), largest)):
+            if not _PLAUSIBLE_START.match(self._input, 0, 1024):  # TLS, say: no blank line will ever come
+                raise Refused(400, "this is not an HTTP request")
             if len(self._input) >= largest:
                 raise Refused(431, f"the request line and headers exceed {largest} bytes")
             searched = len(self._input)
@@ -176,7 +177,7 @@ class HttpConnection:
         except OSError:
             data = b""
         if not data:
-            raise Disconnected("the client left in the middle of a request")
+            raise Refused(400, "the connection closed in the middle of the request")
         self._input += data
 
     def _poll(self, events: int, seconds: float) -> bool:
@@ -221,7 +222,7 @@ class HttpConnection:
     def finish(self) -> None:
         if self.input_unread:
             self._deadline = time.monotonic() + LINGER
-            with contextlib.suppress(OSError, Refused, Disconnected):
+            with contextlib.suppress(OSError, Refused):
                 self._socket.shutdown(socket.SHUT_WR)
                 while True:
                     self._input.clear()

@@ -11,13 +11,14 @@ import socket
 from functools import partial
 from typing import Any, Callable, Sequence
 
-from ..errors import Error, InvalidRequest, Overloaded, UnknownRequest, as_error
+from ..errors import Aborted, Error, InvalidRequest, Overloaded, UnknownRequest, as_error
 from ..limits import ID_CHARS, Limits
 from ..messages import Request, require
 from ..metrics import Metrics, Samples, labelled
 from ..transport.client import Backend
+from ..transport.stream import Callback, Stream
 from .admission import Admission
-from .call import Call, Json
+from .call import Call, Json, unfold_suffix
 from .errors import Disconnected, NotMaster, UnknownModel
 from .reply import Reply, WholeReply
 from .sse import EventStream
@@ -69,7 +70,10 @@ class Pipeline:
             )
             self.admit(reply, connected)
             self.submit(reply, requests)
-            return self.build_reply(reply)
+            answer = self.build_reply(reply)
+            if answer is not reply:
+                reply.close()
+            return answer
         except BaseException as error:
             self._give_up(reply, error)
             raise
@@ -88,8 +92,10 @@ class Pipeline:
 
     def validate(self, call: Call, body: Json) -> list[Request]:
         """Turn the body into one engine request per choice."""
-        if call.route.startswith("chat"):
-            self._choose_chat_template(body)
+        unfold_suffix(body)  # first, so that nothing in it escapes a check
+        template = self._take_chat_template(body) or self.chat_template
+        if template and call.route.startswith("chat"):
+            body["chat_template"] = template
         return call.read(body, self.limits)
 
     def admit(self, reply: Reply, connected: Callable[[], bool]) -> None:
@@ -111,14 +117,12 @@ class Pipeline:
         if isinstance(reply, EventStream):
             reply.wait_for_first_output()
             return reply
-        body = reply.wait_for_body()
-        reply.close()
-        return body
+        return reply.wait_for_body()
 
     def release(self, reply: Reply) -> None:
         """Runs exactly once for each admitted call, however it ended."""
         self._admission.leave()
-        self._count(reply.error or (Disconnected("") if reply.unfinished else None))
+        self._count(reply.error)
         if reply.is_replay:
             return  # its tokens were counted the first time
         usage = reply.call.total_usage(reply.usages)
@@ -139,8 +143,7 @@ class Pipeline:
             starts = reply.skip_past(last_event_id)
             self.admit(reply, connected)
             for index, start in enumerate(starts):
-                on_outputs = partial(reply.on_outputs, index)
-                reply.streams.append(self.client.attach(f"{call_id}-{index}", start, on_outputs=on_outputs))
+                reply.streams.append(self._attach(f"{call_id}-{index}", start, partial(reply.on_outputs, index)))
             return reply
         except BaseException as error:
             self._give_up(reply, error)
@@ -156,37 +159,41 @@ class Pipeline:
         gauges = {"fdcomm_admitted_calls": self._admission.admitted, "fdcomm_waiting_calls": len(self._admission.line)}
         return {**gauges, **self._metrics.samples(), **self.client.metrics()}
 
-    def _choose_chat_template(self, body: Json) -> None:
+    def _take_chat_template(self, body: Json) -> object:
         """The engine renders it. A template is a program, so a caller may bring one only if trusted."""
-        arguments = body.get("chat_template_kwargs", {})
-        require(type(arguments) is dict, "chat_template_kwargs", "an object")
-        arguments = dict(arguments)
-        inner = arguments.pop("chat_template", None)
-        given = body.get("chat_template") if inner is None else inner
-        if given is not None and not self.trust_request_chat_template:
-            raise InvalidRequest("a request's chat_template needs --trust-request-chat-template", "chat_template")
-        require(given is None or type(given) is str, "chat_template", "a string")
+        given = body.pop("chat_template", None)
         if "chat_template_kwargs" in body:
-            body["chat_template_kwargs"] = arguments
-        if given or self.chat_template:
-            body["chat_template"] = given or self.chat_template
+            require(type(body["chat_template_kwargs"]) is dict, "chat_template_kwargs", "an object")
+            arguments = body["chat_template_kwargs"] = dict(body["chat_template_kwargs"])
+            given = arguments.pop("chat_template", None) or given
+        require(given is None or type(given) is str, "chat_template", "a string")
+        if given and not self.trust_request_chat_template:
+            raise InvalidRequest("a request's chat_template needs --trust-request-chat-template", "chat_template")
+        return given
 
     def _recall(self, call_id: str) -> Call:
         if len(call_id) <= ID_CHARS - 8:
-            with self.client.attach(f"{call_id}-0", 2**62) as probe:  # past every output: only the meta comes
+            with self._attach(f"{call_id}-0", 2**62) as probe:  # past every output: only the meta comes
                 if isinstance(probe.meta, dict) and probe.meta.get("route") in self.routes:
                     return self.routes[probe.meta["route"]](**probe.meta["call"])
         raise UnknownRequest("there is no such stream")
+
+    def _attach(self, request_id: str, start: int, on_outputs: Callback | None = None) -> Stream:
+        try:
+            return self.client.attach(request_id, start, on_outputs=on_outputs)
+        except (Aborted, Overloaded) as error:
+            self.client.check()  # if the engine itself is fine, the result is gone and a retry won't help
+            raise UnknownRequest(f"the stream is gone: {error}") from None
 
     def _abort(self, call_id: str, choices: int) -> int:
         return sum(self.client.abort(f"{call_id}-{index}") for index in range(choices))
 
     def _give_up(self, reply: Reply | None, error: BaseException) -> None:
-        if reply is not None and reply.on_close is not None:
+        if reply is None or reply.on_close is None:  # it was never admitted, so `release` won't count it
+            self._count(error)
+        if reply is not None:
             reply.error = reply.error or as_error(error)
             reply.close()
-        else:
-            self._count(error)
 
     def _count(self, error: BaseException | None) -> None:
         if error is None:

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Callable
 
-from ..errors import EngineError, Error, Overloaded
+from ..errors import EngineError, Error, InvalidRequest
 from ..messages import Output, Request, Usage, merge
 from ..transport.stream import Stream
 from .admission import LOOK_INTERVAL
@@ -22,6 +22,7 @@ from .errors import Disconnected
 logger = logging.getLogger(__name__)
 
 OUTPUT_OVERHEAD = 400  # bytes that Python spends on an Output, or on a logprob
+NUMBER_BYTES = 32
 
 
 class Reply:
@@ -68,9 +69,15 @@ class Reply:
 
     def _usage(self, index: int, last: Output) -> Usage:
         if last.usage is not None:
-            return {"prompt_tokens": last.usage["prompt_tokens"], "completion_tokens": last.usage["completion_tokens"]}
+            prompt_tokens, completion_tokens = last.usage["prompt_tokens"], last.usage["completion_tokens"]
+            return {"prompt_tokens": int(prompt_tokens), "completion_tokens": int(completion_tokens)}
         prompt_tokens = self._requests[index].count_prompt() if self._requests else 0
         return {"prompt_tokens": prompt_tokens, "completion_tokens": self.tokens[index]}
+
+    def _ensure_echo(self, index: int, first: Output) -> None:
+        """A loop of the user's own, unlike the runner, may not send the prompt back."""
+        if first.prompt is None and self._requests and self._requests[index].echo:
+            first.prompt = {"text": self._requests[index].prompt}
 
     def _wait(self, done: Callable[[], object]) -> None:
         """Under the lock. Every stream ends or times out, so this wait is bounded too."""
@@ -79,10 +86,15 @@ class Reply:
                 raise Disconnected("the client left")
 
     def close(self) -> None:
-        """Give up whatever still runs. Only the first call does anything."""
-        on_close, self.on_close = self.on_close, None
-        while self.streams:
-            self.streams.pop().close()
+        """Give up whatever still runs. Any thread may call it, and only the first call does anything."""
+        with self._lock:
+            on_close, self.on_close = self.on_close, None
+            streams, self.streams = self.streams, []
+            if self.unfinished and self.error is None:
+                self.error = Disconnected("the reply was closed")
+                self._changed.notify()
+        for stream in streams:
+            stream.close()
         if on_close is not None:
             on_close(self)
 
@@ -96,16 +108,14 @@ class WholeReply(Reply):
 
     def _take(self, index: int, outputs: list[Output]) -> None:
         for output in outputs:
-            if output.prompt is None and output.seq == 0 and self._requests[index].echo:
-                output.prompt = {"text": self._requests[index].prompt}
             self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
-            logprobs = (output.logprobs or []) + (output.prompt.get("logprobs", []) if output.prompt else [])
-            objects = 1 + sum(1 + len(entry["top"]) for entry in logprobs)
-            self._size += len(output.text) + len(output.reasoning or "") + 32 * len(output.embedding or ())
-            self._size += objects * OUTPUT_OVERHEAD
+            self._size += OUTPUT_OVERHEAD + len(output.text) + NUMBER_BYTES * len(output.token_ids)
+            if output.logprobs or output.prompt or output.reasoning or output.embedding or output.extra:
+                self._size += _size_of_parts(output)
         self._outputs[index] += outputs
         if self._size > self._largest:
-            self.error = Overloaded(f"the reply outgrew reply_bytes, {self._largest}: stream it, or ask for less")
+            message = f"the reply outgrew reply_bytes, {self._largest}: stream it, or ask for less"
+            self.error = InvalidRequest(message, code="reply_too_large")  # not a 429, which clients retry
             self._changed.notify()
 
     def wait_for_body(self) -> Json:
@@ -114,4 +124,13 @@ class WholeReply(Reply):
         if self.error is not None:
             raise self.error
         outputs = [each[0] if len(each) == 1 else merge(each) for each in self._outputs]
+        for index, output in enumerate(outputs):
+            self._ensure_echo(index, output)
         return self.call.whole(outputs, self.call.total_usage(self.usages), time.monotonic() - self.began)
+
+
+def _size_of_parts(output: Output) -> int:
+    logprobs = (output.logprobs or []) + (output.prompt or {}).get("logprobs", [])
+    objects = sum(1 + len(entry["top"]) for entry in logprobs)
+    texts = len(output.reasoning or "") + len(str(output.extra or ""))
+    return objects * OUTPUT_OVERHEAD + NUMBER_BYTES * len(output.embedding or ()) + texts

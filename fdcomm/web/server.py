@@ -1,6 +1,6 @@
 """The endpoint on `http.server`: one thread accepts, and each connection has a thread of its own.
 
-`_changed` guards the table of connections, and whether each is in the middle of a request.
+`_changed` guards whether it accepts, the table of connections, and which are in the middle of a request.
 """
 
 from __future__ import annotations
@@ -57,12 +57,15 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if not self.http.wait_for_request():
             return
-        self.server.mark(self.request, busy=True)
+        welcome = self.server.mark(self.request, busy=True)
+        head = None
         try:
             try:
                 head = self.http.read_head()
+                if not welcome:  # `drain` may have shut this socket for reading, which looks like a disconnect
+                    raise Refused(503, "the server is shutting down", "unavailable")
             except Refused as error:
-                self._reply(None, error_response(error))
+                self._reply(head, error_response(error))
                 return
             read_body = partial(self.http.read_body, head)
             incoming = Incoming(head.method, head.path, head.headers, read_body, self.http.connected)
@@ -93,11 +96,10 @@ class Handler(BaseHTTPRequestHandler):
     def _stream(self, start: bytes, events: EventStream) -> None:
         events.direct_write = self.http.write_now
         for data in events:
-            self.http.send(start + self.http.framed(data))
+            # A client that stops at [DONE] keeps its connection only if the last chunk came with it.
+            end = b"0\r\n\r\n" if events.over and self.http.chunked else b""
+            self.http.send(start + self.http.framed(data) + end)
             start = b""
-        events.close()  # first, so that its slot is free when the client sees the end
-        if self.http.chunked:
-            self.http.send(b"0\r\n\r\n")
 
 
 def _head(response: Response, closing: bool, framing: str) -> bytes:
@@ -127,8 +129,16 @@ class WebServer(ThreadingHTTPServer):
         self.app = App(pipeline, api_key)
         self.limits = pipeline.limits
         self.draining = False
+        self._accepting = False
         self._changed = threading.Condition()
         self._busy: dict[socket.socket, bool] = {}
+
+    def serve_forever(self, poll_interval: float = 0.5) -> None:
+        with self._changed:
+            if self.draining:
+                return
+            self._accepting = True
+        super().serve_forever(poll_interval)
 
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
@@ -169,10 +179,11 @@ class WebServer(ThreadingHTTPServer):
 
     def drain(self, timeout: float) -> bool:
         """Stop accepting, close idle connections and wait for the rest. Returns whether all ended."""
-        if not self.draining:
-            self.draining = True
-            self.shutdown()
-            self.server_close()
+        with self._changed:
+            accepting, self._accepting, self.draining = self._accepting, False, True
+        if accepting:
+            self.shutdown()  # it would wait for ever for a loop that never began
+        self.server_close()
         with self._changed:
             for connection in [connection for connection, busy in self._busy.items() if not busy]:
                 with contextlib.suppress(OSError):

@@ -31,6 +31,7 @@ class EventStream(Reply):
         # Takes all the bytes without blocking, and says whether they have all left.
         self.direct_write: Callable[[bytes], bool] | None = None
         self.delivered = False  # the client may have seen the call's id
+        self.over = False  # the bytes just yielded are the last
         self._asleep = False
         self._events: list[str] = []  # at most a window of outputs per choice
         self._held: list[list[Output]] = [[] for _ in range(call.choices)]  # fewer than fill an event
@@ -74,8 +75,9 @@ class EventStream(Reply):
                 self._held[index].append(output)
                 if len(self._held[index]) >= self.call.tokens_per_event or output.finish_reason is not None:
                     self._release_held(index)
-        if self._silent and outputs:
-            self._silent.discard(index)
+        if index in self._silent and outputs:
+            self._silent.remove(index)
+            self._changed.notify()
         if not self._events:
             return
         if self._asleep and self.direct_write is not None and self.direct_write(self._take_events()):
@@ -86,8 +88,7 @@ class EventStream(Reply):
         self._changed.notify()
 
     def _open(self, index: int, first: Output) -> None:
-        if first.prompt is None and self._requests and self._requests[index].echo:
-            first.prompt = {"text": self._requests[index].prompt}
+        self._ensure_echo(index, first)
         for each in range(self.call.choices) if self.call.opens_together else [index]:
             if not self._positions[each]:
                 self._positions[each] = 1
@@ -108,7 +109,7 @@ class EventStream(Reply):
         else:
             choice = to_json(self.call.chunk_choice(index, output, elapsed))
         self._positions[index] = output.seq + output.count + 1
-        self._events.append(f"{self._id_line()}{self._head}{choice}{self._tail}")
+        self._events.append(f"{self._id_line() if self.call.resumable else ''}{self._head}{choice}{self._tail}")
 
     def _take_events(self) -> bytes:
         data = "".join(self._events).encode()
@@ -131,11 +132,13 @@ class EventStream(Reply):
         self.delivered = True
         while True:
             with self._lock:
-                over = self.error is not None or not self.unfinished
-                data = self._last_events() if over else self._take_events()
-            yield data  # even if empty, so that the writer can finish what a direct write left
-            if over:
+                self.over = self.error is not None or not self.unfinished
+                data = self._last_events() if self.over else self._take_events()
+            if self.over:
+                self.close()  # first, so that its slot is free when the client sees the end
+                yield data
                 return
+            yield data  # even if empty, so that the writer can finish what a direct write left
             with self._lock:
                 if not self._events:
                     for stream in self.streams:

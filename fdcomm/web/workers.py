@@ -40,7 +40,8 @@ class SharedMetrics:
                 caller.settimeout(ANSWER_WAIT)
                 caller.connect(str(bell))
                 caller.recv(1)  # it hangs up once it has saved
-        return total(json.loads(file.read_text()) for file in self._directory.glob("worker*.json"))
+        files = sorted(self._directory.glob("worker*.json"))  # floats added in another order could step back
+        return total(json.loads(file.read_text()) for file in files)
 
     def _answer(self) -> None:
         while True:

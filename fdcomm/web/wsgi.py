@@ -44,8 +44,11 @@ class WsgiApp:
             raise Refused(411, "this server needs a Content-Length")
         wanted, body = int(length or self._largest + 1), bytearray()
         if not length or wanted <= self._largest:
-            while len(body) < wanted and (data := environ["wsgi.input"].read(wanted - len(body))):
-                body += data
+            try:
+                while len(body) < wanted and (data := environ["wsgi.input"].read(wanted - len(body))):
+                    body += data
+            except OSError as error:
+                raise Refused(400, f"the body could not be read: {type(error).__name__}") from None
         if max(len(body), int(length or 0)) > self._largest:
             raise Refused(413, f"the body exceeds {self._largest} bytes", "body_too_large")
         return bytes(body)
