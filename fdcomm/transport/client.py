@@ -16,8 +16,10 @@ from ..messages import Request, is_integer, is_number, is_shallow, new_id, requi
 from ..metrics import Samples
 from . import wire
 from .addresses import channel_of, parse_endpoint
-from .connection import Connection, Settings
+from .connection import Connection
+from .links import Settings
 from .modes import mode_named
+from .sockets import check_may_bind
 from .stream import Callback, Reader, Stream
 from .trace import Trace, watcher
 
@@ -57,8 +59,10 @@ class Client:
         self.limits = Limits.of(limits)
         # Sockets come later, but a mistake should show here.
         channel_of(address, "requests")
-        for endpoint in filter(None, (reply_bind, reply_address)):
-            parse_endpoint(endpoint)
+        if reply_bind:
+            check_may_bind(parse_endpoint(reply_bind), secret, insecure)
+        if reply_address:
+            parse_endpoint(reply_address)
         if not is_integer(connections, 1, 256):
             raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
         self._settings = Settings(

@@ -1,28 +1,24 @@
-"""The engine's side of delivery: who reads which log, and how far each has got.
-
-There is one mechanism. A reader has a cursor in a log and is sent `log[position:limit]`; if the send
-fails, the cursor stays. A late reader, a slow one and a reconnected one are all just cursors.
+"""The engine's side of delivery: what each message from a client does, and where each output goes.
 
 Rules only. The caller passes the time in, and holds whatever lock is needed.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import Callable, Iterable, Protocol
 
 from .. import errors
 from ..errors import Aborted, Busy, ConfigError, EngineError, Error, Expired, InvalidRequest, Overloaded, Unavailable
-from ..limits import BATCH_BYTES, META_BYTES, REMEMBERED_IDS, Limits
+from ..limits import META_BYTES, Limits
 from ..messages import Output, is_shallow, new_id
 from ..metrics import Metrics
 from . import wire
 from .modes import Mode
 from .result_cache import EVICTED, EXPIRED, Log, ResultCache
+from .subscriber import Subscriber
 from .wire import Message
-
-FIRST_RETRY, LAST_RETRY = 0.001, 0.05  # seconds between tries of a send that fails
 
 SUBMITTED = "fdcomm_requests_submitted_total"
 ABORTED = "fdcomm_requests_aborted_total"
@@ -41,40 +37,6 @@ class Routes(Protocol):
     def send(self, name: str, frame: bytes) -> bool: ...
     def send_refusal(self, name: str, frame: bytes) -> bool: ...
     def is_connected(self, name: str, probe: bytes) -> bool: ...
-
-
-class Subscriber:
-    """One result connection of one client."""
-
-    def __init__(self, name: str, reply_to: object) -> None:
-        self.name = name
-        self.quoted_name = wire.to_json(name)
-        self.reply_to = reply_to
-        self.n = -1  # the number of its latest message
-        self.heard_at = 0.0
-        self.cursors: dict[str, Cursor] = {}
-        self.ready: dict[Cursor, None] = {}  # an ordered set: cursors that may have rows to send
-        self.retry_at = 0.0
-        self.retry_after = FIRST_RETRY
-        # What its next status has to say:
-        self.status_due = False
-        self.unknown: set[str] = set()
-        self.attached: set[str] = set()
-        self.refused: dict[str, Error] = {}
-        self.unanswered_syncs = 0
-        self.unanswered_since = 0.0
-
-
-class Cursor:
-    __slots__ = ("key", "limit", "log", "position", "quoted_key", "subscriber")
-
-    def __init__(self, subscriber: Subscriber, key: str, log: Log, position: int, limit: int) -> None:
-        self.subscriber = subscriber
-        self.key = key
-        self.quoted_key = wire.to_json(key)
-        self.log = log
-        self.position = position  # the next output to send
-        self.limit = limit  # the first output that the reader has no room for
 
 
 class Dispatcher:
@@ -110,7 +72,7 @@ class Dispatcher:
             if message["type"] == "bye":
                 self._forget(subscriber, None)
             elif message["type"] == "sync":
-                self._expect_answers_to_arrive(subscriber, now)
+                self._expect_answers_to_arrive(subscriber, message.get("reply_to"), now)
                 self._sync(subscriber, message)
             elif message["type"] != "drop":
                 self._submit(subscriber, message, size)
@@ -133,10 +95,11 @@ class Dispatcher:
         if len(self.subscribers) >= self._limits.max_clients:
             raise Overloaded(f"the engine has too many clients: max_clients is {self._limits.max_clients}")
         self._routes.open(name, message.get("reply_to"))
-        subscriber = self.subscribers[name] = Subscriber(name, message.get("reply_to"))
+        send = partial(self._routes.send, name)
+        subscriber = self.subscribers[name] = Subscriber(name, send, self._mode.batched, self._aggregate)
         return subscriber
 
-    def _expect_answers_to_arrive(self, subscriber: Subscriber, now: float) -> None:
+    def _expect_answers_to_arrive(self, subscriber: Subscriber, reply_to: object, now: float) -> None:
         """Syncs come up but no status goes down: the client can't know why unless it is told."""
         if not subscriber.unanswered_syncs:
             subscriber.unanswered_since = now
@@ -144,7 +107,7 @@ class Dispatcher:
         # Time alone would blame a client that was paused; a count alone, an engine that was.
         long_enough = now - subscriber.unanswered_since > self._limits.grace
         if self._mode.pushed and long_enough and subscriber.unanswered_syncs > 4:
-            error = Unavailable(f"the engine can't connect back to {subscriber.reply_to}: see reply_address")
+            error = Unavailable(f"the engine can't connect back to {reply_to}: see reply_address")
             self._forget(subscriber, error)
             raise errors.copy_of(error)
 
@@ -162,10 +125,10 @@ class Dispatcher:
                 self._open(log, message, size)
         except Error as error:
             self.metrics.add(REFUSED)
-            self._refuse(subscriber, key, errors.copy_of(error))
+            subscriber.refuse(key, error)
             return
         if key not in subscriber.cursors:
-            self._subscribe(subscriber, key, log, 0, max(message["limit"], 0))
+            subscriber.subscribe(key, log, 0, max(message["limit"], 0))
         subscriber.status_due |= log.kept  # its submitter waits to hear that it arrived
         self.cache.make_room()
 
@@ -211,39 +174,24 @@ class Dispatcher:
         log = self.cache.logs.get(wire.request_id_of(key))
         if log is not None and log.kept:
             self.metrics.add(REPLAYS)
-            self._subscribe(subscriber, key, log, start, limit)
+            subscriber.subscribe(key, log, start, limit)
         else:
             self.metrics.add(UNKNOWN)
-            self._refuse(subscriber, key, self.cache.why_missing(wire.request_id_of(key)))
-
-    def _subscribe(self, subscriber: Subscriber, key: str, log: Log, start: int, limit: int) -> None:
-        cursor = subscriber.cursors[key] = Cursor(subscriber, key, log, start, limit)
-        log.cursors.append(cursor)
-        subscriber.ready[cursor] = None
+            subscriber.refuse(key, self.cache.why_missing(wire.request_id_of(key)))
 
     def _unsubscribe(self, subscriber: Subscriber, key: str, reason: Error | None = None) -> None:
         """An ordinary request has one reader, and ends when that one leaves."""
-        cursor = subscriber.cursors.pop(key, None)
-        if cursor is None:
-            return
-        subscriber.ready.pop(cursor, None)
-        log = cursor.log
-        log.cursors.remove(cursor)
-        if not log.kept and log.id in self.cache.logs:
+        log = subscriber.unsubscribe(key)
+        if log is not None and not log.kept:
             if log.ending is None:
                 self.metrics.add(ABORTED)
                 reason = reason or Aborted("the request was aborted")
             self.cache.remove(log, reason)
 
-    def _refuse(self, subscriber: Subscriber, key: str, error: Error) -> None:
-        if len(subscriber.refused) < REMEMBERED_IDS:  # the rest are asked for again
-            subscriber.refused[key] = error
-        subscriber.status_due = True
-
     def _turn_readers_away(self, log: Log, reason: Error) -> None:
         for cursor in list(log.cursors):
-            self._unsubscribe(cursor.subscriber, cursor.key)
-            self._refuse(cursor.subscriber, cursor.key, reason)
+            cursor.subscriber.unsubscribe(cursor.key)
+            cursor.subscriber.refuse(cursor.key, reason)
 
     def _forget(self, subscriber: Subscriber, reason: Error | None) -> None:
         for key in list(subscriber.cursors):
@@ -299,76 +247,22 @@ class Dispatcher:
 
     def flush(self, now: float) -> float | None:
         """Send all that can be sent. Returns when to try again, if anything had to stay."""
-        retries = []
-        for subscriber in self.subscribers.values():
-            if not (subscriber.ready or subscriber.status_due):
-                continue
-            if now >= subscriber.retry_at:
-                if self._send_status(subscriber) and self._send_outputs(subscriber):
-                    subscriber.retry_after = FIRST_RETRY
-                    continue
-                subscriber.retry_at = now + subscriber.retry_after
-                subscriber.retry_after = min(subscriber.retry_after * 2, LAST_RETRY)
-            retries.append(subscriber.retry_at)
-        return min(retries, default=None)
+        retries = [
+            subscriber.flush(now, self._describe_engine)
+            for subscriber in self.subscribers.values()
+            if subscriber.ready or subscriber.status_due
+        ]
+        return min(filter(None, retries), default=None)
 
-    def _send_status(self, subscriber: Subscriber) -> bool:
-        """It travels behind the outputs that it counts, so a client that has fewer has lost some."""
-        if not subscriber.status_due:
-            return True
-        cursors = subscriber.cursors
-        ended = {key: {"error": errors.to_json(error)} for key, error in subscriber.refused.items()}
-        for key, cursor in cursors.items():
-            if cursor.log.ending is not None and cursor.position >= cursor.log.end:
-                ended[key] = cursor.log.ending
-        status = {
-            "to": subscriber.name,
-            "n": subscriber.n,
+    def _describe_engine(self) -> Message:
+        return {
             "epoch": self.epoch,
-            "sent": {key: cursor.position for key, cursor in cursors.items()},
-            "ended": ended,
-            "unknown": list(subscriber.unknown),
-            "meta": {key: cursors[key].log.meta for key in subscriber.attached if key in cursors},
             "load": len(self.cache.queue) + len(self.cache.running),
             "draining": self.draining,
             "lease": self._limits.lease,
             "message_bytes": self._limits.message_bytes,
             **self._vitals(),
         }
-        if not self._routes.send(subscriber.name, wire.encode("status", status)):
-            return False
-        subscriber.status_due, subscriber.unanswered_syncs = False, 0
-        subscriber.unknown, subscriber.attached, subscriber.refused = set(), set(), {}
-        return True
-
-    def _send_outputs(self, subscriber: Subscriber) -> bool:
-        waiting = deque(subscriber.ready)
-        subscriber.ready.clear()
-        full = BATCH_BYTES if self._mode.batched else 1  # unbatched, any one run fills a message
-        while waiting:
-            runs, moved, size = [], [], 0
-            while waiting and size < full:
-                cursor = waiting.popleft()
-                log, position = cursor.log, cursor.position
-                rows = log.rows[position - log.first : max(cursor.limit - log.first, 0)]
-                if not rows:
-                    continue
-                while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
-                    del rows[len(rows) // 2 :]
-                    waiting.append(cursor)
-                moved.append((cursor, position))
-                cursor.position += len(rows)
-                if self._aggregate and len(rows) > 1:
-                    rows = wire.merge_rows(rows)
-                runs.append(f"[{cursor.quoted_key},{position},{','.join(rows)}]")
-                size += len(runs[-1])
-            if runs and not self._routes.send(subscriber.name, wire.encode_out(subscriber.quoted_name, runs)):
-                for cursor, position in reversed(moved):
-                    cursor.position = position
-                    waiting.appendleft(cursor)
-                subscriber.ready = dict.fromkeys(waiting)
-                return False
-        return True
 
 
 def _size_of_meta(meta: object) -> int:

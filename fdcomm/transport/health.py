@@ -13,7 +13,7 @@ class Health:
     def __init__(self, address: str, limits: Limits) -> None:
         self._address = address
         self._limits = limits
-        self.down: dict[object, float] = {}  # the links that are down, and since when
+        self.down_since: float | None = None  # of the link that has been down longest
         self.handshake_failed = False
         self.refusal: Error | None = None
         self.served = False  # a status has come, so the route down works
@@ -47,7 +47,7 @@ class Health:
         if self.refusal is not None:
             return self.refusal
         patience = self._limits.grace if self.served else self._limits.connect_timeout
-        if self.down and now - min(self.down.values()) > patience:
+        if self.down_since is not None and now - self.down_since > patience:
             if self.handshake_failed:
                 return Unavailable(
                     f"the handshake with {self._address} fails: the engine is frozen, or its secret "

@@ -247,7 +247,7 @@ class Server:
                         self._dispatcher.expire(now)
                         self._routes.tidy()
                     self._wake_at = min(self._dispatcher.flush(now) or tidy_at, tidy_at, self._close_by or tidy_at)
-                    if self._close_by is not None and (now >= self._close_by or not self._has_unsent_results()):
+                    if self._close_by is not None and (now >= self._close_by or not self._has_unread_results()):
                         return
         except Exception:
             logger.exception("the server's I/O thread failed")  # closing tells the engine and the clients
@@ -278,9 +278,8 @@ class Server:
         if self._cache.queue:
             self._changed.notify(len(self._cache.queue))
 
-    def _has_unsent_results(self) -> bool:
-        finished = (log for log in self._cache.logs.values() if log.ending is not None)
-        return any(cursor.position < log.end for log in finished for cursor in log.cursors)
+    def _has_unread_results(self) -> bool:
+        return any(log.ending is not None and log.cursors and not log.is_command for log in self._cache.logs.values())
 
 
 def _holds_a_result(log: Log) -> bool:

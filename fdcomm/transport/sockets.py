@@ -57,13 +57,22 @@ def _key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
+def _secret_or_default(secret: str | None) -> str:
+    return os.environ.get("FDCOMM_SECRET", "") if secret is None else secret
+
+
+def check_may_bind(endpoint: Endpoint, secret: str | None, insecure: bool) -> None:
+    if endpoint.host and not (_secret_or_default(secret) or insecure or is_loopback(endpoint.host)):
+        raise ConfigError(f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure")
+
+
 class Sockets:
     """Makes and closes one party's sockets, in a context of its own: the host program's is left alone."""
 
     def __init__(self, side: str, largest: int, secret: str | None, insecure: bool) -> None:
         self._side = side
         self._largest = largest
-        self._secret = os.environ.get("FDCOMM_SECRET", "") if secret is None else secret
+        self._secret = _secret_or_default(secret)
         if self._secret and not zmq.has("curve"):
             raise ConfigError("a secret is set, but this libzmq was built without CURVE")
         self._insecure = insecure
@@ -74,10 +83,7 @@ class Sockets:
 
     def bind(self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None = None, claim: bool = True) -> Channel:
         if endpoint.host:
-            if not (self._secret or self._insecure or is_loopback(endpoint.host)):
-                raise ConfigError(
-                    f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure"
-                )
+            check_may_bind(endpoint, self._secret, self._insecure)
             endpoint = endpoint._replace(host=resolve(endpoint.host))
         elif claim:
             self._claims.append(PathClaim(endpoint.path))

@@ -49,7 +49,6 @@ class Reader(Subscription):
         self.patience = None if callback else timeout
         self.batches: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()  # at most a window of outputs
         self.paused = False
-        self.closed = False
 
     def deliver(self, outputs: list[Output], source: Source) -> None:
         if self.callback is None:

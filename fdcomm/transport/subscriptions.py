@@ -28,6 +28,7 @@ class Subscription:
         self.limit = start + window  # what the engine was last told
         self.redo = False
         self.asked_in = 0  # a status from before this message knows nothing of what was asked
+        self.closed = False  # its reader has gone
         self.ended = False
         self.failure: Error | None = None
         self.timeout: float | None = None  # for a reader that doesn't time its own waits
@@ -155,8 +156,10 @@ class Subscriptions:
 
     # Endings
 
-    def check_timeouts(self, now: float) -> None:
+    def check_timers(self, now: float) -> None:
         for subscription in list(self.open.values()):
+            if subscription.closed:
+                self.leave(subscription)
             if subscription.timeout is None:
                 continue
             progress, held_back = subscription.progress, subscription.next >= subscription.limit

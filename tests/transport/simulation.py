@@ -11,8 +11,10 @@ from collections import Counter
 
 from fdcomm import Aborted, Expired, Output, Unavailable, UnknownRequest
 from fdcomm.limits import Limits
-from fdcomm.transport import dispatcher, subscriptions, wire
+from fdcomm.transport import wire
+from fdcomm.transport.dispatcher import Dispatcher
 from fdcomm.transport.modes import PER_QUERY, PER_WORKER
+from fdcomm.transport.subscriptions import Subscription, Subscriptions
 
 TICK = 0.05
 LIMITS = Limits(lease=8, result_ttl=20, grace=1000)
@@ -67,14 +69,11 @@ class Reading:
 
 
 class World:
-    def __init__(self, seed, engine_rules=dispatcher, client_rules=subscriptions):
+    def __init__(self, seed):
         self.dice = random.Random(seed)
-        self.engine_rules, self.client_rules = engine_rules, client_rules
         self.network = Network(self.dice)
         self.mode, self.aggregate = self.dice.choice([PER_QUERY, PER_WORKER]), self.dice.random() < 0.3
-        self.clients = [
-            client_rules.Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
-        ]
+        self.clients = [Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)]
         for client in self.clients:
             client.set_route(self.mode.name, None)
         self.asleep_until = dict.fromkeys(self.clients, 0)
@@ -84,7 +83,7 @@ class World:
         self.start_engine()
 
     def start_engine(self):
-        self.engine = self.engine_rules.Dispatcher(self.mode, LIMITS, self.network, aggregate=self.aggregate)
+        self.engine = Dispatcher(self.mode, LIMITS, self.network, aggregate=self.aggregate)
         self.progress = {}
 
     def run(self):
@@ -131,7 +130,7 @@ class World:
             self.lapsed.update(open_readings)
 
     def read(self, client, request_id, start, submission):
-        subscription = self.client_rules.Subscription(request_id, self.dice.choice([1, 4, 64]), start, submission)
+        subscription = Subscription(request_id, self.dice.choice([1, 4, 64]), start, submission)
         self.readings[subscription] = Reading(client, subscription, self.dice.choice([0.3, 1]))
         client.add(subscription)
         return subscription

@@ -1,10 +1,12 @@
 import inspect
-import types
+import textwrap
 from collections import Counter
 
 import pytest
 
-from fdcomm.transport import dispatcher, subscriptions
+from fdcomm.transport.dispatcher import Dispatcher
+from fdcomm.transport.subscriber import Subscriber
+from fdcomm.transport.subscriptions import Subscriptions
 
 from .simulation import World
 
@@ -18,26 +20,25 @@ def test_the_promise_holds_under_loss_repeats_reordering_aborts_restarts_and_exp
 
 
 BROKEN_RULES = {
-    "accept outputs out of order": (subscriptions, "if output.seq != subscription.next:", "if False:"),
-    "never notice a loss": (subscriptions, 'if status["sent"][key] > subscription.next:', "if False:"),
-    "never submit again": (subscriptions, "key in unknown and subscription.submission is not None", "False"),
-    "never rewind": (dispatcher, "if key in redo:", "if False:"),
-    "act on stale messages": (dispatcher, ' or message["n"] <= subscriber.n', ""),
-    "ignore the window": (dispatcher, "max(cursor.limit - log.first, 0)", "None"),
-    "ignore the epoch": (dispatcher, 'message.get("epoch") != self.epoch', "False"),
-    "keep results for ever": (dispatcher, "self.cache.expire(now)", "pass"),
-    "trust a drop to arrive": (dispatcher, "subscriber.cursors.keys() - want.keys()", "()"),
+    "accept outputs out of order": (Subscriptions, "on_out", "output.seq != subscription.next", "False"),
+    "never notice a loss": (Subscriptions, "on_status", 'status["sent"][key] > subscription.next', "False"),
+    "never submit again": (Subscriptions, "on_status", "subscription.submission is not None", "False"),
+    "never rewind": (Dispatcher, "_sync", "key in redo", "False"),
+    "trust a drop to arrive": (Dispatcher, "_sync", "subscriber.cursors.keys() - want.keys()", "()"),
+    "act on stale messages": (Dispatcher, "handle", 'message["n"] <= subscriber.n', "False"),
+    "ignore the epoch": (Dispatcher, "_submit", 'message.get("epoch") != self.epoch', "False"),
+    "keep results for ever": (Dispatcher, "expire", "self.cache.expire(now)", "pass"),
+    "ignore the window": (Subscriber, "_send_outputs", "max(cursor.limit - log.first, 0)", "None"),
 }
 
 
 @pytest.mark.parametrize("fault", BROKEN_RULES)
-def test_the_simulation_catches_a_broken_rule(fault):
-    module, rule, broken = BROKEN_RULES[fault]
-    source = inspect.getsource(module)
+def test_the_simulation_catches_a_broken_rule(fault, monkeypatch):
+    owner, method, rule, broken = BROKEN_RULES[fault]
+    source, scope = textwrap.dedent(inspect.getsource(getattr(owner, method))), dict(vars(inspect.getmodule(owner)))
     assert rule in source
-    mutant = types.ModuleType(module.__name__)
-    mutant.__package__ = module.__package__
-    exec(source.replace(rule, broken), vars(mutant))
+    exec("from __future__ import annotations\n" + source.replace(rule, broken), scope)
+    monkeypatch.setattr(owner, method, scope[method])
     with pytest.raises(AssertionError):
         for seed in SEEDS:
-            World(seed, **{"engine_rules" if module is dispatcher else "client_rules": mutant}).run()
+            World(seed).run()
