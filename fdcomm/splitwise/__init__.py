@@ -1,0 +1,33 @@
+"""Several engines behind one endpoint, and prefill and decode on separate nodes.
+
+`link` has the rules of delivery between nodes, and `connector` gives them sockets and a thread.
+`role`, `prefill` and `decode` run the hand-off on a node. `nodes` is the front end's part.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Loaded at first use, as every command imports this package for its flags.
+_LAZY = {
+    "Connector": ".connector",
+    "Message": ".link",
+    "Prefill": ".prefill",
+    "Decode": ".decode",
+    "Nodes": ".nodes",
+    "SplitNodes": ".nodes",
+}
+if TYPE_CHECKING:
+    from .connector import Connector as Connector
+    from .decode import Decode as Decode
+    from .link import Message as Message
+    from .nodes import Nodes as Nodes
+    from .nodes import SplitNodes as SplitNodes
+    from .prefill import Prefill as Prefill
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)

@@ -1,0 +1,216 @@
+"""Delivery from one node to another: numbered packets, acknowledged, and sent again after a reconnection.
+
+A message is one packet, then one for each chunk of its buffers. Requests take turns, packet by
+packet, so a large transfer doesn't hold up a small one.
+
+Rules only: no socket, no clock and no lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections import OrderedDict, deque
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from ..errors import Error, Unavailable
+from ..limits import MIB
+from ..messages import is_integer, new_id
+from ..transport import wire
+from .limits import CHUNK_BYTES, WINDOW_BYTES, WINDOW_PACKETS
+
+KINDS = ("prefill", "cache_sync", "decode")
+
+_PLACE = {"link": str, "seq": int, "first": int, "id": str}
+PACKETS: dict[str, dict[str, type]] = {
+    **{kind: {**_PLACE, "body": dict, "sizes": list} for kind in KINDS},
+    "chunk": {**_PLACE, "buffer": int, "offset": int},
+    "cancel": _PLACE,
+}
+ACKS: dict[str, dict[str, type]] = {"ack": {"next": int, "refused": dict}}
+
+
+class Message(NamedTuple):
+    kind: str
+    request_id: str
+    body: dict[str, Any]
+    buffers: list[memoryview]  # of bytes, writable, and the receiver's to keep
+
+
+def _chunks(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Each chunk's buffer and offset, in the order of sending."""
+    return ((index, offset) for index, size in enumerate(sizes) for offset in range(0, size, CHUNK_BYTES))
+
+
+class Transfer:
+    """One message on its way out."""
+
+    def __init__(self, kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any]) -> None:
+        """Raises whatever a body that is not JSON, or a buffer that is not contiguous, causes."""
+        self.request_id = request_id
+        self.future: Future[None] = Future()
+        self.deadline = 0.0
+        self.begun = False
+        views = [memoryview(buffer) for buffer in buffers]
+        self._buffers = [view.cast("B") if view.nbytes else memoryview(b"") for view in views]
+        sizes = [len(buffer) for buffer in self._buffers]
+        self.head = wire.to_json({"type": kind, "id": request_id, "body": body, "sizes": sizes})
+        self._chunks = deque(_chunks(sizes))
+
+    def cut(self) -> Packet:
+        """The next packet."""
+        if self.future.done():  # given up half way, so the receiver can free its part
+            return Packet(self, wire.to_json({"type": "cancel", "id": self.request_id}), None, True)
+        if not self.begun:
+            self.begun = True
+            return Packet(self, self.head, None, not self._chunks)
+        index, offset = self._chunks.popleft()
+        fields = wire.to_json({"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset})
+        return Packet(self, fields, self._buffers[index][offset : offset + CHUNK_BYTES], not self._chunks)
+
+    def finish(self, error: Error | None) -> None:
+        self._buffers = []
+        with contextlib.suppress(InvalidStateError):  # it has failed already, or the caller cancelled it
+            if error is None:
+                self.future.set_result(None)
+            else:
+                self.future.set_exception(error)
+
+
+class Packet(NamedTuple):
+    transfer: Transfer
+    fields: str  # a JSON object
+    data: memoryview | None
+    last: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.fields) if self.data is None else len(self.data)
+
+
+class Outbox:
+    """The sending end of a link."""
+
+    def __init__(self) -> None:
+        self._name = new_id()[:16]
+        self._turns: OrderedDict[str, deque[Transfer]] = OrderedDict()  # by request
+        self._unacknowledged: deque[Packet] = deque()
+        self._bytes = 0  # theirs
+        self._first = 0  # the number of the oldest
+        self._sent = 0  # how many of them the present connection has had
+
+    def add(self, transfer: Transfer) -> None:
+        self._turns.setdefault(transfer.request_id, deque()).append(transfer)
+
+    def transfers(self) -> set[Transfer]:
+        queued = {transfer for queue in self._turns.values() for transfer in queue}
+        return queued | {packet.transfer for packet in self._unacknowledged}
+
+    def peek(self) -> tuple[bytes, memoryview | None] | None:
+        """The frames to send next, if the window has room. Call `sent` once they have left."""
+        if self._sent == len(self._unacknowledged) and not self._cut_another():
+            return None
+        packet = self._unacknowledged[self._sent]
+        place = f'"link":"{self._name}","seq":{self._first + self._sent},"first":{self._first}'
+        return f'{{"v":{wire.VERSION},{place},{packet.fields[1:]}'.encode(), packet.data
+
+    def sent(self) -> None:
+        self._sent += 1
+
+    def rewind(self) -> None:
+        """The connection is a new one, and what the old one held may be lost."""
+        self._sent = 0
+
+    def _cut_another(self) -> bool:
+        while self._turns and self._bytes + CHUNK_BYTES <= WINDOW_BYTES and len(self._unacknowledged) < WINDOW_PACKETS:
+            request_id, queue = self._turns.popitem(last=False)
+            packet = None if queue[0].future.done() and not queue[0].begun else queue[0].cut()
+            if packet is None or packet.last:
+                queue.popleft()
+            if queue:
+                self._turns[request_id] = queue
+            if packet is not None:
+                self._unacknowledged.append(packet)
+                self._bytes += packet.size
+                return True
+        return False
+
+    def on_ack(self, ack: wire.Message) -> None:
+        while self._unacknowledged and self._first < ack["next"]:
+            packet, refusal = self._unacknowledged.popleft(), ack["refused"].get(str(self._first))
+            self._first, self._sent, self._bytes = self._first + 1, max(self._sent - 1, 0), self._bytes - packet.size
+            if refusal is not None:
+                packet.transfer.finish(Unavailable(f"the other node refused a transfer: {refusal}"))
+            elif packet.last:
+                packet.transfer.finish(None)
+
+
+class Inbox:
+    """The receiving end of a link."""
+
+    def __init__(self) -> None:
+        self.heard_at = 0.0
+        self.partial: dict[str, _Assembly] = {}  # by request
+        self._next = 0
+        self._refused: dict[int, str] = {}  # repeated in every ack, until the sender is known to be past them
+
+    def take(self, packet: wire.Message, data: memoryview | None) -> Message | None:
+        """Returns the message that this packet completes, if it does."""
+        # All before `first` was acknowledged, if not by this process then by an earlier one.
+        self._next = max(self._next, packet["first"])
+        if self._refused:
+            self._refused = {seq: why for seq, why in self._refused.items() if seq >= packet["first"]}
+        if packet["seq"] != self._next:
+            return None  # a repeat, or ahead of the sender's rewind
+        self._next += 1
+        assembly = self.partial.pop(packet["id"], None)
+        try:
+            if packet["type"] == "cancel":
+                return None
+            if packet["type"] != "chunk":
+                assembly = _Assembly(packet)
+            elif assembly is None or data is None:
+                raise ValueError("its beginning is lost")
+            else:
+                assembly.fill(packet["buffer"], packet["offset"], data)
+        except (ValueError, OverflowError, MemoryError, OSError) as error:
+            self._refused[packet["seq"]] = str(error) or "there is no memory for it"
+            return None
+        if assembly.expected is None:
+            return assembly.message
+        self.partial[packet["id"]] = assembly
+        return None
+
+    def ack(self) -> bytes:
+        return wire.encode("ack", {"next": self._next, "refused": self._refused})
+
+
+class _Assembly:
+    """One message on its way in. Chunks are copied straight to their place, so it never takes twice its size."""
+
+    def __init__(self, head: wire.Message) -> None:
+        self._sizes = head["sizes"]
+        if not all(is_integer(size, 0) for size in self._sizes):
+            raise ValueError("sizes must be integers, 0 or more")
+        self.message = Message(head["type"], head["id"], head["body"], [_allocate(0) for _ in self._sizes])
+        self._chunks = _chunks(self._sizes)
+        self.expected = next(self._chunks, None)
+
+    def fill(self, index: int, offset: int, data: memoryview) -> None:
+        if (index, offset) != self.expected or len(data) != min(self._sizes[index] - offset, CHUNK_BYTES):
+            raise ValueError("it has a hole")
+        if offset == 0:
+            self.message.buffers[index] = _allocate(self._sizes[index])
+        self.message.buffers[index][offset : offset + len(data)] = data
+        self.expected = next(self._chunks, None)
+
+
+def _allocate(size: int) -> memoryview:
+    """A large bytearray would hold the GIL while it was zeroed. A mapping's pages come as they are written."""
+    if size <= 16 * MIB:
+        return memoryview(bytearray(size))
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # fewer page faults, on a system that has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)

@@ -1,0 +1,127 @@
+"""The node that computes a prompt and its first token, and sends the state on.
+
+Blocks are taken here first and on the decode node second. With one order for all, no two requests
+can each hold what the other waits for.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Iterable
+
+from .. import errors
+from ..engine.base import Engine, check_capabilities
+from ..engine.generator import blame_engine
+from ..engine.text import plain_chat
+from ..errors import EngineError, InvalidRequest
+from ..messages import Output, Prompt, Request
+from ..transport import wire
+from ..transport.server import Server
+from .link import Message
+from .role import Handoff, Role
+
+
+class Prefill(Role):
+    name = "prefill"
+    needs_method = "export"
+    failure_kind = "decode"
+
+    def __init__(self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any) -> None:
+        """With `cache_task`, compute without waiting for the grant, and hold the state until it comes."""
+        self._cache_task = cache_task
+        self._prompts: dict[str, Prompt | None] = {}  # of the requests that the engine has
+        super().__init__(engine, server, **settings)
+
+    def _begin(self, handoff: Handoff) -> None:
+        request = handoff.request
+        handoff.peer = str((request.handoff or {}).get("decode"))
+        check_capabilities(request, self.capabilities)
+        if request.messages and not request.prompt:
+            request.prompt = plain_chat(request.messages)
+        # Only the engine can count the prompt. With no step between these two calls, it computes nothing.
+        prompt = self._engine.add(replace(request, echo=False, logprobs=None))
+        self._engine.remove(request.id)
+        ids = (prompt or {}).get("token_ids")
+        handoff.prompt_tokens = request.count_prompt() if ids is None else len(ids)
+        self._join_line(handoff, handoff.prompt_tokens)
+
+    def _on_reserved(self, handoff: Handoff) -> None:
+        address = (handoff.request.handoff or {}).get("prefill")  # as the operator wrote it; ours may be 0.0.0.0
+        self._tell_peer(
+            handoff, "prefill", {"from": address, "prompt_tokens": handoff.prompt_tokens, "blocks": handoff.blocks}
+        )
+        self._await(handoff, "the decode node's blocks", self._kv_wait + self._handoff_timeout)
+        if self._cache_task:
+            self._ready[handoff.request.id] = handoff
+
+    def _on_message(self, handoff: Handoff, message: Message) -> None:
+        if "error" in message.body:
+            handoff.peer = None
+            raise errors.from_json(message.body["error"])
+        if handoff.peer_blocks is None and handoff.blocks:
+            handoff.peer_blocks = message.body["blocks"]
+            self._tell_engine(handoff, handoff.blocks, message.body["blocks"])
+            self._await(handoff, "the hand-off", self._handoff_timeout)
+            if self._cache_task:
+                self._hand_over(handoff)
+            else:
+                self._ready[handoff.request.id] = handoff
+
+    def _hand_over(self, handoff: Handoff) -> None:
+        """It takes both the result and the grant, which come in either order."""
+        if handoff.result is not None and handoff.peer_blocks is not None:
+            try:
+                self._tell_peer(handoff, "decode", handoff.result, handoff.buffers, last=True)
+            except InvalidRequest as error:
+                raise EngineError(f"the engine exported a bad state: {error}") from None
+
+    # For the runner, to which every request ends at its first token
+
+    def add(self, request: Request) -> None:
+        prompt = self._prompts[request.id] = self._engine.add(request)
+        if request.max_tokens == 0:  # the runner takes no step
+            self._handoffs[request.id].result = {"prompt": prompt, "outputs": []}
+
+    def step(self) -> list[Output]:
+        tokens: dict[str, list[Output]] = {}
+        for token in self._engine.step():
+            tokens.setdefault(token.request_id, []).append(token)
+        endings = []
+        for request_id in filter(self._handoffs.__contains__, tokens):
+            try:
+                self._export(self._handoffs[request_id], tokens[request_id])
+                endings.append(Output(request_id, finish_reason="stop"))
+            except Exception as error:
+                endings.append(Output(request_id, error=blame_engine(error)))
+        return endings
+
+    def _export(self, handoff: Handoff, tokens: list[Output]) -> None:
+        """The tokens go as the engine gave them: stop strings and usage are for the decode node's runner."""
+        request = handoff.request
+        result = {"prompt": self._prompts[request.id], "outputs": [_pack(token) for token in tokens]}
+        ended = any(token.finish_reason is not None or token.error is not None for token in tokens)
+        if not ended and sum(len(token.token_ids) or 1 for token in tokens) < (request.max_tokens or math.inf):
+            result["state"], handoff.buffers = self._engine.export(request.id)
+        handoff.result = result
+
+    def remove(self, request_id: str) -> None:
+        del self._prompts[request_id]
+        self._engine.remove(request_id)
+
+    def send(self, outputs: Iterable[Output]) -> None:
+        """The front end hears "done" only once the decode node has the state."""
+        for output in outputs:
+            handoff = self._handoffs.get(output.request_id)
+            if handoff is not None and output.error is not None:
+                self._end(handoff, output.error)
+            elif handoff is not None:
+                self._attempt(self._hand_over, handoff)
+
+
+def _pack(token: Output) -> dict[str, Any]:
+    """A token may be half a character, so bytes travel as bytes."""
+    text: Any = token.text
+    if isinstance(text, bytes):
+        return {"row": wire.from_json(wire.encode_row(replace(token, text=""))), "bytes": text.hex()}
+    return {"row": wire.from_json(wire.encode_row(token))}

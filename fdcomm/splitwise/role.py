@@ -1,0 +1,290 @@
+"""What a prefill node and a decode node share.
+
+A role stands on both sides of the runner, as its server and as its engine: `Runner(role, role)`.
+The runner is given a request only when it can be computed. One that waits for the other node takes
+no place in the batch, so two full batches can't wait for each other.
+
+The runner's thread does everything. Other threads only put work in `_inbox`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import time
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
+
+from .. import errors
+from ..engine.base import Engine
+from ..engine.generator import blame_engine
+from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
+from ..limits import DAY
+from ..messages import Output, Request, is_number
+from ..transport.result_cache import LOG_OVERHEAD
+from ..transport.server import Server
+from .blocks import BlockPool
+from .connector import Connector
+from .limits import BLOCK_SIZE, HANDOFF_TIMEOUT, KV_BLOCKS, KV_WAIT
+from .link import Message
+
+LOOK_INTERVAL = 0.002  # seconds between looks for new requests, while others wait for the other node
+EXPIRY_INTERVAL = 0.05  # seconds between looks at deadlines
+
+R = TypeVar("R", bound="Role")
+
+
+@dataclass(eq=False)
+class Handoff:
+    """One request on this node, from its arrival to its end."""
+
+    request: Request
+    ticket: str  # tells it from an earlier request of the same id
+    size: int  # bytes that it counts for while it waits
+    peer: str | None = None  # the other node, for as long as that one should hear of a failure
+    blocks: list[int] = field(default_factory=list)
+    peer_blocks: list[int] | None = None
+    needs: int = 0  # blocks
+    prompt_tokens: int = 0
+    deadline: float = math.inf
+    awaited: str = ""  # what the deadline is for
+    result: dict[str, Any] | None = None  # the body of its `decode` message
+    buffers: Sequence[Any] = ()
+    sending: Future[None] | None = None
+
+
+class Role(Engine):
+    name: ClassVar[str]
+    needs_method: ClassVar[str]  # of the engine
+    failure_kind: ClassVar[str]  # the message in which the other node hears of a failure
+
+    def __init__(
+        self,
+        engine: Engine,
+        server: Server,
+        *,
+        kv_blocks: int = KV_BLOCKS,
+        block_size: int = BLOCK_SIZE,
+        kv_wait: float = KV_WAIT,
+        handoff_timeout: float = HANDOFF_TIMEOUT,
+        **link: Any,
+    ) -> None:
+        """`link` is for the `Connector`."""
+        inherited = getattr(Engine, self.needs_method)
+        if getattr(type(engine), self.needs_method, inherited) is inherited:
+            raise ConfigError(f"this engine can't be a {self.name} node: it has no {self.needs_method} method")
+        if not (is_number(kv_wait, 0, 20 * DAY) and is_number(handoff_timeout, 0.001, 20 * DAY)):
+            raise ConfigError(
+                f"kv_wait must be 0 or more and handoff_timeout above zero, not {kv_wait!r} and {handoff_timeout!r}"
+            )
+        self.capabilities = engine.capabilities
+        self._engine = engine
+        self._server = server
+        self._pool = BlockPool(kv_blocks, block_size)
+        self._kv_wait = kv_wait
+        self._handoff_timeout = handoff_timeout
+        self._handoffs: dict[str, Handoff] = {}
+        self._line: OrderedDict[str, Handoff] = OrderedDict()  # waiting for blocks
+        self._ready: OrderedDict[str, Handoff] = OrderedDict()  # waiting for the runner
+        self._waiting_bytes = 0
+        self._ended: list[str] = []  # for the runner to hear of
+        self._expire_at = 0.0
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._prepare()
+        self._connector = Connector(server.address, self._post, timeout=handoff_timeout, **link)
+        server.register("get_node_metrics", self._connector.metrics)
+        server.report(role=self.name, kv_blocks=kv_blocks, block_size=block_size, kv_blocks_used=0)
+
+    def close(self) -> None:
+        """Call it once the runner has stopped."""
+        for handoff in list(self._handoffs.values()):
+            with contextlib.suppress(Closed):
+                self._end(handoff, Unavailable(f"the {self.name} node shut down before the request's end"))
+        self._connector.close()
+
+    def __enter__(self: R) -> R:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Each role fills these in
+
+    def _prepare(self) -> None:
+        """Set up what must be there before the first message."""
+
+    def _begin(self, handoff: Handoff) -> None:
+        raise NotImplementedError
+
+    def _on_reserved(self, handoff: Handoff) -> None:
+        raise NotImplementedError
+
+    def _on_message(self, handoff: Handoff, message: Message) -> None:
+        raise NotImplementedError
+
+    def _on_stray(self, message: Message) -> None:
+        """A message about a request that this node doesn't have."""
+
+    # As the runner's server
+
+    def receive(self, timeout: float | None = None) -> Request | None:
+        """May give None before the timeout."""
+        if not self._ready:
+            if not self._handoffs:
+                self._take_in(self._server.receive(timeout))
+            elif timeout != 0:
+                with contextlib.suppress(queue.Empty):
+                    self._inbox.get(timeout=LOOK_INTERVAL)()
+            self._tend()
+        if not self._ready:
+            return None
+        _, handoff = self._ready.popitem(last=False)
+        self._waiting_bytes, handoff.size = self._waiting_bytes - handoff.size, 0
+        return handoff.request
+
+    def cancelled(self) -> list[str]:
+        for request_id in self._server.cancelled():
+            if request_id in self._handoffs:
+                self._end(self._handoffs[request_id], Aborted("the request was aborted"), cancelled=True)
+        self._tend()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def send(self, outputs: Iterable[Output]) -> None:
+        raise NotImplementedError
+
+    def report(self, **figures: Any) -> None:
+        self._server.report(**figures)
+
+    def drain(self) -> bool:
+        return self._server.drain()
+
+    def has_room(self, request: Request) -> bool:
+        return self._engine.has_room(request)
+
+    # The hand-off
+
+    def _post(self, message: Message) -> None:
+        self._inbox.put(partial(self._dispatch, message))
+
+    def _tend(self) -> None:
+        # Counted, so that a flood can't starve the running requests.
+        for _, request in zip(range(256), iter(lambda: self._server.receive(0), None)):
+            self._take_in(request)
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        while self._line:  # first come, first served, so small requests can't starve a large one
+            handoff = next(iter(self._line.values()))
+            if not self._take_blocks(handoff, handoff.needs):
+                break
+            del self._line[handoff.request.id]
+            self._attempt(self._on_reserved, handoff)
+        now = time.monotonic()
+        if now >= self._expire_at:
+            self._expire_at = now + EXPIRY_INTERVAL
+            for handoff in [each for each in self._handoffs.values() if now > each.deadline]:
+                self._end(handoff, Unavailable(f"the {self.name} node waited {handoff.awaited}"))
+
+    def _take_in(self, request: Request | None) -> None:
+        if request is None:
+            return
+        given, size = request.handoff or {}, len(repr(request)) + LOG_OVERHEAD
+        refusal: Error
+        if given.get("role") != self.name:
+            refusal = ConfigError(f"this is a {self.name} node: give its address as --{self.name}")
+        elif self._waiting_bytes + size > self._server.limits.cache_bytes // 2:
+            refusal = Overloaded(f"no room to queue the request: cache_bytes is {self._server.limits.cache_bytes}")
+        else:
+            handoff = self._handoffs[request.id] = Handoff(request, str(given.get("ticket")), size)
+            self._waiting_bytes += size
+            self._attempt(self._begin, handoff)
+            return
+        self._server.send([Output(request.id, error=refusal)])
+
+    def _dispatch(self, message: Message) -> None:
+        handoff = self._handoffs.get(message.request_id)
+        if handoff is None or handoff.ticket != message.body.get("ticket"):
+            self._on_stray(message)
+        else:
+            self._attempt(self._on_message, handoff, message)
+
+    def _attempt(self, action: Callable[..., None], handoff: Handoff, *args: Any) -> None:
+        """Whatever it raises fails this request alone."""
+        try:
+            action(handoff, *args)
+        except Exception as error:
+            self._end(handoff, blame_engine(error))
+
+    def _join_line(self, handoff: Handoff, tokens: int) -> None:
+        handoff.needs = self._pool.blocks_for(tokens)
+        if handoff.needs > self._pool.size:
+            raise InvalidRequest(
+                f"the request needs {handoff.needs} KV blocks, and the {self.name} node has {self._pool.size} in all",
+                "messages" if handoff.request.messages else "prompt",
+                "context_length_exceeded",
+            )
+        self._line[handoff.request.id] = handoff
+        self._await(handoff, "free KV blocks", self._kv_wait)
+
+    def _take_blocks(self, handoff: Handoff, count: int) -> bool:
+        blocks = self._pool.take(count)
+        if blocks is not None:
+            handoff.blocks += blocks
+            self._server.report(kv_blocks_used=self._pool.used)
+        return blocks is not None
+
+    def _tell_engine(self, handoff: Handoff, source: Sequence[int], destination: Sequence[int]) -> None:
+        if hasattr(self._engine, "on_blocks"):
+            self._engine.on_blocks(handoff.request.id, tuple(source), tuple(destination))
+
+    def _await(self, handoff: Handoff, what: str, seconds: float) -> None:
+        handoff.deadline, handoff.awaited = time.monotonic() + seconds, f"{seconds} s in vain for {what}"
+
+    def _tell_peer(
+        self, handoff: Handoff, kind: str, body: dict[str, Any], buffers: Sequence[Any] = (), last: bool = False
+    ) -> None:
+        """The request fails if this message does. After the `last` one, it is done."""
+
+        def settle(future: Future[None]) -> None:
+            error = None if future.cancelled() else future.exception()
+            if error is not None or last:
+                handoff.peer = None
+                self._end(handoff, None if error is None else Unavailable(str(error)))
+
+        assert handoff.peer is not None
+        body = {"ticket": handoff.ticket, **body}
+        handoff.sending = self._connector.send(handoff.peer, kind, handoff.request.id, body, buffers)
+        handoff.sending.add_done_callback(lambda future: self._inbox.put(partial(settle, future)))
+
+    def _end(self, handoff: Handoff, error: Error | None, cancelled: bool = False) -> None:
+        """End a request from outside the runner, at whatever stage it is."""
+        if not self._release(handoff):
+            return
+        request_id = handoff.request.id
+        self._ended.append(request_id)
+        if error is not None and handoff.peer is not None:
+            told = Unavailable(f"the {self.name} node was told to give the request up") if cancelled else error
+            body = {"ticket": handoff.ticket, "error": errors.to_json(told)}
+            self._connector.send(handoff.peer, self.failure_kind, request_id, body)
+        if not cancelled:
+            self._server.send([Output(request_id, error=error, finish_reason=None if error else "stop")])
+
+    def _release(self, handoff: Handoff) -> bool:
+        """The only place where blocks are freed. Returns False if the request had ended already."""
+        request_id = handoff.request.id
+        if self._handoffs.get(request_id) is not handoff:
+            return False
+        del self._handoffs[request_id]
+        self._line.pop(request_id, None)
+        self._ready.pop(request_id, None)
+        self._waiting_bytes -= handoff.size
+        self._pool.give_back(handoff.blocks)
+        self._server.report(kv_blocks_used=self._pool.used)
+        if handoff.sending is not None:
+            handoff.sending.cancel()
+        handoff.result, handoff.buffers, handoff.sending = None, (), None
+        return True
