@@ -5,7 +5,7 @@ from html import escape
 
 from .report import number
 
-WIDTH, LEFT, RIGHT, TOP, PITCH = 900, 420, 835, 64, 26
+WIDTH, LEFT, RIGHT, TOP, PITCH = 900, 420, 820, 64, 26
 COLORS = {"met": "#2a78b5", "SHORT": "#d9822b"}
 TICKS = [digit * 10.0**power for power in range(-3, 5) for digit in (1, 2, 5)]
 
