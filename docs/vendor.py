@@ -23,7 +23,7 @@ PARTS = {
     "splitwise": ["transport", "engine"],
     "compat": ["transport", "engine", "splitwise"],
 }
-COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py"}  # these need both engine and web
+COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py", "services.py"}  # these need both engine and web
 
 
 class Refusal(Exception):

@@ -1,0 +1,197 @@
+"""The docs' code runs, their links and pointers lead somewhere, and the reference is complete."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+import zmq
+
+import fdcomm
+from fdcomm.flags import make_parser
+from fdcomm.transport import wire
+
+from ..engines import shout
+from ..support import PATIENCE, ROOT, Process, events, running, streamed_text
+from .common import DOCS, EXAMPLES, IMPORTABLE, python, run
+
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
+API = (DOCS / "api.md").read_text("utf-8")
+PROTOCOL = (DOCS / "protocol.md").read_text("utf-8")
+PUBLIC = sorted({*fdcomm.__all__, *fdcomm._LAZY})
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
+
+
+# Code
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md", "docs/vendoring.md"])
+def test_the_python_of_a_page_runs(page, ipc_directory):
+    code = blocks(PAGES[page].read_text("utf-8"), "python")
+    assert code
+    for block in code:
+        assert python("-c", block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/"), cwd=ipc_directory).stderr == ""
+
+
+@contextlib.contextmanager
+def following(page, directory):
+    """Type a page's commands. Yields each server's process and what the page's curl line got from it."""
+    if not (shutil.which("make") and shutil.which("curl")):
+        pytest.skip("this needs make and curl")
+    text = PAGES[page].read_text("utf-8")
+    for name, code in re.findall(r"^```python\n# (\w+\.py)\n(.*?)^```", text, re.M | re.S):
+        (directory / name).write_text(code)
+    commands = [shlex.split(line) for block in blocks(text, "sh") for line in block.splitlines()]
+    (curl,) = [words for words in commands if words[0] == "curl"]
+    served = []
+    with contextlib.ExitStack() as stack:
+        for words in commands:
+            if words[0] == "make":  # a dry run shows the recipe, and fails if there is no such target
+                recipe = run("make", "--no-print-directory", "-n", *words[1:], env={"MAKEFLAGS": ""}).stdout
+            if words[:2] == ["make", "run"]:
+                arguments = shlex.split(recipe.splitlines()[-1].partition("/python ")[2])
+                process = Process(*arguments, "--port", 0, program=[sys.executable], cwd=directory, env=IMPORTABLE)
+                url = stack.enter_context(process).http().url
+                reply = run(*[word.replace("http://127.0.0.1:8000", url) for word in curl], env={"no_proxy": "*"})
+                served.append((process, [data for _, data in events(reply.stdout.encode().splitlines())]))
+            elif words[0] not in ("make", "curl"):  # a lesson, which test_examples.py runs
+                assert words[0] == ".venv/bin/python" and (ROOT / words[1]).parent == EXAMPLES
+                assert (ROOT / words[1]).exists()
+        yield served
+
+
+def test_the_readme_leads_to_a_streamed_reply_and_then_to_an_engine_of_ones_own(tmp_path):
+    with following("README.md", tmp_path) as [(_, built_in), (_, own)]:
+        assert streamed_text(built_in) and built_in[-1] == "[DONE]"
+        assert streamed_text(own) == "THE "
+
+
+def test_the_tutorial_leads_to_a_trace_like_the_one_that_it_shows(tmp_path):
+    shown = blocks(PAGES["docs/tutorial.md"].read_text("utf-8"), "text")[0]
+    start = re.sub("[0-9a-f]{8}", "[0-9a-f]{8}", shown.partition(" seq ")[0])
+    with following("docs/tutorial.md", tmp_path) as [(process, chunks)]:
+        assert chunks[-1] == "[DONE]"
+        process.wait_for(start + r" seq \S+ \((length|stop)\)")
+
+
+def test_the_protocols_exchange_is_what_an_engine_does(ipc):
+    lines = blocks(PROTOCOL.partition("## An exchange")[2], "text")[0].splitlines()
+    shown_epoch = epoch = json.loads(lines[1][2:])["epoch"]
+    with running(shout, ipc, "per-query") as server, zmq.Context() as context:
+        with context.socket(zmq.PUSH) as up, context.socket(zmq.DEALER) as down:
+            up.linger, down.identity, down.rcvtimeo = 0, b"me", PATIENCE * 1000
+            up.connect(f"{ipc}.requests")
+            down.connect(f"{ipc}.results")
+            for line in lines:
+                if line.startswith(">"):
+                    up.send_string(line[2:].replace(shown_epoch, epoch))
+                else:
+                    message = down.recv_json()
+                    epoch = message.get("epoch", epoch)
+                    assert message == json.loads(line[2:].replace(shown_epoch, epoch))
+        assert server.metrics()["fdcomm_requests_submitted_total"] == 1
+
+
+# Links and pointers
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", prose(path), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(PAGES[page])):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert {*re.findall(r"\]\((docs/\w+\.md)\)", prose(ROOT / "README.md")), "README.md"} == set(PAGES)
+
+
+def defines(path, dotted_name):
+    node = ast.parse(path.read_text("utf-8"))
+    for name in filter(None, dotted_name.split(".")):
+        node = {getattr(child, "name", None): child for child in node.body}.get(name)
+        if node is None:
+            return False
+    return True
+
+
+def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
+    text = "".join(path.read_text("utf-8") for path in [*PAGES.values(), *EXAMPLES.glob("lesson_*.py")])
+    pattern = r"[`\"](?:fdcomm/)?((?:transport|engine|web|splitwise|compat)/\w+\.py)(?::([\w.]+))?[`\"]"
+    places = {(ROOT / "fdcomm" / file, name) for file, name in re.findall(pattern, text)}
+    assert len(places) > 20
+    assert [(path, name) for path, name in places if not (path.exists() and defines(path, name))] == []
+
+
+def test_the_design_names_every_thread():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "fdcomm").rglob("*.py"))
+    in_design = re.findall(r"`(fdcomm-\w[\w-]*)`", (DOCS / "design.md").read_text("utf-8"))
+    assert set(re.findall(r'name="(fdcomm-[\w-]+)"', source)) == set(in_design)
+
+
+# The reference
+
+
+def spelled(name, function):
+    """A call as the reference writes it: no annotations, no self, and a lambda as no default."""
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        default = parameter.empty if callable(parameter.default) else parameter.default
+        parameters += [parameter.replace(annotation=parameter.empty, default=default)] * (parameter.name != "self")
+    return f"`{name}{inspect.Signature(parameters)}`".replace("'", '"')
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
+    kind = getattr(fdcomm, name)
+    if issubclass(kind, fdcomm.Error):
+        assert (spelled(name, kind) if kind is fdcomm.Error else f"| `{name}` |") in API
+        return
+    section = API.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    members = {member: getattr(kind, member) for member in vars(kind) if not member.startswith("_")}
+    if dataclasses.is_dataclass(kind):
+        members.update({field.name: None for field in dataclasses.fields(kind)})
+    elif name == "WebServer":  # the rest are http.server's hooks
+        members = {member: members[member] for member in ("serve_forever", "drain")}
+    expected = [spelled(member, value) if callable(value) else f"`{member}`" for member, value in members.items()]
+    if not dataclasses.is_dataclass(kind) and name not in ("Engine", "Stream"):
+        expected.append(spelled(name, kind))
+    assert [each for each in expected if each not in section] == []
+
+
+def test_the_reference_has_every_command_and_flag_and_no_others():
+    parser = make_parser([importlib.import_module(f"fdcomm.{layer}.command") for layer in ("splitwise", "compat")])
+    (commands,) = [action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    flags = {flag for command in commands.values() for action in command._actions for flag in action.option_strings}
+    assert set(re.findall(r"`(--[a-z-]+)", API)) == flags - {"-h"}
+    assert [name for name in commands if f"\n| `{name}" not in API] == []
+
+
+def test_the_protocol_has_every_message_with_its_required_fields():
+    names = {name for kind, fields in {**wire.UP, **wire.DOWN}.items() for name in (kind, *fields)}
+    assert [name for name in names if f"`{name}`" not in PROTOCOL] == []
+    assert f"This is version {wire.VERSION} " in PROTOCOL

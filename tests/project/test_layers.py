@@ -1,0 +1,67 @@
+"""Imports point down, are relative, and reach nothing outside but the standard library and pyzmq."""
+
+import ast
+import importlib.util
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from ..support import ROOT
+
+PACKAGE = ROOT / "fdcomm"
+MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
+# From the bottom. Members of a row don't import each other.
+ORDER = [
+    ["errors"], ["limits"], ["messages", "metrics"], ["transport"], ["engine"], ["splitwise"], ["web", "compat"],
+    ["__init__"], ["flags", "launch"], ["services"], ["cli"], ["__main__"],
+]  # fmt: skip
+RANK = {layer: rank for rank, row in enumerate(ORDER) for layer in row}
+OPTIONAL = {"compat": {"msgpack", "transformers", "tokenizers"}}  # each is imported only if it is asked for, or there
+
+
+def faults(module, source):
+    layer, depth = Path(module.split("/")[0]).stem, module.count("/") + 1
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            if node.level > depth:
+                yield "leaves the package"
+            for name in names if node.level == depth else ():
+                target = "__init__" if name == "__version__" else name.split(".")[0]
+                if target != layer and RANK[target] >= RANK[layer]:
+                    yield f"{layer} imports {target}"
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
+            for name in (name.split(".")[0] for name in names):
+                if name == "asyncio" or not (name == "zmq" or name in OPTIONAL.get(layer, ()) or is_standard(name)):
+                    yield f"imports {name}"
+
+
+def is_standard(name):
+    origin = getattr(importlib.util.find_spec(name), "origin", None) or ""
+    in_library = origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin
+    return in_library or origin in ("built-in", "frozen")
+
+
+def test_every_import_of_the_package_keeps_the_rules():
+    assert "transport/wire.py" in MODULES
+    found = {module: list(faults(module, (PACKAGE / module).read_text("utf-8"))) for module in MODULES}
+    assert {module: each for module, each in found.items() if each} == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "fault"),
+    [
+        ("transport/wire.py", "from ..engine.base import Engine", "transport imports engine"),
+        ("transport/wire.py", "def late():\n from .. import web", "transport imports web"),
+        ("web/app.py", "from ..compat import codec", "web imports compat"),
+        ("errors.py", "from .limits import KIB", "errors imports limits"),
+        ("cli.py", "from .. import other", "leaves the package"),
+        ("web/app.py", "from fdcomm.errors import Error", "imports fdcomm"),
+        ("web/app.py", "import pytest", "imports pytest"),
+        ("web/app.py", "import asyncio.events", "imports asyncio"),
+    ],
+)
+def test_the_check_notices_a_broken_rule(module, line, fault):
+    assert list(faults(module, line)) == [fault]
