@@ -63,12 +63,18 @@ class Engine:
         return True
 
     def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
-        """For a prefill node: a request's state after its first token, as JSON data and buffers."""
+        """For a prefill node: a request's state after its first token, as JSON data and buffers.
+
+        The buffers are sent uncopied, after `remove`, so they must not be reused.
+        """
         raise NotImplementedError
 
     def adopt(self, request: Request, state: Any, buffers: Sequence[memoryview]) -> None:
         """For a decode node: in place of `add`, go on from what `export` gave. The buffers are writable."""
         raise NotImplementedError
+
+    def on_blocks(self, request_id: str, source: Sequence[int], destination: Sequence[int]) -> None:
+        """For either node: the request's blocks in the prefill node's pool, and in the decode node's."""
 
 
 def check_capabilities(request: Request, capabilities: Collection[str]) -> None:

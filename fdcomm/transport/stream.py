@@ -12,7 +12,7 @@ import queue
 from collections import deque
 from typing import Any, Callable, List, Protocol
 
-from ..errors import Aborted, Closed, Timeout
+from ..errors import Aborted, Closed, Error, Timeout
 from ..messages import Output
 from .subscriptions import Subscription
 
@@ -89,6 +89,16 @@ class Stream:
     def meta(self) -> Any:
         """What the submitter of an attached request stored with it."""
         return self._reader.meta
+
+    @property
+    def ended(self) -> bool:
+        """Nothing more will come from the engine, though outputs may be waiting to be read."""
+        return self._reader.ended
+
+    @property
+    def failure(self) -> Error | None:
+        """The error that it ended with, if it did."""
+        return self._reader.failure
 
     def __iter__(self) -> Stream:
         return self

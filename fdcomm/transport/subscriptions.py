@@ -121,6 +121,7 @@ class Subscriptions:
                 subscription.next, subscription.submission = seq, None
                 self.arrived.setdefault(subscription, []).append(output)
                 if output.finish_reason is not None or output.error is not None:
+                    subscription.failure = output.error
                     self._remove(subscription)
                     break
 
