@@ -21,7 +21,7 @@ PARTS = {
     "engine": ["transport"],
     "web": ["transport"],
     "splitwise": ["transport", "engine"],
-    "compat": ["transport", "engine", "splitwise"],
+    "compat": ["transport", "engine"],
 }
 COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py", "services.py"}  # these need both engine and web
 

@@ -29,7 +29,7 @@ def say(text):
 
 def trace(line):
     """For `trace=`. Shows each message once, as it arrives, unless it only repeats the last of its type."""
-    found = re.fullmatch(r"\S+ got +(\S+) -> (\S+) +(\S+) *(.*)", line)
+    found = re.fullmatch(r"\S+ +got +(\S+) -> (\S+) +(\S+) *(.*)", line)
     if found:
         with _lock:
             sender, receiver, kind, details = _short(found[1]), _short(found[2]), found[3], found[4]

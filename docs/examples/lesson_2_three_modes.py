@@ -40,7 +40,7 @@ one_step("per-step", {"a": 0, "b": 0, "c": 0})
 lab.finish(
     read={
         "transport/modes.py:Mode": "a mode is three booleans",
-        "transport/dispatcher.py:Dispatcher._send_outputs": "`batched` decides how much fills a message",
+        "transport/subscriber.py:Subscriber._send_outputs": "`batched` decides how much fills a message",
         "transport/dispatcher.py:Dispatcher._admit": "`exclusive` turns a second client away",
         "transport/routes.py:ResultRoutes.send": "`pushed` picks the socket",
     },

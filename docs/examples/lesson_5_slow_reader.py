@@ -30,7 +30,7 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 lab.finish(
     read={
         "transport/subscriptions.py:Subscriptions.sync": "limit is what the reader has consumed, plus the window",
-        "transport/dispatcher.py:Dispatcher._send_outputs": "nothing at or past the limit is sent",
+        "transport/subscriber.py:Subscriber._send_outputs": "nothing at or past the limit is sent",
         "transport/result_cache.py:ResultCache.make_room": "over budget, the request with the most unread fails",
     },
     exercise="Give the Server cache_bytes=20000, and send the slow request 1,000 outputs. Who gets which error, "

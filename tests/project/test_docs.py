@@ -16,7 +16,9 @@ import pytest
 import zmq
 
 import fdcomm
+from fdcomm import splitwise
 from fdcomm.flags import make_parser
+from fdcomm.splitwise import link
 from fdcomm.transport import wire
 
 from ..engines import shout
@@ -183,6 +185,11 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
     assert [each for each in expected if each not in section] == []
 
 
+def test_the_reference_has_each_class_of_splitwise():
+    expected = [spelled(name, getattr(splitwise, name)) for name in splitwise._LAZY]
+    assert [each for each in [*expected, spelled("send", splitwise.Connector.send)] if each not in API] == []
+
+
 def test_the_reference_has_every_command_and_flag_and_no_others():
     parser = make_parser([importlib.import_module(f"fdcomm.{layer}.command") for layer in ("splitwise", "compat")])
     (commands,) = [action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
@@ -192,6 +199,7 @@ def test_the_reference_has_every_command_and_flag_and_no_others():
 
 
 def test_the_protocol_has_every_message_with_its_required_fields():
-    names = {name for kind, fields in {**wire.UP, **wire.DOWN}.items() for name in (kind, *fields)}
+    types = {**wire.UP, **wire.DOWN, **link.PACKETS, **link.ACKS}
+    names = {name for kind, fields in types.items() for name in (kind, *fields)}
     assert [name for name in names if f"`{name}`" not in PROTOCOL] == []
     assert f"This is version {wire.VERSION} " in PROTOCOL
