@@ -1,0 +1,114 @@
+"""Nodes on threads of this process, and an engine that keeps a record of what it is asked."""
+
+import contextlib
+import threading
+
+import fdcomm
+from fdcomm.splitwise import Decode, Prefill, SplitNodes
+
+from ..support import PATIENCE, wait_until
+
+
+class Counting(fdcomm.Engine):
+    """Says what `tests.engines.count` says. Its state is the next number, and `ballast` bytes."""
+
+    def __init__(self):
+        self.running = {}
+        self.computed, self.adopted, self.blocks = [], [], []
+        self.held = set()  # prompts that get no token for now
+
+    def add(self, request):
+        if request.prompt == "invalid":
+            raise fdcomm.InvalidRequest("this prompt won't do", "prompt", "no_good")
+        self.running[request.id] = [request, 0]
+
+    def step(self):
+        outputs = []
+        for request_id, sequence in self.running.items():
+            request, number = sequence
+            if request.prompt not in self.held:
+                self.computed += [] if number else [request.prompt]
+                outputs.append(fdcomm.Output(request_id, f"{request.prompt}{number} "))
+                sequence[1] += 1
+        return outputs
+
+    def remove(self, request_id):
+        del self.running[request_id]
+
+    def export(self, request_id):
+        request, number = self.running[request_id]
+        if request.prompt == "unexportable":
+            raise RuntimeError("no export")
+        state = object() if request.prompt == "not-json" else number
+        return state, [_ballast(request.options.get("ballast", 0))]
+
+    def adopt(self, request, state, buffers):
+        if request.prompt == "unadoptable":
+            raise RuntimeError("no adoption")
+        assert len(buffers[0]) == request.options.get("ballast", 0)
+        assert set(buffers[0][::4096]) <= {7}
+        self.adopted.append(request.prompt)
+        self.running[request.id] = [request, state]
+
+    def on_blocks(self, request_id, source, destination):
+        self.blocks.append((request_id, source, destination))
+
+
+def _ballast(size):
+    return b"\x07" * size
+
+
+class Node:
+    def __init__(self, role, engine, address, mode, max_batch=1024, step_ms=0, **settings):
+        self.engine, self.address = engine, address
+        self.server = fdcomm.Server(address, mode)
+        self.role = role(engine, self.server, **settings)
+        self.runner = fdcomm.Runner(self.role, self.role, max_batch=max_batch, step_ms=step_ms)
+        self.thread = threading.Thread(target=self.runner.run, daemon=True)
+        self.thread.start()
+
+    def figure(self, name):
+        return self.server.metrics()[f"fdcomm_{name}"]
+
+    @property
+    def blocks_used(self):
+        return self.figure("kv_blocks_used")
+
+    def is_idle(self):
+        return not (self.blocks_used or self.figure("requests_running") or getattr(self.engine, "running", ()))
+
+    def close(self):
+        self.server.close()
+        self.thread.join(PATIENCE)
+        assert not self.thread.is_alive()
+        self.role.close()
+
+
+class Pair:
+    def __init__(self, prefill, decode, client):
+        self.prefill, self.decode, self.client = prefill, decode, client
+
+    def wait_idle(self):
+        wait_until(lambda: self.prefill.is_idle() and self.decode.is_idle(), "both nodes to free everything")
+
+
+@contextlib.contextmanager
+def split(address, engine=Counting, mode="per-worker", prefill=None, decode=None, **both):
+    """Yields a `Pair`. On leaving, both nodes must come to hold nothing."""
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for role, own in ((Prefill, prefill), (Decode, decode)):
+            node = Node(role, engine(), f"{address}-{role.name}", mode, **{**both, **(own or {})})
+            nodes.append(stack.enter_context(contextlib.closing(node)))
+        pair = Pair(*nodes, stack.enter_context(front_end(*nodes)))
+        yield pair
+        pair.wait_idle()
+
+
+def front_end(prefill, decode):
+    return SplitNodes([fdcomm.Client(prefill.address)], [fdcomm.Client(decode.address)])
+
+
+def peak_memory(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

@@ -1,0 +1,208 @@
+import contextlib
+import os
+import queue
+import random
+import socket
+import threading
+import zlib
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import zmq
+
+import fdcomm
+from fdcomm.splitwise import Connector, connector
+from fdcomm.transport.addresses import channel_of
+
+from ..support import PATIENCE, tcp_address, wait_until
+
+FAILED = "fdcomm_node_messages_failed_total"
+
+
+@pytest.fixture
+def node():
+    """Makes connectors, each with its `address` and a queue of what it `got`."""
+    with contextlib.ExitStack() as stack:
+
+        def make(address=None, on_message=None, **arguments):
+            address, got = address or tcp_address(), queue.SimpleQueue()
+            made = stack.enter_context(Connector(address, on_message or got.put, **arguments))
+            made.address, made.got = address, got
+            return made
+
+        yield make
+
+
+def total(node, name):
+    return sum(value for sample, value in node.metrics().items() if sample.startswith(f"fdcomm_{name}_total"))
+
+
+def test_a_message_arrives_with_writable_buffers(node, address):
+    sender, receiver = node(), node(address)
+    numbers = array("d", [1.5, 2.5])
+    sender.send(address, "decode", "r", {"token": "é"}, [numbers, b"", b"abc"]).result(PATIENCE)
+    message = receiver.got.get_nowait()
+    assert message[:3] == ("decode", "r", {"token": "é"})
+    assert [bytes(buffer) for buffer in message.buffers] == [numbers.tobytes(), b"", b"abc"]
+    message.buffers[2][0] = ord("x")
+    assert bytes(message.buffers[2]) == b"xbc"
+
+
+@pytest.mark.parametrize("secret", ["", "shared"])
+def test_eight_threads_lose_and_mix_no_buffer(node, secret):
+    sender, receiver = node(secret=secret), node(secret=secret)
+
+    def send(thread):
+        dice, futures = random.Random(thread), []
+        for n in range(100):
+            sizes = [dice.choice([1, 300, 70_000]), 2**20 + 5 if n % 50 == 0 else 9]
+            buffers = [(f"{thread}:{n};".encode() * size)[:size] for size in sizes]
+            body = {"n": n, "sums": list(map(zlib.crc32, buffers))}
+            futures.append(sender.send(receiver.address, "decode", str(thread), body, buffers))
+        return [future.result(PATIENCE) for future in futures]
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(send, range(8)))
+    order = {str(thread): [] for thread in range(8)}
+    while not receiver.got.empty():
+        message = receiver.got.get()
+        assert list(map(zlib.crc32, message.buffers)) == message.body["sums"]
+        order[message.request_id].append(message.body["n"])
+    assert list(order.values()) == [list(range(100))] * 8
+
+
+def test_a_send_to_nobody_fails_is_counted_and_spoils_no_later_one(node):
+    sender, address = node(connect_timeout=1, sync_interval=0.02), tcp_address()
+    with pytest.raises(fdcomm.Unavailable, match=address):
+        sender.send(address, "prefill", "lost", {}).result(PATIENCE)
+    wait_until(lambda: sender.metrics()[FAILED] == 1)
+    receiver = node(address)
+    sender.send(address, "prefill", "next", {}).result(PATIENCE)
+    assert receiver.got.get_nowait().request_id == "next" and receiver.got.empty()
+
+
+def test_a_peer_is_reached_again_after_it_restarts(node):
+    sender, receiver = node(), node()
+    sender.send(receiver.address, "prefill", "first", {}).result(PATIENCE)
+    receiver.close()
+    future = sender.send(receiver.address, "prefill", "second", {})
+    reborn = node(receiver.address)
+    future.result(PATIENCE)
+    assert reborn.got.get_nowait().request_id == "second"
+
+
+def test_a_peer_that_takes_nothing_gives_a_timeout(node):
+    go_on = threading.Event()
+    sender, stuck = node(timeout=0.3, sync_interval=0.02), node(on_message=lambda _: go_on.wait(PATIENCE))
+    with pytest.raises(fdcomm.Timeout):
+        sender.send(stuck.address, "prefill", "r", {}).result(PATIENCE)
+    go_on.set()
+
+
+def test_a_transfer_survives_connections_that_are_cut(node):
+    sender, receiver, proxy = node(grace=PATIENCE), node(), tcp_address()
+    listener = socket.create_server(("127.0.0.1", channel_of(proxy, "nodes").port))
+    allowances = [2_500_000, 1_500_000, float("inf")]
+
+    def pump(source, sink, allowance):
+        with contextlib.suppress(OSError):
+            while allowance > 0 and (data := source.recv(65536)):
+                sink.sendall(data)
+                allowance -= len(data)
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def relay():
+        while allowances:
+            near, _ = listener.accept()
+            with near, socket.create_connection(("127.0.0.1", channel_of(receiver.address, "nodes").port)) as far:
+                threading.Thread(target=pump, args=[far, near, float("inf")], daemon=True).start()
+                pump(near, far, allowances.pop(0))
+
+    threading.Thread(target=relay, daemon=True).start()
+    buffer = bytes(range(251)) * 40_000
+    with listener:
+        sender.send(proxy, "decode", "r", {}, [buffer]).result(PATIENCE)
+    assert not allowances
+    assert receiver.got.get_nowait().buffers[0] == buffer and receiver.got.empty()
+
+
+def test_another_secret_delivers_nothing(node):
+    sender, receiver = node(secret="one", connect_timeout=0.3, sync_interval=0.02), node(secret="other")
+    with pytest.raises(fdcomm.Unavailable):
+        sender.send(receiver.address, "prefill", "r", {}).result(PATIENCE)
+    assert receiver.got.empty()
+
+
+def test_binding_beyond_loopback_needs_a_secret():
+    with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET"):
+        Connector(tcp_address().replace("127.0.0.1", "0.0.0.0"), print)
+
+
+def test_closing_ends_sends_and_removes_files(node, ipc, ipc_directory):
+    sender = node(ipc)
+    waiting = sender.send(ipc + "-nobody", "prefill", "r", {})
+    sender.close()
+    for future in (waiting, sender.send(ipc, "prefill", "r", {})):
+        assert isinstance(future.exception(0), fdcomm.Closed)
+    assert os.listdir(ipc_directory) == []
+
+
+def test_unfinished_sends_are_bounded(node, monkeypatch):
+    monkeypatch.setattr(connector, "UNFINISHED_SENDS", 2)
+    sender, nobody = node(), tcp_address()
+    futures = [sender.send(nobody, "prefill", "r", {}) for _ in range(3)]
+    assert isinstance(futures[2].exception(0), fdcomm.Overloaded)
+    futures[0].cancel()
+    assert not sender.send(nobody, "prefill", "r", {}).done()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        ("other", "r", {}),
+        ("decode", 7, {}),
+        ("decode", "r", []),
+        ("decode", "r", {"a": object()}),
+        ("decode", "r", {"a": "x" * 2000}),
+        ("decode", "r", {}, ["text"]),
+        ("decode", "r", {}, [memoryview(b"abcd")[::2]]),
+    ],
+)
+def test_a_message_that_cannot_be_sent_is_refused_at_once(node, message):
+    sender = node(message_bytes=1000)
+    with pytest.raises(fdcomm.InvalidRequest):
+        sender.send(sender.address, *message)
+
+
+def test_a_bad_address_fails_its_send(node):
+    assert isinstance(node().send("nowhere", "prefill", "r", {}).exception(PATIENCE), fdcomm.ConfigError)
+
+
+def test_bad_frames_and_a_failing_callback_stop_nothing(node):
+    got = []
+    receiver = node(on_message=lambda message: got.append(1 / message.body["n"]))
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.connect(str(channel_of(receiver.address, "nodes")))
+        for frames in ([b""], [b"[]", b"", b""], [b'{"v":2}'], [b'{"v":1,"type":"chunk"}', b"x"]):
+            dealer.send_multipart(frames)
+        wait_until(lambda: total(receiver, "messages_rejected") == 4)
+    sender = node()
+    for n in (0, 1):
+        sender.send(receiver.address, "decode", "r", {"n": n}).result(PATIENCE)
+    assert got == [1]
+
+
+def test_the_trace_names_each_packet_but_no_content(node):
+    lines = []
+    sender, receiver = node(trace=lines.append), node()
+    sender.send(receiver.address, "decode", "0123456789abcdef" * 2, {"prompt": "private"}, [b"private"]).result(
+        PATIENCE
+    )
+    assert lines[:2] == [
+        "node   sent  prefill -> decode  decode  01234567; seq 0; 7 bytes follow",
+        "node   sent  node -> node  chunk  01234567; seq 1; buffer 0; offset 0",
+    ]
+    assert lines[-1] == "node   got   node -> node  ack  next 2"

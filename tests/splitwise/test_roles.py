@@ -1,0 +1,246 @@
+"""A prefill node and a decode node on threads, with real sockets between them."""
+
+import copy
+import functools
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fdcomm
+from fdcomm.engine.generator import as_engine
+from fdcomm.engine.ngram import NgramEngine
+from fdcomm.splitwise import Decode, Prefill
+
+from ..engines import count, counted
+from ..support import PATIENCE, running, serving, text_of, wait_until
+from .support import Counting, front_end, split
+
+trained = functools.lru_cache(None)(NgramEngine)
+
+
+def ngram():
+    engine = copy.copy(trained())
+    engine._sequences = {}
+    return engine
+
+
+def until_error(stream, kind, match=None):
+    with pytest.raises(kind, match=match) as caught:
+        stream.wait()
+    return caught.value
+
+
+@pytest.mark.parametrize("cache_task", [False, True])
+def test_split_output_equals_a_single_engines(ipc, mode, cache_task):
+    with running(ngram(), ipc, mode), fdcomm.Client(ipc) as single:
+        first = next(single.generate("The", seed=1)).text
+        cases = [{"prompt": "The", "seed": seed, "max_tokens": 40} for seed in range(8)] + [
+            {"prompt": "The", "seed": 1, **fields}
+            for fields in (
+                {}, {"max_tokens": 0}, {"max_tokens": 0, "echo": True, "logprobs": 2}, {"max_tokens": 1},
+                {"max_tokens": 2}, {"stop": first}, {"stop": first + "never", "max_tokens": 5}, {"embed": True},
+                {"echo": True, "logprobs": 3, "max_tokens": 4}, {"return_token_ids": True, "max_tokens": 3},
+                {"frequency_penalty": 2, "ignore_eos": True, "max_tokens": 300}, {"prompt": [300, 301]},
+                {"prompt": "", "messages": [{"role": "user", "content": "é"}], "max_tokens": 9},
+                {"prompt": "It is an error.", "temperature": 0},
+            )
+        ]  # fmt: skip
+        expected = [list(single.generate(id=f"r{n}", **case)) for n, case in enumerate(cases)]
+    with split(ipc, ngram, mode, prefill={"cache_task": cache_task}) as pair:
+        streams = [pair.client.generate(id=f"r{n}", **case) for n, case in enumerate(cases)]
+        assert [list(stream) for stream in streams] == expected
+
+
+def test_only_prefill_computes_the_prompt_and_both_engines_learn_the_blocks(ipc):
+    with split(ipc, block_size=2) as pair:
+        assert text_of(pair.client.generate("a b c", id="r", max_tokens=4)) == counted("a b c", 4)
+        assert pair.decode.blocks_used == 0, "the gauge must fall before the caller sees the end"
+        assert (pair.prefill.engine.computed, pair.decode.engine.computed) == (["a b c"], [])
+        assert pair.prefill.engine.blocks == pair.decode.engine.blocks == [("r", (0, 1), (0, 1, 2, 3))]
+
+
+def test_a_request_that_ends_at_its_first_token_moves_no_state(ipc):
+    with split(ipc) as pair:
+        assert text_of(pair.client.generate("unexportable", max_tokens=1)) == "unexportable0 "
+        assert pair.decode.engine.adopted == []
+
+
+def test_a_character_may_be_split_between_the_nodes(ipc):
+    class Bytewise(Counting):
+        def step(self):
+            return [fdcomm.Output(each.request_id, "é".encode()[int(each.text) :][:1]) for each in super().step()]
+
+    with split(ipc, Bytewise) as pair:
+        assert text_of(pair.client.generate("", max_tokens=2)) == "é"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "kind", "words"),
+    [
+        ("invalid", fdcomm.InvalidRequest, "won't do"),
+        ("unexportable", fdcomm.EngineError, "no export"),
+        ("not-json", fdcomm.EngineError, "bad state"),
+        ("unadoptable", fdcomm.EngineError, "no adoption"),
+    ],
+)
+def test_an_engines_failure_on_either_node_reaches_the_caller_alone(ipc, prompt, kind, words):
+    with split(ipc) as pair:
+        bad, good = [pair.client.generate(each, max_tokens=3) for each in (prompt, "a")]
+        until_error(bad, kind, words)
+        assert text_of(good) == counted("a", 3)
+
+
+def test_refusals_have_their_http_statuses(ipc):
+    pools = {"prefill": {"kv_blocks": 4}, "decode": {"kv_blocks": 1000}}
+    with split(ipc, block_size=1, kv_wait=0.1, **pools) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
+        status, body = http.complete(prompt="invalid", stream=True)
+        assert (status, body["error"]["param"], body["error"]["code"]) == (400, "prompt", "no_good")
+        for node, too_much in (("prefill", {"prompt": "a " * 5}), ("decode", {"prompt": "a", "max_tokens": 1000})):
+            status, body = http.complete(**too_much)
+            assert status == 400 and f"the {node} node has" in body["error"]["message"]
+        pair.decode.engine.held.add("hog")
+        with pair.client.generate("hog", max_tokens=999) as hog:
+            next(hog)
+            status, body = http.complete(prompt="a")
+            assert status == 503 and "free KV blocks" in body["error"]["message"]
+        assert pair.prefill.engine.computed == ["hog"]
+        pair.wait_idle()
+        assert http.complete(prompt="a", handoff={"role": "decode", "decode": "ipc://elsewhere"})[0] == 200
+
+
+@pytest.mark.parametrize("cache_task", [False, True])
+def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_meanwhile(ipc, cache_task):
+    with split(ipc, prefill={"cache_task": cache_task}, decode={"kv_blocks": 1}) as pair:
+        pair.decode.engine.held.add("hog")
+        hog = pair.client.generate("hog", max_tokens=5)
+        next(hog)
+        waiting = pair.client.generate("a", max_tokens=5)
+        wait_until(lambda: pair.decode.role._line and (not cache_task or "a" in pair.prefill.engine.computed))
+        assert ("a" in pair.prefill.engine.computed) == cache_task and pair.decode.engine.adopted == ["hog"]
+        hog.close()
+        assert text_of(waiting) == counted("a", 5)
+
+
+@pytest.mark.parametrize("cache_task", [False, True])
+def test_two_front_ends_cannot_deadlock_the_smallest_batches_and_pools(ipc, cache_task):
+    smallest = split(ipc, max_batch=1, kv_blocks=1, prefill={"cache_task": cache_task})
+    with smallest as pair, front_end(pair.prefill, pair.decode) as other, ThreadPoolExecutor(8) as pool:
+        texts = pool.map(lambda n: text_of((pair.client, other)[n % 2].generate(f"{n}:", max_tokens=3)), range(64))
+        assert list(texts) == [counted(f"{n}:", 3) for n in range(64)]
+
+
+def test_a_call_may_have_more_choices_than_the_pool_has_blocks(ipc):
+    with split(ipc, kv_blocks=2) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
+        _, body = http.complete(prompt="a", n=20, max_tokens=3)
+        assert [choice["text"] for choice in body["choices"]] == [counted("a", 3)] * 20
+        chunks = http.stream("/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=9, max_tokens=3)
+        assert chunks[-1] == "[DONE]" and not any("error" in chunk for chunk in chunks)
+
+
+def test_a_reply_without_max_tokens_grows_until_the_pool_is_empty(ipc):
+    with split(ipc, kv_blocks=5, block_size=4) as pair:
+        outputs = []
+        with pytest.raises(fdcomm.Unavailable, match="ran out of KV blocks"):
+            outputs.extend(pair.client.generate("a"))
+        assert text_of(outputs) == counted("a", 19)
+
+
+STAGES = {
+    "in prefill's line": lambda pair: pair.prefill.role._line,
+    "in decode's line": lambda pair: pair.decode.role._line,
+    "computing": lambda pair: pair.decode.blocks_used and pair.prefill.engine.running,
+    "waiting for decode's batch": lambda pair: pair.decode.role._ready,
+    "decoding": lambda pair: pair.decode.engine.adopted,
+}
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
+    pools = {"in prefill's line": {"prefill": {"kv_blocks": 1}}, "in decode's line": {"decode": {"kv_blocks": 1}}}
+    with split(ipc, max_batch=1, **pools.get(stage, {})) as pair:
+        slow = pair.prefill if stage in ("in prefill's line", "computing") else pair.decode
+        slow.engine.held.update(["hog", "a"])
+        hog = None if stage in ("computing", "decoding") else pair.client.generate("hog", max_tokens=5)
+        wait_until(lambda: not hog or (pair.decode.blocks_used and slow.engine.running))
+        wait_until(lambda: slow is pair.prefill or pair.prefill.is_idle())
+        before = pair.prefill.blocks_used, pair.decode.blocks_used
+        stream = pair.client.generate("a", max_tokens=5, resumable=resumable)
+        wait_until(lambda: STAGES[stage](pair), stage)
+        assert pair.client.abort(stream.id) if resumable else stream.close() is None
+        until_error(stream, fdcomm.Aborted) if resumable else None
+        wait_until(lambda: pair.prefill.figure("requests_running") == before[0], "prefill to give it up")
+        wait_until(lambda: (pair.prefill.blocks_used, pair.decode.blocks_used) == before)
+        slow.engine.held.clear()
+        assert not hog or text_of(hog) == counted("hog", 5)
+
+
+def test_aborts_that_race_with_transfers_leak_nothing(ipc):
+    with split(ipc, kv_blocks=4) as pair:
+        for n in range(12):
+            with pair.client.generate("a", max_tokens=9, ballast=20 * 2**20):
+                assert text_of(pair.client.generate("b", max_tokens=1 + n)) == counted("b", 1 + n)
+
+
+def test_blocks_reserved_for_a_prefill_that_never_follows_up_are_freed(ipc):
+    with split(ipc, decode={"handoff_timeout": 0.3}) as pair:
+        pair.prefill.engine.held.add("a")
+        until_error(pair.client.generate("a"), fdcomm.Unavailable, "in vain|took over")
+
+
+def test_a_grant_after_prefill_gave_up_is_never_used(ipc):
+    with split(ipc, decode={"kv_blocks": 1}) as pair:
+        pair.decode.engine.held.add("hog")
+        hog = pair.client.generate("hog", max_tokens=5)
+        next(hog)
+        pair.prefill.role._kv_wait, pair.prefill.role._handoff_timeout = 0, 0.2
+        until_error(pair.client.generate("late", id="late"), fdcomm.Unavailable, "the prefill node waited")
+        grant = pair.decode.role._connector.send(pair.prefill.address, "cache_sync", "late", {"blocks": [0]})
+        grant.result(PATIENCE)
+        hog.close()
+        pair.prefill.role._kv_wait = PATIENCE
+        pair.prefill.role._handoff_timeout = PATIENCE
+        assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
+        assert pair.prefill.engine.computed == ["hog", "a"]
+
+
+def test_a_submitted_request_outlives_its_front_end(ipc):
+    with split(ipc) as pair:
+        pair.prefill.engine.held.add("a")
+        with front_end(pair.prefill, pair.decode) as other:
+            request_id = other.submit("a", max_tokens=5, meta={"m": 1})
+            refused = other.submit("invalid")
+        pair.prefill.engine.held.clear()
+        stream = pair.client.attach(request_id, 1)
+        assert (text_of(stream), stream.meta) == (counted("a", 5)[3:], {"m": 1})
+        until_error(pair.client.attach(refused), fdcomm.InvalidRequest)
+
+
+def test_a_kept_result_is_cached_on_the_decode_node_alone(ipc):
+    with split(ipc) as pair:
+        batches = queue.SimpleQueue()
+        pair.client.generate("a", max_tokens=1, resumable=True, on_outputs=batches.put).wait()
+        assert text_of(batches.get_nowait()) == "a0 "
+        wait_until(lambda: pair.client.control("get_metrics")["fdcomm_cached_requests"] == 1)
+        assert pair.decode.figure("cached_requests") == 1
+        wait_until(lambda: pair.client.control("get_metrics")["fdcomm_node_messages_delivered_total"] >= 2)
+
+
+def test_a_node_used_in_another_role_says_so(ipc):
+    with split(ipc) as pair, fdcomm.Client(pair.prefill.address) as plain:
+        until_error(plain.generate("a"), fdcomm.ConfigError, "--prefill")
+        with front_end(pair.decode, pair.prefill) as swapped:
+            until_error(swapped.generate("a"), fdcomm.ConfigError, "give its address as")
+
+
+@pytest.mark.parametrize(("role", "method"), [(Prefill, "export"), (Decode, "adopt")])
+def test_an_engine_whose_state_cannot_move_is_refused_at_the_start(ipc, role, method):
+    with fdcomm.Server(ipc) as server, pytest.raises(fdcomm.ConfigError, match=f"no {method} method"):
+        role(as_engine(count), server)
+
+
+@pytest.mark.parametrize("setting", [{"kv_blocks": 0}, {"block_size": -1}, {"kv_wait": -1}, {"handoff_timeout": 0}])
+def test_bad_settings_are_named(ipc, setting):
+    with fdcomm.Server(ipc) as server, pytest.raises(fdcomm.ConfigError, match=next(iter(setting))):
+        Decode(Counting(), server, **setting)
