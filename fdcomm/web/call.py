@@ -22,6 +22,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "web_search_options": (),
 }
+_INTEGERS = {
+    "n", "max_tokens", "max_completion_tokens", "seed", "logprobs", "top_logprobs", "top_k",
+    "max_streaming_response_tokens",
+}  # fmt: skip
 FAN_OUT = 4  # a call's requests may add up to this many times body_bytes
 
 
@@ -149,12 +153,15 @@ class Call:
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-def unfold_suffix(body: Json) -> None:
-    """Older FastDeploy clients put their extras in `suffix`. The same field outside it wins."""
-    if type(body.get("suffix")) is dict:
+def respell(body: Json) -> None:
+    """Turn other ways of saying a field into the usual one."""
+    if type(body.get("suffix")) is dict:  # where older FastDeploy clients put their extras
         for name, value in body.pop("suffix").items():
             if value is not None:
                 body.setdefault("return_token_ids" if name == "training" else name, value)
+    for name, value in body.items():
+        if type(value) is float and name in _INTEGERS and value.is_integer() and abs(value) < 2**53:
+            body[name] = int(value)  # some languages write every number with a point
 
 
 def take_flag(body: Json, name: str) -> bool:

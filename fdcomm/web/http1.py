@@ -22,7 +22,7 @@ MOST_HEADERS = 100
 LINGER = 2.0  # seconds of discarding an unread body, since closing on it would reset our reply too
 
 _TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
-_REQUEST_LINE = re.compile(rf"({_TOKEN}) (?:https?://[^/\s]+)?(/[!-~]*|\*) HTTP/([0-9]\.[0-9])")
+_REQUEST_LINE = re.compile(rf"({_TOKEN}) (?:https?://[!-.0-~]+)?(/[!-~]*|\*) HTTP/([0-9]\.[0-9])")
 _HEADER = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~]*)?")
 _PLAUSIBLE_START = re.compile(rb"[ -~]*(?:\r?\Z| HTTP/[0-9]\.[0-9]\r\n)")

@@ -18,15 +18,15 @@ from ..metrics import Metrics, Samples, labelled
 from ..transport.client import Backend
 from ..transport.stream import Callback, Stream
 from .admission import Admission
-from .call import Call, Json, unfold_suffix
-from .errors import Disconnected, NotMaster, UnknownModel
+from .call import Call, Json, respell
+from .errors import Disconnected, NotMaster, UnknownModel, describe
 from .reply import Reply, WholeReply
 from .sse import EventStream
 
 _ROUTE_MODULES = {"completions": "Completion", "chat": "Chat", "embeddings": "Embedding"}
 _OUTCOMES = {
     outcome: labelled("fdcomm_requests_total", outcome=outcome)
-    for outcome in ("success", "refused", "overloaded", "disconnected", "error")
+    for outcome in ("success", "refused", "overloaded", "aborted", "error")
 }
 PROMPT_TOKENS = "fdcomm_prompt_tokens_total"
 COMPLETION_TOKENS = "fdcomm_completion_tokens_total"
@@ -92,7 +92,7 @@ class Pipeline:
 
     def validate(self, call: Call, body: Json) -> list[Request]:
         """Turn the body into one engine request per choice."""
-        unfold_suffix(body)  # first, so that nothing in it escapes a check
+        respell(body)  # first, so that nothing inside `suffix` escapes a check
         template = self._take_chat_template(body) or self.chat_template
         if template and call.route.startswith("chat"):
             body["chat_template"] = template
@@ -198,12 +198,11 @@ class Pipeline:
     def _count(self, error: BaseException | None) -> None:
         if error is None:
             outcome = "success"
-        elif isinstance(error, (InvalidRequest, UnknownModel, UnknownRequest, NotMaster)):
-            outcome = "refused"
-        elif isinstance(error, Overloaded):
-            outcome = "overloaded"
+        elif isinstance(error, (Disconnected, Aborted)):
+            outcome = "aborted"
         else:
-            outcome = "disconnected" if isinstance(error, Disconnected) else "error"
+            status = describe(as_error(error))[0]
+            outcome = "overloaded" if status == 429 else "refused" if status < 500 else "error"
         self._metrics.add(_OUTCOMES[outcome])
 
 

@@ -11,6 +11,7 @@ import logging
 import socket
 import threading
 import time
+from collections import deque
 from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,13 +20,14 @@ from typing import Any
 from ..errors import ConfigError
 from .app import App, Incoming, Response, error_response
 from .errors import Disconnected, Refused
-from .http1 import Head, HttpConnection
+from .http1 import LINGER, Head, HttpConnection
 from .pipeline import Pipeline
 from .sse import EventStream
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096  # http.server's own is 5, which resets a burst of connections
+MOST_TURNED_AWAY = 64  # connections beyond max_connections, held open while they read their 503
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
@@ -130,6 +132,7 @@ class WebServer(ThreadingHTTPServer):
         self.limits = pipeline.limits
         self.draining = False
         self._accepting = False
+        self._turned_away: deque[tuple[float, socket.socket]] = deque()  # the accepting thread's own
         self._changed = threading.Condition()
         self._busy: dict[socket.socket, bool] = {}
 
@@ -138,7 +141,11 @@ class WebServer(ThreadingHTTPServer):
             if self.draining:
                 return
             self._accepting = True
-        super().serve_forever(poll_interval)
+        try:
+            super().serve_forever(poll_interval)
+        finally:
+            while self._turned_away:
+                self._turned_away.pop()[1].close()
 
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
@@ -159,8 +166,14 @@ class WebServer(ThreadingHTTPServer):
         with contextlib.suppress(OSError):
             request.setblocking(False)
             request.send(_head(refusal, True, f"Content-Length: {len(refusal.body)}\r\n") + refusal.body)
-            request.recv(65536)  # closing on unread bytes would reset the connection
+            # Closing it now would reset a client that is still sending, before it has read why.
+            self._turned_away.append((time.monotonic() + LINGER, request.dup()))
         return False
+
+    def service_actions(self) -> None:
+        waiting = self._turned_away
+        while waiting and (len(waiting) > MOST_TURNED_AWAY or waiting[0][0] < time.monotonic()):
+            waiting.popleft()[1].close()
 
     def shutdown_request(self, request: Any) -> None:
         with self._changed:

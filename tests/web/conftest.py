@@ -1,0 +1,69 @@
+import contextlib
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.web.rig")
+
+from fdcomm.engine.ngram import NgramEngine  # noqa: E402
+
+from ..support import running  # noqa: E402
+from .rig import Puppet, endpoint  # noqa: E402
+
+CORPUS = "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
+
+
+@contextlib.contextmanager
+def _started(engine):
+    with tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp") as directory:
+        engine.address = f"ipc://{directory}/engine"
+        with running(engine, engine.address, sync_interval=0.05):
+            yield engine
+
+
+@pytest.fixture(scope="module")
+def _puppet():
+    with _started(Puppet()) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def _web(_puppet):
+    with endpoint(_puppet.address) as web:
+        yield web
+
+
+@pytest.fixture
+def puppet(_puppet):
+    """Every test that uses it also shows that it leaves no work running."""
+    _puppet.seen.clear()
+    _puppet.gates.clear()
+    yield _puppet
+    _puppet.wait_running(0)
+
+
+@pytest.fixture
+def web(_web, puppet):
+    """A shared endpoint with the default settings, in front of the puppet."""
+    return _web
+
+
+@pytest.fixture
+def start(puppet):
+    """Starts an endpoint of the test's own in front of the puppet."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **settings: stack.enter_context(endpoint(puppet.address, *arguments, **settings))
+
+
+@pytest.fixture(scope="module")
+def ngram():
+    with _started(NgramEngine(CORPUS)) as engine, endpoint(engine.address) as web:
+        web.engine = engine
+        yield web
+
+
+@pytest.fixture
+def quick_looks(monkeypatch):
+    """A disconnect is looked for every 20 ms, not every second."""
+    for module in ("admission", "reply"):
+        monkeypatch.setattr(f"fdcomm.web.{module}.LOOK_INTERVAL", 0.02)

@@ -1,0 +1,148 @@
+"""Resumable streams: GET and DELETE /v1/streams/ID."""
+
+import pytest
+
+from ..engines import count, counted
+from ..support import events, running, streamed_text, wait_until
+from .rig import CHAT, HI, NEVER, Puppet, Raw, endpoint, gauge, post, refusal
+
+RESUMABLE = {"stream": True, "resumable": True}
+USAGE = {"stream_options": {"include_usage": True}}
+
+
+def begin(web, path="/v1/completions", **body):
+    return web.open("POST", path, {**body, **RESUMABLE})
+
+
+def resume(web, call_id, after=None):
+    return web.open("GET", f"/v1/streams/{call_id}", headers=after and {"Last-Event-ID": after})
+
+
+def read(response):
+    with response:
+        assert response.status == 200, response.read()
+        return list(events(response))
+
+
+def by_choice(stream):
+    """All that a stream says. Only the arrival times, and how its choices interleave, may differ on a replay."""
+    said = {}
+    for _, chunk in stream:
+        for choice in [{}] if chunk == "[DONE]" else chunk["choices"] or [{}]:
+            steady = {name: value for name, value in choice.items() if name != "arrival_time"}
+            said.setdefault(choice.get("index"), []).append(
+                {**chunk, "choices": steady} if chunk != "[DONE]" else chunk
+            )
+    return said
+
+
+SAMPLED = {"max_tokens": 5, "seed": 2, "ignore_eos": True}
+CALLS = {
+    "one choice": {"prompt": "the", **SAMPLED},
+    "choices of unequal length": {"prompt": [" the mat .", "the"], "n": 2, "max_tokens": 5, "seed": 2, **USAGE},
+    "echo, logprobs and ids": {
+        "prompt": "the",
+        "n": 2,
+        "echo": True,
+        "logprobs": 1,
+        "return_token_ids": True,
+        **SAMPLED,
+    },
+    "merged tokens": {"prompt": "the", "n": 2, "max_streaming_response_tokens": 2, **SAMPLED, **USAGE},
+    "chat": {"path": CHAT, "messages": HI, "n": 3, "logprobs": True, "return_token_ids": True, **SAMPLED, **USAGE},
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_stream_cut_at_every_event_in_turn_goes_on_at_another_endpoint(ngram, call):
+    uncut = read(begin(ngram, **CALLS[call]))
+    call_id, ids = uncut[0][1]["id"], [event_id for event_id, _ in uncut[:-1]]
+    assert all(ids) and len(set(ids)) == len(ids) >= 5
+    with endpoint(ngram.engine.address) as other:
+        for cut, after in enumerate([None, *ids]):
+            assert by_choice(uncut[:cut] + read(resume(other, call_id, after))) == by_choice(uncut), cut
+        # And with a new connection for every single event, so that a resumed stream's ids are used too.
+        joined = [(None, None)]
+        while joined[-1][1] != "[DONE]":
+            with resume(other, call_id, joined[-1][0]) as response:
+                joined.append(next(events(response)))
+        assert by_choice(joined[1:]) == by_choice(uncut)
+
+
+def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(start, puppet, quick_looks):
+    web = start()
+    with begin(web, prompt="p", script=["a", "b", {"wait": "go"}, "c"]) as response:
+        after, first = next(events(response))
+    wait_until(lambda: gauge(web, "admitted_calls") == 0)
+    with resume(web, first["id"], after) as response:
+        stream = events(response)
+        assert streamed_text([next(stream)[1]]) == "b"
+        puppet.gates.add("go")
+        assert streamed_text([data for _, data in stream]) == "c"
+    assert len(puppet.seen) == 1
+
+
+@pytest.mark.parametrize("aggregate", [False, True])
+def test_a_long_stream_resumes_in_every_mode(ipc, mode, aggregate):
+    with running(count, ipc, mode, aggregate=aggregate), endpoint(ipc) as web:
+        with begin(web, prompt="p", max_tokens=1000) as response:
+            after, first = next(events(response))
+        rest = [data for _, data in read(resume(web, first["id"], after))]
+        assert streamed_text([first, *rest]) == counted("p", 1000)
+
+
+def test_a_failure_is_replayed_too(web):
+    first = read(begin(web, prompt="p", script=["a", {"raise": "boom"}]))
+    assert read(resume(web, first[0][1]["id"], first[0][0])) == first[1:]
+    assert first[-1][1]["error"]["message"] == "boom"
+
+
+def test_delete_aborts_every_choice_and_tells_the_reader(web, puppet):
+    with begin(web, prompt="p", n=3, script=["a", NEVER]) as response:
+        path = "/v1/streams/" + response.headers["X-Request-Id"]
+        assert web.call("DELETE", path)[1]["deleted"] is True
+        assert read(response)[-1][1]["error"]["code"] == "aborted"
+    puppet.wait_running(0)
+    assert [refusal(web.call(method, path))[0] for method in ("GET", "DELETE")] == [404, 404]
+
+
+def test_a_stream_is_a_404_after_result_ttl(ipc):
+    with running(count, ipc, result_ttl=0.05, sync_interval=0.02) as server, endpoint(ipc) as web:
+        call_id = read(begin(web, prompt="p"))[0][1]["id"]
+        wait_until(lambda: server.metrics()["fdcomm_results_expired_total"] == 1)
+        assert refusal(web.call("GET", f"/v1/streams/{call_id}")) == (404, None, "not_found")
+
+
+def test_a_stream_that_outgrew_the_cache_is_a_404_and_not_worth_a_retry(ipc):
+    engine, script = Puppet(), ["a", {"wait": "go"}, *"b" * 500]
+    with running(engine, ipc, cache_bytes=20_000), endpoint(ipc) as web:
+        response = begin(web, prompt="p", max_tokens=999, script=script)
+        engine.gates.add("go")
+        assert read(response)[-1][1]["error"]["code"] == "overloaded"
+        assert refusal(web.call("GET", "/v1/streams/" + response.headers["X-Request-Id"]))[0] == 404
+
+
+def test_an_ordinary_stream_has_no_event_ids_and_cannot_be_resumed(web):
+    with Raw(web, post({"prompt": "p", "stream": True, "script": ["a", NEVER]})) as caller:
+        event_id, chunk = next(events(caller.response()))
+        assert event_id is None
+        assert web.call("GET", "/v1/streams/" + chunk["id"])[0] == 404
+        web.call("DELETE", "/v1/streams/" + chunk["id"])  # sooner than waiting for the disconnect to show
+
+
+@pytest.mark.parametrize("call_id", ["cmpl-0", "a/b", "x" * 250, "x" * 5000, "a#1", "%00"])
+def test_an_unknown_stream_is_a_404(web, call_id):
+    assert [refusal(web.call(method, f"/v1/streams/{call_id}"))[0] for method in ("GET", "DELETE")] == [404, 404]
+
+
+def test_a_malformed_event_id_is_a_400_and_takes_no_slot(start):
+    web = start()
+    path = "/v1/streams/" + read(begin(web, prompt="p", n=2))[0][1]["id"]
+    for event_id in ("x", "1", "1-2-3", "1--2", "1-²", "1-" + "9" * 30):
+        assert refusal(web.call("GET", path, headers={"Last-Event-ID": event_id}))[:2] == (400, "Last-Event-ID")
+    assert gauge(web, "admitted_calls") == 0
+
+
+def test_a_resumable_call_takes_16_choices_at_most(web):
+    assert len(by_choice(read(begin(web, prompt="p", n=16, max_tokens=1)))) == 17  # and [DONE]
+    assert refusal(web.complete(prompt="p", n=17, **RESUMABLE))[:2] == (400, "n")

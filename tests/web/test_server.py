@@ -1,0 +1,300 @@
+"""HTTP on real sockets: framing, deadlines, slow readers and shutdown."""
+
+import contextlib
+import select
+import socket
+import threading
+
+import pytest
+
+import fdcomm
+from fdcomm.web.http1 import HttpConnection
+
+from ..engines import counted
+from ..support import PATIENCE, Http, events, running, streamed_text, wait_until
+from .rig import GET_HEALTH, NEVER, Raw, endpoint, gauge, outcomes, post, refusal
+
+SHORT = {"prompt": "p", "max_tokens": 3}
+STREAM = {**SHORT, "stream": True}
+
+
+def read_stream(response):
+    return [data for _, data in events(response)]
+
+
+def test_one_connection_carries_pipelined_requests_of_every_kind(web):
+    head = b"HEAD /health HTTP/1.1\r\n\r\n"
+    with Raw(web, post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)) as caller:
+        assert streamed_text(read_stream(caller.response())) == counted("p", 3)
+        assert caller.answer()[0] == 400
+        assert caller.response("HEAD").status == 200
+        assert caller.answer()[1]["choices"][0]["text"] == counted("p", 3)
+        assert read_stream(caller.response())[-1] == "[DONE]"
+
+
+def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
+    with Raw(web, post(STREAM)) as caller:
+        response = caller.response()
+        assert dict(response.headers) == {
+            "Content-Type": "text/event-stream",
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",
+            "X-Request-Id": read_stream(response)[0]["id"],
+            "Transfer-Encoding": "chunked",
+            "Connection": "keep-alive",
+        }
+
+
+def test_a_token_is_sent_before_the_next_one_exists(web, puppet):
+    script = ["a", {"wait": "b"}, "b", {"wait": "c"}, "c"]
+    with Raw(web, post({"prompt": "p", "stream": True, "script": script})) as caller:
+        stream = events(caller.response())
+        for text in "abc":
+            puppet.gates.add(text)
+            assert next(stream)[1]["choices"][0]["text"] == text
+
+
+def test_http_1_0_gets_no_chunks_and_a_close(web):
+    with Raw(web, post(STREAM, version="1.0", headers="Connection: keep-alive\r\n")) as caller:
+        head, _, body = caller.file.read().partition(b"\r\n\r\n")
+    assert b"chunked" not in head
+    assert [event[:6] for event in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
+    with Raw(
+        web, post(SHORT, version="1.0", headers="Connection: keep-alive\r\n") + post(SHORT, version="1.0")
+    ) as caller:
+        assert (caller.answer()[0], caller.answer()[0]) == (200, 200)
+        assert caller.is_closed()
+
+
+def test_a_chunked_body_is_read_and_a_bad_chunk_ends_the_connection(web):
+    head = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with Raw(web, head + b'5\r\n{"pro\r\n9\r\nmpt":"a"}\r\n0\r\n\r\n' + head + b"zz\r\n" + GET_HEALTH) as caller:
+        assert caller.answer()[1]["choices"][0]["text"] == counted("a", 16)
+        assert caller.answer()[0] == 400
+        assert caller.is_closed()
+
+
+@pytest.mark.parametrize(("path", "status"), [("/nope", 404), ("/health", 405)])
+def test_an_unread_body_is_never_taken_for_a_request(web, path, status):
+    head = f"POST {path} HTTP/1.1\r\nContent-Length: {len(GET_HEALTH)}\r\n\r\n".encode()
+    with Raw(web, head + GET_HEALTH) as caller:
+        response = caller.response()
+        assert (response.status, response.headers["Connection"]) == (status, "close")
+        response.read()
+        assert caller.is_closed()
+
+
+def test_an_unknown_route_is_a_404_and_a_wrong_method_a_405(web):
+    for path in ("/", "/tokenizer_info", "/v1", "/v1/streams", "/completions"):
+        assert refusal(web.call("GET", path)) == (404, None, "not_found")
+    with web.open("GET", "/v1/completions") as response:
+        assert (response.status, response.headers["Allow"]) == (405, "POST")
+
+
+def test_a_caller_that_expects_100_is_told_to_go_on_only_if_its_body_is_welcome(start):
+    web = start(body_bytes=100)
+    head, blank, body = post(SHORT, headers="Expect: 100-continue\r\n").partition(b"\r\n\r\n")
+    with Raw(web, head + blank) as caller:
+        assert caller.file.read(25) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        caller.send(body)
+        assert caller.answer()[0] == 200
+        caller.send(head + b"000" + blank)
+        assert caller.file.readline().startswith(b"HTTP/1.1 413 ")
+
+
+def test_a_caller_still_sending_an_oversized_body_gets_its_413(start):
+    assert refusal(start(body_bytes=100).complete(prompt="x" * 8_000_000)) == (413, None, "body_too_large")
+
+
+@pytest.mark.parametrize("data", [b"\x16\x03\x01\x02\x00", b"hello\n", b"GET /\r\n", b"GET / HTTP/1.1\n", b"a\0"])
+def test_garbage_is_refused_without_waiting_for_more_and_counted(start, data):
+    web = start(request_timeout=10 * PATIENCE)
+    with Raw(web, data) as caller:
+        assert refusal(caller.answer())[0] == 400
+    assert web.metrics()['fdcomm_http_responses_total{status="400"}'] == 1
+
+
+@pytest.mark.parametrize("cut", [10, -3], ids=["head", "body"])
+def test_a_truncated_request_is_a_400(web, cut):
+    with Raw(web, post(SHORT)[:cut]) as caller:
+        caller.socket.shutdown(socket.SHUT_WR)
+        assert "in the middle of the request" in caller.answer()[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "opening", [b"GET /health HTTP/1.1\r\nX: ", b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999\r\n\r\n"]
+)
+def test_a_request_that_trickles_in_meets_its_deadline(start, opening):
+    with Raw(start(request_timeout=0.1), opening) as caller:
+        readable = select.poll()
+        readable.register(caller.socket, select.POLLIN)
+        wait_until(lambda: caller.send(b"x") or readable.poll(0), "an answer")
+        assert refusal(caller.answer()) == (408, None, "timeout")
+
+
+def test_an_idle_connection_is_closed_but_a_slow_reply_is_not_idle(start, puppet):
+    web = start(idle_timeout=0.3, request_timeout=0.3)
+    with Raw(web, post({"prompt": "p", "script": [{"wait": "go"}, "a"]})) as busy:
+        puppet.wait_running(1)
+        with Raw(web) as silent:
+            assert silent.is_closed()
+        puppet.gates.add("go")
+        assert busy.answer()[0] == 200
+        assert busy.is_closed()
+
+
+def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
+    monkeypatch.setattr("fdcomm.web.server.LINGER", PATIENCE)
+    web = start(max_connections=2)
+    with Raw(web) as first, Raw(web), Raw(web) as third:
+        assert refusal(third.answer()) == (503, None, "overloaded")
+        assert third.is_closed()
+        for byte in post(SHORT):  # a client that was still sending is not reset
+            third.send(bytes([byte]))
+        first.send(post(SHORT))
+        assert first.answer()[0] == 200
+    wait_until(lambda: web.complete(**SHORT)[0] == 200)
+
+
+def test_replies_are_not_held_back_by_nagles_algorithm(start, monkeypatch):
+    delays, send = [], HttpConnection.send
+
+    def noting(self, data):
+        delays.append(not self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+        send(self, data)
+
+    web = start()
+    monkeypatch.setattr(HttpConnection, "send", noting)
+    assert web.complete(**SHORT)[0] == 200
+    assert delays == [False]  # and the head and the body left in one write
+
+
+# Slow readers
+
+
+def padded(request):
+    for number in range(request.max_tokens):
+        yield f"{number:<2000}"
+
+
+BIG = {"prompt": "p", "max_tokens": 2000, "stream": True}  # 4 MB, more than a socket's buffers hold
+
+
+def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode):
+    with running(padded, ipc, mode) as server, endpoint(ipc) as web, Raw(web, post(BIG)) as slow:
+        response = slow.response()
+        wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
+        assert web.stream(**SHORT)[-1] == "[DONE]"
+        assert server.metrics()["fdcomm_cache_bytes"] > 1_500_000  # the backlog is not in the endpoint
+        chunks = read_stream(response)
+    assert streamed_text(chunks).split() == [str(number) for number in range(2000)]
+    assert chunks[-1] == "[DONE]"
+
+
+def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
+    cut, real = [], socket.socket.send
+
+    def a_few_bytes(self, data):
+        if threading.current_thread().name != "fdcomm-client":
+            return real(self, data)
+        cut.append(True)
+        return real(self, data[: len(cut) % 3 * 70 + 1])
+
+    monkeypatch.setattr(socket.socket, "send", a_few_bytes)
+    chunks = web.stream(prompt=["a", "b"], max_tokens=2000)
+    assert [streamed_text(chunks, index) for index in (0, 1)] == [counted("a", 2000), counted("b", 2000)]
+    assert cut
+
+
+def test_a_reader_that_outgrows_the_budget_gets_a_true_prefix_and_an_error(ipc):
+    body = {**BIG, "max_tokens": 10**9}
+    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web, Raw(web, post(body)) as slow:
+        response = slow.response()
+        wait_until(lambda: server.metrics()["fdcomm_results_evicted_total"] == 1)
+        assert web.stream(**SHORT)[-1] == "[DONE]"
+        *chunks, last = read_stream(response)
+    assert streamed_text(chunks).split() == [str(number) for number in range(len(chunks))]
+    assert last["error"]["code"] == "overloaded"
+
+
+def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc):
+    with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web, Raw(web, post(BIG)) as slow:
+        wait_until(lambda: outcomes(web) == {"aborted": 1})
+        wait_until(lambda: server.metrics()["fdcomm_cached_requests"] == 0)
+        assert gauge(web, "admitted_calls") == 0
+        assert not slow.file.read().endswith(b"\r\n0\r\n\r\n")
+
+
+# Starting and stopping
+
+
+@contextlib.contextmanager
+def unstarted(puppet):
+    with fdcomm.Client(puppet.address) as client, fdcomm.WebServer(fdcomm.Pipeline(client), port=0) as server:
+        yield server, Http(server.server_address[1]), client
+
+
+def serve(server):
+    thread = threading.Thread(target=server.serve_forever, args=[0.01], daemon=True)
+    thread.start()
+    return thread
+
+
+def test_a_burst_of_connections_waits_in_the_backlog(puppet):
+    with unstarted(puppet) as (server, web, _), contextlib.ExitStack() as stack:
+        callers = [stack.enter_context(Raw(web, b"GET /v1/models HTTP/1.1\r\n\r\n")) for _ in range(128)]
+        serve(server)
+        assert [caller.answer()[0] for caller in callers] == [200] * 128
+        assert server.drain(PATIENCE)
+
+
+def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
+    with unstarted(puppet) as (server, web, _):
+        thread = serve(server)
+        body = {"prompt": "p", "stream": True, "script": ["a", {"wait": "go"}, "b"]}
+        with Raw(web, post(SHORT)) as idle, Raw(web, post(body)) as busy:
+            idle.answer()
+            response = busy.response()
+            assert not server.drain(0)
+            assert idle.is_closed()
+            with pytest.raises(ConnectionRefusedError):
+                web.health()
+            puppet.gates.add("go")
+            assert streamed_text(read_stream(response)) == "ab"
+            assert busy.is_closed()
+            assert server.drain(PATIENCE)
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+
+
+def test_a_request_that_arrives_during_a_drain_gets_a_503(puppet):
+    with unstarted(puppet) as (server, web, _):
+        serve(server)
+        assert web.complete(**SHORT)[0] == 200
+        server.draining = True  # its first step
+        assert refusal(web.complete(**SHORT)) == (503, None, "unavailable")
+        assert server.drain(PATIENCE)
+
+
+def test_closing_the_client_ends_every_open_call_with_an_error(puppet):
+    with unstarted(puppet) as (server, web, client):
+        serve(server)
+        body = {"prompt": "p", "script": ["a", NEVER]}
+        with Raw(web, post(body)) as whole, Raw(web, post({**body, "stream": True})) as streamed:
+            response = streamed.response()
+            puppet.wait_running(2)
+            client.close()
+            assert whole.answer()[0] == 503
+            assert read_stream(response)[-1]["error"]["code"] == "unavailable"
+        assert server.drain(PATIENCE)
+
+
+def test_a_server_that_never_served_drains_at_once_and_stays_stopped(puppet):
+    with unstarted(puppet) as (server, _, _):
+        assert server.drain(0)
+        server.serve_forever()
+
+
+def test_a_port_in_use_is_a_clear_error(web):
+    with pytest.raises(fdcomm.ConfigError, match=f"127.0.0.1:{web.port}: address already in use"):
+        fdcomm.WebServer(web.pipeline, port=web.port)

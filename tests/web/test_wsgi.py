@@ -1,0 +1,129 @@
+import io
+import json
+import re
+import threading
+from wsgiref.simple_server import WSGIRequestHandler, make_server
+from wsgiref.util import setup_testing_defaults
+from wsgiref.validate import validator
+
+import pytest
+
+import fdcomm
+
+from ..engines import counted
+from ..support import ROOT, Http, events, streamed_text
+from .rig import CHAT, HI, NEVER, gauge
+
+pytestmark = pytest.mark.filterwarnings("error::wsgiref.validate.WSGIWarning")
+
+SHORT = {"prompt": "p", "max_tokens": 3}
+
+
+def call(app, method, path, body=None, **extra):
+    """Returns the status, and the body's iterable, which the caller must close."""
+    data = b"" if body is None else json.dumps(body).encode()
+    environ = {"REQUEST_METHOD": method, "SCRIPT_NAME": "/llm", "PATH_INFO": path, "QUERY_STRING": ""}
+    environ.update({"CONTENT_LENGTH": str(len(data)), "wsgi.input": io.BytesIO(data), **extra})
+    setup_testing_defaults(environ)
+    statuses = []
+    iterable = validator(app)(environ, lambda status, headers: statuses.append(int(status[:3])))
+    return statuses[0], iterable
+
+
+def fetch(*arguments, **extra):
+    status, iterable = call(*arguments, **extra)
+    try:
+        return status, b"".join(iterable)
+    finally:
+        iterable.close()
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "part"),
+    [
+        ("POST", "/v1/completions", SHORT, 200, b'"p0 p1 p2 "'),
+        ("POST", "/v1/completions", {**SHORT, "stream": True}, 200, b"data: [DONE]\n\n"),
+        ("POST", CHAT, {"messages": HI, "script": ["yes"]}, 200, b'"content":"yes"'),
+        ("POST", "/v1/completions", {"prompt": "refuse", "stream": True}, 400, b"not that one"),
+        ("POST", "/v1/completions", None, 400, b"invalid_json"),
+        ("GET", "/v1/models", None, 200, b'"default"'),
+        ("GET", "/health", None, 200, b"ok"),
+        ("GET", "/metrics", None, 200, b"fdcomm_requests_running"),
+        ("GET", "", None, 404, b"not_found"),
+        ("PUT", "/health", None, 405, b"method_not_allowed"),
+    ],
+)
+def test_every_kind_of_reply_passes_the_validator(web, method, path, body, status, part):
+    answer = fetch(fdcomm.WsgiApp(web.pipeline), method, path, body)
+    assert answer[0] == status
+    assert part in answer[1]
+
+
+def test_head_has_no_body(web):
+    assert fetch(fdcomm.WsgiApp(web.pipeline), "HEAD", "/v1/models") == (200, b"")
+
+
+@pytest.mark.parametrize("pieces_read", [0, 1])
+def test_closing_the_iterator_aborts_the_stream(start, puppet, pieces_read):
+    web = start()
+    body = {"prompt": "p", "stream": True, "script": ["a", NEVER]}
+    _, iterable = call(fdcomm.WsgiApp(web.pipeline), "POST", "/v1/completions", body)
+    assert all(b'"a"' in next(iterable) for _ in range(pieces_read))
+    assert len(puppet.running) == 1
+    iterable.close()
+    puppet.wait_running(0)
+    assert gauge(web, "admitted_calls") == 0
+
+
+def test_the_api_key_applies(web):
+    app = fdcomm.WsgiApp(web.pipeline, api_key="key")
+    assert fetch(app, "GET", "/v1/models")[0] == 401
+    assert fetch(app, "GET", "/v1/models", HTTP_AUTHORIZATION="Bearer key")[0] == 200
+
+
+class BrokenInput(io.BytesIO):
+    def read(self, size):
+        raise ConnectionResetError
+
+
+@pytest.mark.parametrize(
+    ("prompt", "extra", "status"),
+    [
+        ("x" * 200, {}, 413),
+        ("x", {"CONTENT_LENGTH": ""}, 411),
+        ("x", {"CONTENT_LENGTH": "", "wsgi.input_terminated": True}, 200),
+        ("x" * 200, {"CONTENT_LENGTH": "", "wsgi.input_terminated": True}, 413),
+        ("x", {"CONTENT_LENGTH": "5"}, 400),
+        ("x", {"wsgi.input": BrokenInput()}, 400),
+    ],
+)
+def test_the_body_is_read_within_its_bounds(start, prompt, extra, status):
+    app = fdcomm.WsgiApp(start(body_bytes=100).pipeline)
+    assert fetch(app, "POST", "/v1/completions", {"prompt": prompt}, **extra)[0] == status
+
+
+def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
+    quiet = type("Quiet", (WSGIRequestHandler,), {"log_message": lambda *_: None})
+    with make_server("127.0.0.1", 0, validator(fdcomm.WsgiApp(web.pipeline)), handler_class=quiet) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        site = Http(server.server_port)
+        chunks = site.stream(prompt="p", max_tokens=600, resumable=True)
+        assert streamed_text(chunks) == counted("p", 600)
+        with site.open("GET", "/v1/streams/" + chunks[0]["id"], headers={"Last-Event-ID": "600"}) as response:
+            assert streamed_text([data for _, data in events(response)]) == "p599 "
+        with site.open("POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True}) as response:
+            next(events(response))
+        puppet.wait_running(0)
+        server.shutdown()
+
+
+def test_the_manuals_subclass_runs_mounted_in_flask(puppet):
+    site = pytest.importorskip("flask").Flask("site")
+    names = {"site": site}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "http.md").read_text(), re.DOTALL):
+        exec(code.replace("tcp://127.0.0.1:5555", puppet.address), names)
+    with names["pipeline"].client:
+        post = site.test_client().post
+        reply = post("/llm/v1/completions", json={"prompt": "p", "max_tokens": 999})
+        assert reply.json["choices"][0]["text"] == counted("p", 64)
+        assert post("/llm/v1/completions", json={"prompt": "p", "user": "banned"}).status_code == 403
