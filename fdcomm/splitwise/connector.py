@@ -17,7 +17,7 @@ from typing import Any, Callable, Sequence
 import zmq
 
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, copy_of
-from ..limits import DAY, HEADROOM_BYTES, ID_CHARS, Limits
+from ..limits import DAY, HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, Limits
 from ..messages import is_number, is_shallow, require
 from ..metrics import Metrics, Samples
 from ..transport import wire
@@ -106,7 +106,8 @@ class Connector:
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"the message can't be sent: {error}") from None
         require(len(transfer.head) <= self._limits.message_bytes, "body", "no larger than message_bytes")
-        require(all(is_shallow(part) for part in body.values() if type(part) is dict), "body", "less deeply nested")
+        brackets = transfer.head.count("[") + transfer.head.count("{")  # far cheaper than a walk over token ids
+        require(brackets <= JSON_DEPTH or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep")
         transfer.deadline = self._clock.now() + self._timeout
         transfer.future.add_done_callback(self._count)
         refusal: Error

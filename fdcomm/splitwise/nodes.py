@@ -177,7 +177,10 @@ class SplitNodes(Nodes):
         ending: Future[Error | None] = Future()
 
         def on_ending(outputs: list[Output]) -> None:
-            ending.set_result(outputs[-1].error)
+            last = outputs[-1]
+            if not ending.done():
+                has_tokens = last.error is None and (last.finish_reason is None or last.usage is not None)
+                ending.set_result(ConfigError("a --prefill node lacks --role prefill") if has_tokens else last.error)
 
         def start_prefill(client: Client) -> Stream:
             # The nodes may have other working directories.
@@ -198,8 +201,14 @@ class SplitNodes(Nodes):
             if self._thread is None or not self._thread.is_alive():  # also after a fork
                 self._thread = threading.Thread(target=self._watch, name="fdcomm-handoffs", daemon=True)
                 self._thread.start()
-        ending.add_done_callback(lambda _: self._endings.put((pair, ending.result())))
+        ending.add_done_callback(lambda done: self._endings.put((pair, done.result())))
         return stream
+
+    def abort(self, request_id: str) -> bool:
+        known = super().abort(request_id)
+        with contextlib.suppress(Error):  # the decode node may not know yet which prefill node to tell
+            self._prefill.abort(request_id)
+        return known
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
         replies = self._all.control(name, timeout=timeout, **args)
@@ -238,8 +247,7 @@ class SplitNodes(Nodes):
                 if pair.orphaned:
                     self._settle(pair, None)
                 # Acted on at the next look: a short request can end just ahead of the prefill node's "done".
-                reader = pair.stream._reader
-                pair.orphaned = reader.failure is not None if pair.kept else reader.ended
+                pair.orphaned = pair.stream.failure is not None if pair.kept else pair.stream.ended
 
     def _settle(self, pair: _Pair, error: Error | None) -> None:
         with self._lock:

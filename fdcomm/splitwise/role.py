@@ -238,8 +238,7 @@ class Role(Engine):
         return blocks is not None
 
     def _tell_engine(self, handoff: Handoff, source: Sequence[int], destination: Sequence[int]) -> None:
-        if hasattr(self._engine, "on_blocks"):
-            self._engine.on_blocks(handoff.request.id, tuple(source), tuple(destination))
+        self._engine.on_blocks(handoff.request.id, tuple(source), tuple(destination))
 
     def _await(self, handoff: Handoff, what: str, seconds: float) -> None:
         handoff.deadline, handoff.awaited = time.monotonic() + seconds, f"{seconds} s in vain for {what}"

@@ -12,10 +12,10 @@ from ..support import PATIENCE, wait_until
 class Counting(fdcomm.Engine):
     """Says what `tests.engines.count` says. Its state is the next number, and `ballast` bytes."""
 
-    def __init__(self):
+    def __init__(self, held=None):
         self.running = {}
         self.computed, self.adopted, self.blocks = [], [], []
-        self.held = set()  # prompts that get no token for now
+        self.held = {held}  # prompts that get no token for now
 
     def add(self, request):
         if request.prompt == "invalid":
@@ -40,7 +40,7 @@ class Counting(fdcomm.Engine):
         if request.prompt == "unexportable":
             raise RuntimeError("no export")
         state = object() if request.prompt == "not-json" else number
-        return state, [_ballast(request.options.get("ballast", 0))]
+        return state, [b"\x07" * request.options.get("ballast", 0)]
 
     def adopt(self, request, state, buffers):
         if request.prompt == "unadoptable":
@@ -52,10 +52,6 @@ class Counting(fdcomm.Engine):
 
     def on_blocks(self, request_id, source, destination):
         self.blocks.append((request_id, source, destination))
-
-
-def _ballast(size):
-    return b"\x07" * size
 
 
 class Node:

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import queue
 import random
@@ -12,6 +13,7 @@ import pytest
 import zmq
 
 import fdcomm
+from fdcomm.limits import Limits
 from fdcomm.splitwise import Connector, connector
 from fdcomm.transport.addresses import channel_of
 
@@ -73,17 +75,17 @@ def test_eight_threads_lose_and_mix_no_buffer(node, secret):
 
 
 def test_a_send_to_nobody_fails_is_counted_and_spoils_no_later_one(node):
-    sender, address = node(connect_timeout=1, sync_interval=0.02), tcp_address()
+    sender, address = node(connect_timeout=0.1, sync_interval=0.02), tcp_address()
     with pytest.raises(fdcomm.Unavailable, match=address):
         sender.send(address, "prefill", "lost", {}).result(PATIENCE)
     wait_until(lambda: sender.metrics()[FAILED] == 1)
-    receiver = node(address)
+    receiver, sender._limits = node(address), Limits()  # the short wait would race with the handshake
     sender.send(address, "prefill", "next", {}).result(PATIENCE)
     assert receiver.got.get_nowait().request_id == "next" and receiver.got.empty()
 
 
 def test_a_peer_is_reached_again_after_it_restarts(node):
-    sender, receiver = node(), node()
+    sender, receiver = node(grace=PATIENCE), node()
     sender.send(receiver.address, "prefill", "first", {}).result(PATIENCE)
     receiver.close()
     future = sender.send(receiver.address, "prefill", "second", {})
@@ -165,6 +167,7 @@ def test_unfinished_sends_are_bounded(node, monkeypatch):
         ("other", "r", {}),
         ("decode", 7, {}),
         ("decode", "r", []),
+        ("decode", "r", {"a": json.loads("[" * 70 + "]" * 70)}),
         ("decode", "r", {"a": object()}),
         ("decode", "r", {"a": "x" * 2000}),
         ("decode", "r", {}, ["text"]),

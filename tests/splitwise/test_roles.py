@@ -176,6 +176,21 @@ def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
         assert not hog or text_of(hog) == counted("hog", 5)
 
 
+def test_aborting_a_submitted_request_reaches_a_prefill_node_that_decode_has_not_heard_from(ipc):
+    with split(ipc, prefill={"kv_blocks": 1}) as pair:
+        pair.prefill.engine.held.add("hog")
+        with pair.client.generate("hog"):
+            wait_until(lambda: pair.prefill.blocks_used)
+            assert pair.client.abort(pair.client.submit("a"))
+            wait_until(lambda: pair.prefill.figure("requests_running") == 1)
+
+
+def test_a_forgotten_stream_is_aborted(ipc):
+    with split(ipc, step_ms=5) as pair:
+        next(pair.client.generate("a"))
+        wait_until(lambda: pair.decode.figure("requests_aborted_total") == 1)
+
+
 def test_aborts_that_race_with_transfers_leak_nothing(ipc):
     with split(ipc, kv_blocks=4) as pair:
         for n in range(12):
@@ -232,6 +247,8 @@ def test_a_node_used_in_another_role_says_so(ipc):
         until_error(plain.generate("a"), fdcomm.ConfigError, "--prefill")
         with front_end(pair.decode, pair.prefill) as swapped:
             until_error(swapped.generate("a"), fdcomm.ConfigError, "give its address as")
+        with running(count, ipc) as ordinary, front_end(ordinary, pair.decode) as mistaken:
+            until_error(mistaken.generate("a"), fdcomm.ConfigError, "lacks --role prefill")
 
 
 @pytest.mark.parametrize(("role", "method"), [(Prefill, "export"), (Decode, "adopt")])
