@@ -23,7 +23,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from .errors import Error
 
@@ -108,13 +108,13 @@ class Child:
             if now >= self._restart_at:
                 self._start()
             return
-        status = self._process.poll()  # first, so that a dead child's last words are read
+        status = self._poll()  # first, so that a dead child's last words are read
         with contextlib.suppress(OSError):
             self._said += self._line.recv(65536, socket.MSG_DONTWAIT)
         if self._ready_at is None and self._said.startswith(_READY):
             self._ready_at, self.has_served = now, True
         if status is not None:
-            self._bury()
+            self._line.close()
             self._plan_restart(status, now)
 
     def _plan_restart(self, status: int, now: float) -> None:
@@ -130,33 +130,39 @@ class Child:
         logger.warning("the %s %s, and restarts in %g s%s", self._name, how, delay, reason and f": {reason}")
         self._restart_at = now + delay
 
-    def _bury(self) -> None:
-        """Kill its whole group: what it forked would hold on to its memory and its addresses."""
+    def _poll(self) -> int | None:
+        """The exit status. What it forked dies with it, or that would hold on to its memory and its addresses."""
+        if self._process.returncode is None and self._process.poll() is not None:
+            self._signal_group(signal.SIGKILL)  # now or never, as its number may go to another process
+        return self._process.returncode
+
+    def _signal_group(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._line.close()
+            os.killpg(self._process.pid, number)
 
     @staticmethod
     def stop_all(children: Sequence[Child], drain_timeout: float, at_once: threading.Event) -> None:
         """Ask, then insist, then kill."""
-        children = [child for child in children if child._restart_at is None]
 
-        def wait(seconds: float, unless: threading.Event) -> None:
-            deadline = time.monotonic() + seconds
-            while any(child._process.poll() is None for child in children):
-                if time.monotonic() >= deadline or unless.wait(0.01):
-                    return
+        def living() -> list[Child]:
+            return [child for child in children if child._poll() is None]
 
-        for child in children:
-            child._process.send_signal(signal.SIGTERM)
-            child._process.send_signal(signal.SIGCONT)
-        wait(drain_timeout, unless=at_once)
+        for child in living():
+            os.kill(child._process.pid, signal.SIGTERM)
+            child._signal_group(signal.SIGCONT)
+        _wait_until(lambda: not living() or at_once.is_set(), drain_timeout)
         for child in children:
             child._line.close()
-        wait(EXIT_WAIT, unless=threading.Event())
-        for child in children:
-            child._bury()
+        _wait_until(lambda: not living(), EXIT_WAIT)
+        for child in living():
+            child._signal_group(signal.SIGKILL)
+            child._process.wait()
+
+
+def _wait_until(done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 class Parent:

@@ -41,7 +41,8 @@ Connect = Callable[[Args], Backend]
 def run_engine(args: Args, server: Any, engine: Any, stop: Stop, say_ready: Callable[[], None]) -> None:
     # A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message.
     sys.setswitchinterval(0.0005)
-    runner = Runner(server, engine, max_batch=args.max_batch, step_ms=args.step_ms)
+    frontend = engine if args.role else server  # a role keeps requests that wait for the other node out of the batch
+    runner = Runner(frontend, engine, max_batch=args.max_batch, step_ms=args.step_ms)
 
     def stop_when_asked() -> None:
         stop.asked.wait()
