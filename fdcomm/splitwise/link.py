@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from collections import OrderedDict, deque
+from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -18,7 +18,7 @@ from ..errors import Error, Unavailable
 from ..limits import MIB
 from ..messages import is_integer, new_id
 from ..transport import wire
-from .limits import CHUNK_BYTES, WINDOW_BYTES, WINDOW_PACKETS
+from .limits import CHUNK_BYTES, LARGE_AT_ONCE, WINDOW_BYTES, WINDOW_PACKETS
 
 KINDS = ("prefill", "cache_sync", "decode")
 
@@ -56,6 +56,7 @@ class Transfer:
         self._buffers = [view.cast("B") if view.nbytes else memoryview(b"") for view in views]
         sizes = [len(buffer) for buffer in self._buffers]
         self.head = wire.to_json({"type": kind, "id": request_id, "body": body, "sizes": sizes})
+        self.is_large = sum(sizes) > CHUNK_BYTES
         self._chunks = deque(_chunks(sizes))
 
     def cut(self) -> Packet:
@@ -94,17 +95,23 @@ class Outbox:
 
     def __init__(self) -> None:
         self._name = new_id()[:16]
-        self._turns: OrderedDict[str, deque[Transfer]] = OrderedDict()  # by request
+        self._queues: dict[str, deque[Transfer]] = {}  # by request
+        self._turns: deque[str] = deque()
+        self._large: set[str] = set()  # the requests that have a large transfer under way
+        self._held_back: deque[str] = deque()  # those whose large transfer waits for one of these to end
         self._unacknowledged: deque[Packet] = deque()
         self._bytes = 0  # theirs
         self._first = 0  # the number of the oldest
         self._sent = 0  # how many of them the present connection has had
 
     def add(self, transfer: Transfer) -> None:
-        self._turns.setdefault(transfer.request_id, deque()).append(transfer)
+        if transfer.request_id not in self._queues:
+            self._queues[transfer.request_id] = deque()
+            self._turns.append(transfer.request_id)
+        self._queues[transfer.request_id].append(transfer)
 
     def transfers(self) -> set[Transfer]:
-        queued = {transfer for queue in self._turns.values() for transfer in queue}
+        queued = {transfer for queue in self._queues.values() for transfer in queue}
         return queued | {packet.transfer for packet in self._unacknowledged}
 
     def peek(self) -> tuple[bytes, memoryview | None] | None:
@@ -124,17 +131,32 @@ class Outbox:
 
     def _cut_another(self) -> bool:
         while self._turns and self._bytes + CHUNK_BYTES <= WINDOW_BYTES and len(self._unacknowledged) < WINDOW_PACKETS:
-            request_id, queue = self._turns.popitem(last=False)
-            packet = None if queue[0].future.done() and not queue[0].begun else queue[0].cut()
-            if packet is None or packet.last:
-                queue.popleft()
-            if queue:
-                self._turns[request_id] = queue
+            packet = self._take_turn(self._turns.popleft())
             if packet is not None:
                 self._unacknowledged.append(packet)
                 self._bytes += packet.size
                 return True
         return False
+
+    def _take_turn(self, request_id: str) -> Packet | None:
+        queue = self._queues[request_id]
+        transfer = queue[0]
+        if transfer.is_large and request_id not in self._large:
+            if len(self._large) >= LARGE_AT_ONCE:
+                self._held_back.append(request_id)
+                return None
+            self._large.add(request_id)
+        packet = None if transfer.future.done() and not transfer.begun else transfer.cut()
+        if packet is None or packet.last:
+            queue.popleft()
+            self._large.discard(request_id)
+            if transfer.is_large and self._held_back:
+                self._turns.appendleft(self._held_back.popleft())
+        if queue:
+            self._turns.append(request_id)
+        else:
+            del self._queues[request_id]
+        return packet
 
     def on_ack(self, ack: wire.Message) -> None:
         while self._unacknowledged and self._first < ack["next"]:
@@ -208,7 +230,7 @@ class _Assembly:
 
 def _allocate(size: int) -> memoryview:
     """A large bytearray would hold the GIL while it was zeroed. A mapping's pages come as they are written."""
-    if size <= 16 * MIB:
+    if size < 8 * MIB:
         return memoryview(bytearray(size))
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # fewer page faults, on a system that has them

@@ -52,14 +52,25 @@ def test_a_small_message_overtakes_a_large_one_of_another_request_only():
     assert [message.body["n"] for message in arrived] == [2, 0, 1]
 
 
+def test_only_a_few_large_transfers_are_under_way_at_once_and_small_ones_pass_them():
+    outbox, inbox, arrived, most = Outbox(), Inbox(), [], 0
+    for n in range(10):
+        add(outbox, str(n), bytes(6 * MIB))
+    add(outbox, "small", b"x")
+    while packets := drain(outbox):
+        arrived += [message.request_id for message in deliver(outbox, inbox, packets)]
+        most = max(most, len(inbox.partial))
+    assert most == 4 and arrived == ["small", *"0123456789"]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed, monkeypatch):
     monkeypatch.setattr(link, "CHUNK_BYTES", 8)
     monkeypatch.setattr(link, "WINDOW_PACKETS", 7)
     dice, outbox, inbox = random.Random(seed), Outbox(), Inbox()
-    sent, got, futures = {name: [] for name in "abc"}, {name: [] for name in "abc"}, []
+    sent, got, futures = {name: [] for name in "abcdefgh"}, {name: [] for name in "abcdefgh"}, []
     for _ in range(60):
-        name = dice.choice("abc")
+        name = dice.choice("abcdefgh")
         buffers = [bytes(dice.choices(range(256), k=dice.randrange(40))) for _ in range(dice.randrange(3))]
         sent[name].append(buffers)
         futures.append(add(outbox, name, *buffers))

@@ -1,0 +1,169 @@
+"""The commands, with real processes to kill and to measure."""
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fdcomm
+from fdcomm.splitwise import SplitNodes
+
+from ..engines import counted
+from ..support import PATIENCE, Process, events, streamed_text, text_of, wait_until
+from .support import peak_memory
+
+ENGINE = ("--engine", "tests.splitwise.support:Counting")
+
+
+def node(role, address, *flags):
+    return Process("engine", "--role", role, "--bind", address, *ENGINE, *flags)
+
+
+def test_serve_split_streams_resumes_and_traces():
+    with Process("serve", "--split", "--port", 0, "--trace", *ENGINE) as process:
+        http = process.http()
+        assert http.health() == 200
+        chunks = http.stream(prompt="private", max_tokens=5, resumable=True)
+        with http.open("GET", f"/v1/streams/{chunks[0]['id']}") as response:
+            assert streamed_text(data for _, data in events(response)) == counted("private", 5)
+        assert streamed_text(chunks) == counted("private", 5)
+        wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 0)
+        for line in ("prefill -> decode  prefill", "decode -> prefill  cache_sync", "prefill -> decode  decode"):
+            assert line in process.output
+        assert "private" not in process.output
+        process.signal(signal.SIGTERM)
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["serve", "--split", "--port", 0, "--engine", "tests.engines:count"], "can't be a"),
+        (["http", "--port", 0, "--prefill", "ipc://IPC", "--decode", "ipc://IPC"], "given twice"),
+    ],
+)
+def test_a_split_that_cannot_work_is_a_start_up_error(arguments, words, ipc):
+    with Process(*(str(argument).replace("ipc://IPC", ipc) for argument in arguments)) as process:
+        assert process.wait() == 1
+        assert words in process.output and "Traceback" not in process.output
+
+
+class Recording(fdcomm.Client):
+    """Knows which requests it has sent."""
+
+    def __init__(self, address):
+        super().__init__(address)
+        self.sent = set()
+
+    def generate(self, request, **arguments):
+        stream = super().generate(request, **arguments)
+        self.sent.add(request.prompt)
+        return stream
+
+
+def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
+    names = ["prefill0", "decode0", "prefill1", "decode1"]
+    with contextlib.ExitStack() as stack:
+
+        def start(name):
+            return stack.enter_context(node(name[:-1], ipc + name, "--step-ms", 10, "--kv-blocks", 6))
+
+        processes = {name: start(name) for name in names}
+        clients = {name: Recording(ipc + name) for name in names}
+        nodes = stack.enter_context(SplitNodes(*([clients[name] for name in names[at::2]] for at in (0, 1))))
+        numbers, stop, failed = itertools.count(), threading.Event(), set()
+
+        def work():
+            while not stop.is_set():
+                prompt = f"{next(numbers)}:"
+                try:
+                    assert text_of(nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)) == counted(prompt, 5)
+                except fdcomm.Unavailable:
+                    failed.add(prompt)
+
+        def load_until(condition):
+            """Returns once every request has ended, so that each failure belongs to one kill."""
+            stop.clear()
+            with ThreadPoolExecutor(16) as pool:
+                workers = [pool.submit(work) for _ in range(16)]
+                try:
+                    condition()
+                finally:
+                    stop.set()
+            for worker in workers:
+                worker.result()
+
+        def gets_more_work(name):
+            enough = len(clients[name].sent) + 10
+            wait_until(lambda: len(clients[name].sent) > enough, f"{name} to get requests")
+
+        def kill_and_replace(name):
+            gets_more_work(name)
+            processes[name].signal(signal.SIGKILL)
+            processes[name].wait()
+            processes[name] = start(name).ready()
+            gets_more_work(name)
+
+        wait_until(lambda: all([client.load() == 0 for client in clients.values()]))  # noqa: C419
+        failures = 0
+        for name in names:
+            load_until(lambda name=name: kill_and_replace(name))
+            assert failed <= clients[name].sent
+            failures += len(failed)
+            failed.clear()
+            wait_until(lambda: nodes.control("get_metrics")["fdcomm_kv_blocks_used"] == 0, "the blocks to be free")
+        assert failures, "no kill hit a request"
+        for role in (0, 1):
+            assert not clients[names[role]].sent & clients[names[role + 2]].sent
+
+
+@pytest.mark.parametrize("victim", ["prefill", "decode"])
+def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_blocks(ipc, victim):
+    addresses = ("--prefill", ipc + "p", "--decode", ipc + "d")
+    with contextlib.ExitStack() as stack:
+        processes = {
+            "prefill": stack.enter_context(node("prefill", ipc + "p", "--engine-arg", "held=a")),
+            "decode": stack.enter_context(node("decode", ipc + "d")),
+        }
+        processes["prefill"].ready(), processes["decode"].ready()
+        http = stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses)).http().wait_healthy()
+        reply = stack.enter_context(ThreadPoolExecutor(1)).submit(http.complete, prompt="a")
+        wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 2)
+        processes[victim].signal(signal.SIGKILL)
+        assert reply.result(PATIENCE)[0] == 503
+        wait_until(lambda: http.health() == 503)
+        survivor = stack.enter_context(fdcomm.Client(ipc + ("d" if victim == "prefill" else "p")))
+        wait_until(lambda: survivor.control("get_payload")["kv_blocks_used"] == 0)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads Linux's figure for peak memory")
+def test_a_256_mib_hand_off_takes_little_extra_memory_and_holds_up_no_tokens(ipc):
+    size = 256 * 2**20
+    with node("prefill", ipc + "p") as prefill, node("decode", ipc + "d", "--step-ms", 1) as decode:
+        prefill.ready(), decode.ready()
+        with SplitNodes([fdcomm.Client(ipc + "p")], [fdcomm.Client(ipc + "d")]) as nodes:
+            assert text_of(nodes.generate("warm", max_tokens=2)) == counted("warm", 2)
+            before = [peak_memory(process.pid) for process in (prefill, decode)]
+            tokens = []
+
+            def note(outputs):
+                tokens.append(outputs[-1].seq)
+
+            def progress():
+                samples = nodes.control("get_node_metrics")
+                return sum(value for name, value in samples.items() if "bytes_received" in name), tokens[-1]
+
+            with nodes.generate("other", max_tokens=10**6, on_outputs=note), ThreadPoolExecutor(1) as pool:
+                wait_until(lambda: tokens)
+                large = pool.submit(lambda: text_of(nodes.generate("large", max_tokens=2, ballast=size)))
+                looks = []
+                while not large.done():
+                    looks.append(progress())
+                assert large.result() == counted("large", 2)
+            assert len({token for received, token in looks if 2**20 < received < size}) > 1, "no token came meanwhile"
+            growth = [peak_memory(process.pid) - peak for process, peak in zip((prefill, decode), before)]
+            assert all(0.9 * size < each < 1.5 * size for each in growth), growth
