@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import zmq
 
@@ -39,7 +40,8 @@ def state():
         "sockets": socket.getdefaulttimeout(),
         "context": (zmq.Context.instance(), context.closed, own.closed, dict(context.sockopts)),
         "threads": threading.enumerate(),
-        "descriptors": sorted(os.listdir("/dev/fd")),
+        # Not devices: an old libzmq closes its /dev/urandom whenever any context ends.
+        "descriptors": {path for path in Path("/dev/fd").iterdir() if path.exists() and not path.is_char_device()},
         "files": os.listdir(),
     }
 

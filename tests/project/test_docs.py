@@ -16,7 +16,6 @@ import pytest
 import zmq
 
 import fdcomm
-from fdcomm import splitwise
 from fdcomm.flags import make_parser
 from fdcomm.splitwise import link
 from fdcomm.transport import wire
@@ -120,11 +119,11 @@ def anchors(path):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     broken = []
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(PAGES[page])):
-        name, _, anchor = link.partition("#")
+    for reference in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(PAGES[page])):
+        name, _, anchor = reference.partition("#")
         target = PAGES[page].parent / name if name else PAGES[page]
         if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
+            broken.append(reference)
     assert broken == []
 
 
@@ -158,6 +157,10 @@ def test_the_design_names_every_thread():
 # The reference
 
 
+def section_of(heading):
+    return API.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+
 def spelled(name, function):
     """A call as the reference writes it: no annotations, no self, and a lambda as no default."""
     parameters = []
@@ -173,7 +176,7 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
     if issubclass(kind, fdcomm.Error):
         assert (spelled(name, kind) if kind is fdcomm.Error else f"| `{name}` |") in API
         return
-    section = API.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    section = section_of(name)
     members = {member: getattr(kind, member) for member in vars(kind) if not member.startswith("_")}
     if dataclasses.is_dataclass(kind):
         members.update({field.name: None for field in dataclasses.fields(kind)})
@@ -185,9 +188,12 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
     assert [each for each in expected if each not in section] == []
 
 
-def test_the_reference_has_each_class_of_splitwise():
-    expected = [spelled(name, getattr(splitwise, name)) for name in splitwise._LAZY]
-    assert [each for each in [*expected, spelled("send", splitwise.Connector.send)] if each not in API] == []
+@pytest.mark.parametrize("layer", ["splitwise", "compat"])
+def test_the_reference_has_each_class_of_an_optional_layer(layer):
+    package, section = importlib.import_module(f"fdcomm.{layer}"), section_of(layer)
+    expected = [spelled(name, getattr(package, name)) for name in package._LAZY]
+    expected += [spelled(name, method) for name, method in vars(package.Connector).items() if name[0] != "_"]
+    assert [each for each in expected if each not in section] == []
 
 
 def test_the_reference_has_every_command_and_flag_and_no_others():

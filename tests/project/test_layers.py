@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -17,7 +18,6 @@ ORDER = [
     ["__init__"], ["flags", "launch"], ["services"], ["cli"], ["__main__"],
 ]  # fmt: skip
 RANK = {layer: rank for rank, row in enumerate(ORDER) for layer in row}
-OPTIONAL = {"compat": {"msgpack", "transformers", "tokenizers"}}  # each is imported only if it is asked for, or there
 
 
 def faults(module, source):
@@ -34,14 +34,14 @@ def faults(module, source):
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
             for name in (name.split(".")[0] for name in names):
-                if name == "asyncio" or not (name == "zmq" or name in OPTIONAL.get(layer, ()) or is_standard(name)):
+                if name == "asyncio" or not (name == "zmq" or is_standard(name)):
                     yield f"imports {name}"
 
 
 def is_standard(name):
     origin = getattr(importlib.util.find_spec(name), "origin", None) or ""
     in_library = origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin
-    return in_library or origin in ("built-in", "frozen")
+    return in_library or origin == "frozen" or name in sys.builtin_module_names
 
 
 def test_every_import_of_the_package_keeps_the_rules():
