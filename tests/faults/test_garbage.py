@@ -1,0 +1,86 @@
+"""Nonsense arrives on every socket, in the middle of a stream that must not notice."""
+
+import contextlib
+import json
+import random
+import socket
+
+import zmq
+
+from fdcomm.limits import HEADROOM_BYTES, MIB, Limits
+
+from ..engines import counted
+from ..support import PATIENCE, free_port, streamed_text, wait_until
+from .rig import Sse, assert_serves, total
+
+SYNC = {"v": 1, "type": "sync", "from": "stranger", "n": 1, "want": {}}
+GARBAGE = [
+    b"",
+    random.Random(0).getrandbits(4000).to_bytes(500, "big"),
+    b"null",
+    b"[]",
+    b"{}",
+    json.dumps(SYNC).encode()[:-7],
+    json.dumps({**SYNC, "want": {"a#1": [-1, "x"]}}).encode(),
+    json.dumps({**SYNC, "type": ["sync"]}).encode(),
+    b'{"v":1,"type":"out","to":3,"runs":[]}',
+    b"[" * 1000,
+]
+DEEP = b"[" * 200_000
+
+
+def send_frames(kind, port, frames, until):
+    with zmq.Context() as context, context.socket(kind) as stranger:
+        stranger.linger = 0
+        stranger.connect(f"tcp://127.0.0.1:{port}")
+        for frame in frames:
+            stranger.send(frame)
+        wait_until(until, "the frames to be counted")
+
+
+def assert_hung_up_on(port, data):
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(ConnectionError):
+        stranger.sendall(data)
+        while stranger.recv(65536):  # a timeout here fails the test
+            pass
+
+
+def announce_frame(kind, size):
+    """ZMTP 3.0 by hand: a greeting, a READY command and the head of a frame."""
+    ready = b"\x05READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL".ljust(55, b"\0")
+    return greeting + bytes([4, len(ready)]) + ready + b"\x02" + size.to_bytes(8, "big")
+
+
+def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(rig):
+    base = free_port()
+    rig.address = f"tcp://127.0.0.1:{base}"
+    rig.engine("--step-ms", 20)
+    web = rig.endpoint("--reply-bind", f"tcp://127.0.0.1:{base + 3}")
+    stream = Sse(web, "calm")
+
+    def rejected():
+        return total(web.metrics(), "fdcomm_messages_rejected_total")
+
+    doors = [(zmq.PUSH, b"PUSH", base, [*GARBAGE, DEEP]), (zmq.DEALER, b"DEALER", base + 1, GARBAGE)]
+    doors += [(zmq.PUSH, b"PUSH", base + 3, [*GARBAGE, DEEP])] if rig.mode == "per-worker" else []
+    for kind, name, port, frames in doors:
+        expected = rejected() + len(frames)
+        with rig.within(2, "garbage on a ZeroMQ socket is refused"):
+            send_frames(kind, port, frames, lambda: rejected() == expected)  # noqa: B023
+            assert_hung_up_on(port, announce_frame(name, Limits.message_bytes + HEADROOM_BYTES + 1))
+        assert_hung_up_on(port, b"GET / HTTP/1.1\r\n\r\n")
+        assert_serves(web)
+
+    with rig.within(2, "garbage over HTTP is refused"):
+        for body in (b"\xff\xfe", b'{"prompt": "cut sho', DEEP):
+            assert web.call("POST", "/v1/completions", body)[0] == 400
+        too_long = {"Content-Length": str(Limits.body_bytes + MIB)}
+        assert web.call("POST", "/v1/completions", b"{}", too_long)[0] == 413
+    assert web.metrics()['fdcomm_http_responses_total{status="400"}'] == 3
+
+    assert_serves(web)
+    assert "calm" not in rig.journal("removed")
+    with stream.response:
+        chunks = [chunk for _, chunk in zip(range(30), stream)]
+    assert streamed_text(chunks) == counted("calm", len(chunks))

@@ -1,0 +1,161 @@
+"""A reader pauses, never reads again, or dies. Readers in Python and over HTTP go through the same tests."""
+
+import contextlib
+import signal
+import socket
+import threading
+import time
+
+import fdcomm
+from fdcomm.limits import MIB
+
+from ..engines import counted
+from ..support import PATIENCE, text_of, wait_until
+from . import proc
+from .rig import Sse, assert_serves, failure_of, kill, one_mode, spread, total
+
+
+class PythonDoor:
+    def __init__(self, rig):
+        self.party = rig.client()
+        self.open = self.party.generate
+        self.pids = []
+
+    def texts(self, stream):
+        return (output.text for output in stream)
+
+    def was_overloaded(self, stream, prompt):
+        return isinstance(failure_of(stream, prompt), fdcomm.Overloaded)
+
+    def metrics(self):
+        return self.party.control("get_metrics")
+
+
+class HttpDoor:
+    def __init__(self, rig):
+        self.party = rig.endpoint()
+        self.metrics = self.party.metrics
+        self.pids = [self.party.process.pid]
+
+    def open(self, prompt, **fields):
+        return Sse(self.party, prompt, **fields)
+
+    def texts(self, stream):
+        with stream.response:
+            yield from (data["choices"][0]["text"] for data in stream if data != "[DONE]")
+
+    def was_overloaded(self, stream, prompt):
+        return stream.error()["code"] == "overloaded"
+
+
+@contextlib.contextmanager
+def neighbour(rig, door):
+    """Another stream, which must stay whole and, in a soak, never wait long for a token."""
+    over = threading.Event()
+
+    def read():
+        longest, last = 0, time.monotonic()
+        for number, text in enumerate(door.texts(stream)):
+            assert text == f"near{number} "
+            longest, last = max(longest, time.monotonic() - last), time.monotonic()
+            if over.is_set():
+                return longest
+        raise AssertionError("the neighbour's stream ended")
+
+    stream = door.open("near")
+    reading = rig.background(read)
+    try:
+        yield
+    finally:
+        over.set()
+    rig.took(reading.result(PATIENCE), 0.5, "longest gap in a stream beside a stalled reader")
+
+
+@spread("Door", [HttpDoor, PythonDoor])
+def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig, Door):
+    rig.shrink(cache_bytes=24 * MIB, window=16)
+    budget = rig.limits.cache_bytes
+    pad = 32 * 1024
+    engine, door = rig.engine("--step-ms", 1), Door(rig)
+    before = {pid: proc.memory(pid) for pid in (engine.pid, *door.pids)}
+    with neighbour(rig, door):
+        tokens = budget * 2 // 3 // pad  # far more than the window and the kernel's buffers hold
+        paused = door.open("paused", max_tokens=tokens, pad=pad)
+        rig.wait_for("removed", "paused")  # the engine has made it all, and nothing has been read
+        assert door.metrics()["fdcomm_cache_bytes"] > budget // 8
+        assert "".join(text.rstrip(".") for text in door.texts(paused)) == counted("paused", tokens)
+
+        deaf = door.open("deaf", pad=pad)
+        rig.wait_for("removed", "deaf", timeout=2 * PATIENCE)
+        assert total(door.metrics(), "fdcomm_results_evicted_total") == 1
+        growth = {pid: proc.peak_memory(pid) - was for pid, was in before.items()}
+        assert door.was_overloaded(deaf, "deaf")
+    rig.record("engine's growth with a reader that never reads, MiB", growth[engine.pid] / MIB)
+    assert growth.pop(engine.pid) < budget * 1.1 + 16 * MIB
+    assert all(grown < 8 * rig.limits.window * pad + 16 * MIB for grown in growth.values())
+    assert_serves(door.party)
+
+
+def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
+    rig.shrink(lease=1.5)
+    rig.engine()
+    files = rig.files()
+    reader = rig.script("for _ in client.generate('orphan'): pass")
+    rig.wait_for("added", "orphan")
+    with rig.within(rig.limits.lease + 1, "a killed client's work is aborted"):
+        kill(reader)
+        rig.wait_for("removed", "orphan", rig.limits.lease + PATIENCE)
+    wait_until(lambda: rig.files() == files, "its socket file to go")
+    client = rig.client()
+    metrics = client.control("get_metrics")
+    assert metrics["fdcomm_leases_expired_total"] >= 1  # one for each connection of its pool
+    assert metrics["fdcomm_requests_running"] == metrics["fdcomm_cached_requests"] == 0
+    assert_serves(client)
+
+
+@one_mode("per-worker")
+def test_frozen_reader_gets_everything_when_it_thaws(rig):
+    """For longer than the grace: it must not blame the engine for its own pause."""
+    rig.engine()
+    rig.shrink(grace=1)
+    reader = rig.script("print(*(output.text for output in client.generate('ice', max_tokens=300)), sep='')")
+    rig.wait_for("added", "ice")
+    reader.signal(signal.SIGSTOP)
+    time.sleep(rig.limits.grace + 1.2)  # the heartbeats give up after 1 s
+    reader.signal(signal.SIGCONT)
+    assert reader.wait() == 0
+    assert reader.output == counted("ice", 300) + "\n"
+
+
+@one_mode("per-step")
+def test_work_of_an_http_caller_that_left_is_aborted_and_freed(rig):
+    rig.engine()
+    web = rig.endpoint()
+    stream = Sse(web, "streamed")
+    with socket.create_connection((web.host, web.port)) as caller:
+        body = b'{"prompt": "whole", "max_tokens": 1000000}'
+        caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        rig.wait_for("added", "whole")
+    with rig.within(3, "an HTTP caller's leaving aborts its work"):
+        stream.response.close()
+        rig.wait_for("removed", "streamed")
+        rig.wait_for("removed", "whole")
+    gauges = ("fdcomm_requests_running", "fdcomm_cached_requests", "fdcomm_admitted_calls")
+    wait_until(lambda: not any(map(web.metrics().get, gauges)), "the gauges to fall")
+
+
+def test_threads_that_submit_and_abort_at_once_each_get_their_own_tokens(rig):
+    rig.engine("--step-ms", 0)
+    client = rig.client()
+
+    def work(thread):
+        for number in range(rig.size(15, 200)):
+            prompt = f"t{thread}n{number}-"
+            with client.generate(prompt) as stream:
+                assert text_of(next(stream) for _ in range(number % 4)) == counted(prompt, number % 4)
+            assert client.abort(client.submit(prompt))
+
+    for future in [rig.background(work, thread) for thread in range(16)]:
+        future.result(2 * PATIENCE)
+    wait_until(lambda: sorted(rig.journal("removed")) == sorted(rig.journal("added")), "every request to be removed")
+    assert client.control("get_payload")["cached_requests"] == 0

@@ -1,0 +1,83 @@
+"""Who can reach a link, and what they can read on it."""
+
+import ast
+import random
+import re
+import stat
+
+import pytest
+
+import fdcomm
+
+from ..support import ROOT, free_port
+from . import proc
+from .rig import assert_serves, one_mode
+
+SECRET = "open sesame"
+
+
+@pytest.mark.parametrize("mode", ["per-worker"])
+def test_serve_listens_on_loopback_and_keeps_its_sockets_in_a_private_directory(rig):
+    web = rig.serve()
+    (private,) = (rig.directory / "tmp").iterdir()
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700
+    assert any(path.is_socket() for path in private.iterdir())
+    pids = [web.process.pid, *proc.children(web.process.pid)]
+    assert [address for pid in pids for address in proc.listeners(pid)] == [("127.0.0.1", web.port)]
+
+
+def test_secret_encrypts_every_link_and_keeps_strangers_out(rig):
+    proxy, replies = rig.engine_behind_proxy(env={"FDCOMM_SECRET": SECRET})
+    proxy.seen = bytearray()
+    with rig.client(secret=SECRET, **replies) as client:
+        assert_serves(client, "confidential")
+    assert b"CURVE" in proxy.seen and b"NULL" not in proxy.seen
+    assert b"confidential" not in proxy.seen and SECRET.encode() not in proxy.seen
+
+    rig.shrink(connect_timeout=1)
+    attempts = [rig.background(rig.client(secret=secret).generate, "stranger") for secret in ("wrong", "")]
+    for attempt in attempts:
+        with pytest.raises(fdcomm.Unavailable, match="secret"):
+            attempt.result()
+    assert rig.journal("added") == ["confidential"]
+
+
+@one_mode("per-worker")
+def test_without_a_secret_links_are_in_the_clear_and_a_client_with_one_will_not_use_them(rig):
+    proxy, replies = rig.engine_behind_proxy()
+    proxy.seen = bytearray()
+    rig.shrink(connect_timeout=1)
+    with pytest.raises(fdcomm.Unavailable, match="secret"):
+        rig.client(secret=SECRET).generate("confidential")
+    assert_serves(rig.client(connect_timeout=30, **replies), "public")
+    assert b"public4" in proxy.seen and b"confidential" not in proxy.seen
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]"])
+def test_server_refuses_to_bind_beyond_loopback_without_a_secret(host):
+    with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET"):
+        fdcomm.Server(f"tcp://{host}:{free_port()}").close()
+
+
+@pytest.mark.parametrize("mode", ["per-worker"])
+def test_client_refuses_to_bind_beyond_loopback_without_a_secret(rig):
+    rig.engine()
+    with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET"):
+        rig.client(reply_bind="tcp://0.0.0.0:*").check()
+
+
+def test_request_ids_have_128_bits_that_do_not_follow_the_random_module():
+    state, ids = random.getstate(), []
+    for _ in range(64):
+        random.setstate(state)
+        ids.append(fdcomm.Request().id)
+    assert all(re.fullmatch("[0-9a-f]{32}", each) for each in ids)
+    assert all({int(each, 16) >> bit & 1 for each in ids} == {0, 1} for bit in range(128))
+
+
+def test_native_protocol_has_no_way_to_unpickle():
+    for path in (ROOT / "fdcomm").rglob("*.py"):
+        if "compat" not in path.relative_to(ROOT).parts:
+            nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+            names = {getattr(node, part, None) for node in nodes for part in ("name", "module", "attr", "id")}
+            assert not names & {"pickle", "marshal", "shelve", "recv_pyobj", "eval", "exec"}, path
