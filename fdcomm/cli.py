@@ -148,8 +148,12 @@ def _print_trace(line: str) -> None:
 
 def _layer(name: str) -> Any:
     """An optional layer's part in the commands, or None if this copy was made without it."""
-    with contextlib.suppress(ModuleNotFoundError):
+    try:
         return importlib.import_module(f".{name}.command", __package__)
+    except ModuleNotFoundError as error:
+        if error.name not in (f"{__package__}.{name}", f"{__package__}.{name}.command"):
+            raise  # the layer is there, but broken
+        return None
 
 
 def _require(name: str) -> Any:

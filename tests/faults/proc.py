@@ -63,7 +63,6 @@ def listeners(pid):
         for row in map(str.split, table.read_text().splitlines()[1:]):
             if row[3] == "0A" and f"socket:[{row[9]}]" in own:
                 host, port = row[1].split(":")
-                found.append(
-                    (host if len(host) > 8 else socket.inet_ntoa(struct.pack("=I", int(host, 16))), int(port, 16))
-                )
+                host = host if len(host) > 8 else socket.inet_ntoa(struct.pack("=I", int(host, 16)))
+                found.append((host, int(port, 16)))
     return found

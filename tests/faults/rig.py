@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import json
 import os
 import signal
+import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +120,7 @@ class Rig:
 
     def _own(self, process):
         self._stack.enter_context(process)
+        self._stack.callback(kill, process)  # with streams left open, a drain would only waste time
         self._stack.callback(lambda: print(f"--- process {process.pid}\n{process.output[-3000:]}"))  # shown on failure
         return process
 
@@ -181,8 +184,14 @@ class Sse:
         return last["error"]
 
 
+def raw_call(**body):
+    """A completion call, for a bare socket."""
+    data = json.dumps(body).encode()
+    return b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+
+
 def failure_of(stream, prompt):
-    """The same for a Python stream."""
+    """Read a Python stream to a bad end, before which there must have been no gap."""
     outputs = []
     try:
         outputs.extend(stream)
@@ -199,6 +208,13 @@ def assert_serves(party, prompt="next"):
         status, body = party.complete(prompt=prompt, max_tokens=5)
         assert status == 200, body
         assert body["choices"][0]["text"] == counted(prompt, 5)
+
+
+def assert_hung_up_on(port, data):
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(ConnectionError):
+        stranger.sendall(data)
+        while stranger.recv(65536):  # a timeout here fails the test
+            pass
 
 
 def is_ready(client):

@@ -74,6 +74,7 @@ close_under(server, server.receive, server.receive)
 """
     server = rig.script(TOOLS + source)
     server.wait_for("bound")
+    rig.shrink(grace=0.5)
     reader = rig.script("client.generate('a').wait()")
     server.wait_for("received")
     reader.signal(signal.SIGSTOP)

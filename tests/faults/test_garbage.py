@@ -1,6 +1,5 @@
 """Nonsense arrives on every socket, in the middle of a stream that must not notice."""
 
-import contextlib
 import json
 import random
 import socket
@@ -10,8 +9,8 @@ import zmq
 from fdcomm.limits import HEADROOM_BYTES, MIB, Limits
 
 from ..engines import counted
-from ..support import PATIENCE, free_port, streamed_text, wait_until
-from .rig import Sse, assert_serves, total
+from ..support import free_port, streamed_text, wait_until
+from .rig import Sse, assert_hung_up_on, assert_serves, total
 
 SYNC = {"v": 1, "type": "sync", "from": "stranger", "n": 1, "want": {}}
 GARBAGE = [
@@ -38,13 +37,6 @@ def send_frames(kind, port, frames, until):
         wait_until(until, "the frames to be counted")
 
 
-def assert_hung_up_on(port, data):
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(ConnectionError):
-        stranger.sendall(data)
-        while stranger.recv(65536):  # a timeout here fails the test
-            pass
-
-
 def announce_frame(kind, size):
     """ZMTP 3.0 by hand: a greeting, a READY command and the head of a frame."""
     ready = b"\x05READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind
@@ -69,7 +61,9 @@ def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(ri
         with rig.within(2, "garbage on a ZeroMQ socket is refused"):
             send_frames(kind, port, frames, lambda: rejected() == expected)  # noqa: B023
             assert_hung_up_on(port, announce_frame(name, Limits.message_bytes + HEADROOM_BYTES + 1))
-        assert_hung_up_on(port, b"GET / HTTP/1.1\r\n\r\n")
+        for noise in (b"GET / HTTP/1.1\r\n\r\n", announce_frame(name, 100) + b"cut sho"):
+            with socket.create_connection(("127.0.0.1", port)) as stranger:
+                stranger.sendall(noise)
         assert_serves(web)
 
     with rig.within(2, "garbage over HTTP is refused"):

@@ -12,7 +12,7 @@ from fdcomm.limits import MIB
 from ..engines import counted
 from ..support import PATIENCE, text_of, wait_until
 from . import proc
-from .rig import Sse, assert_serves, failure_of, kill, one_mode, spread, total
+from .rig import ENDLESS, Sse, assert_serves, failure_of, kill, one_mode, raw_call, spread, total
 
 
 class PythonDoor:
@@ -133,8 +133,7 @@ def test_work_of_an_http_caller_that_left_is_aborted_and_freed(rig):
     web = rig.endpoint()
     stream = Sse(web, "streamed")
     with socket.create_connection((web.host, web.port)) as caller:
-        body = b'{"prompt": "whole", "max_tokens": 1000000}'
-        caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        caller.sendall(raw_call(prompt="whole", max_tokens=ENDLESS))
         rig.wait_for("added", "whole")
     with rig.within(3, "an HTTP caller's leaving aborts its work"):
         stream.response.close()

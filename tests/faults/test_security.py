@@ -11,7 +11,7 @@ import fdcomm
 
 from ..support import ROOT, free_port
 from . import proc
-from .rig import assert_serves, one_mode
+from .rig import assert_hung_up_on, assert_serves, one_mode
 
 SECRET = "open sesame"
 
@@ -33,6 +33,9 @@ def test_secret_encrypts_every_link_and_keeps_strangers_out(rig):
         assert_serves(client, "confidential")
     assert b"CURVE" in proxy.seen and b"NULL" not in proxy.seen
     assert b"confidential" not in proxy.seen and SECRET.encode() not in proxy.seen
+
+    for port in list(proxy.targets.values())[:2]:  # the engine's own
+        assert_hung_up_on(port, b"\x01\x00\x03\x00{}")  # ZMTP 1.0, which has no handshake to fail
 
     rig.shrink(connect_timeout=1)
     attempts = [rig.background(rig.client(secret=secret).generate, "stranger") for secret in ("wrong", "")]

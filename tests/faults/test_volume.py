@@ -13,7 +13,7 @@ from fdcomm.limits import MIB
 from ..engines import counted
 from ..support import PATIENCE, wait_until
 from . import proc
-from .rig import ENDLESS, Sse, assert_serves, one_mode
+from .rig import ENDLESS, Sse, assert_serves, one_mode, raw_call
 
 CALLERS = 4
 GAUGES = ("requests_running", "requests_waiting", "cached_requests", "admitted_calls")
@@ -34,13 +34,10 @@ def test_1100_calls_at_once_get_200_or_429_on_the_same_few_zeromq_sockets(rig):
     web = rig.endpoint("--max-waiting-time", 0)
     assert web.complete(prompt="first", max_tokens=1)[0] == 200
     before = len(proc.descriptors(engine.pid)), len(proc.descriptors(web.process.pid))
-    body = json.dumps({"prompt": "x", "max_tokens": ENDLESS, "stream": True}).encode()
     with contextlib.ExitStack() as stack:
         callers = [stack.enter_context(socket.create_connection((web.host, web.port), PATIENCE)) for _ in range(1100)]
         for caller in callers:
-            caller.sendall(
-                b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-            )
+            caller.sendall(raw_call(prompt="x", max_tokens=ENDLESS, stream=True))
         statuses = [caller.recv(12)[9:] for caller in callers]
         assert (statuses.count(b"200"), statuses.count(b"429")) == (1024, 76)
         assert len(proc.descriptors(engine.pid)) <= before[0]
