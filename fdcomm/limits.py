@@ -65,8 +65,9 @@ class Limits:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Limits:
-        for name in given.keys() - {limit.name for limit in fields(cls)}:
-            raise ConfigError(f"there is no argument or limit named {name!r}")
+        unknown = given.keys() - {limit.name for limit in fields(cls)}
+        if unknown:
+            raise ConfigError(f"there is no argument or limit named {min(unknown)!r}")
         return cls(**given)
 
 

@@ -55,7 +55,8 @@ class Request:
     def of(cls, prompt: str | Sequence[int] | Request, given: dict[str, Any]) -> Request:
         """Build a checked request. None means absent, and unknown names become options."""
         if isinstance(prompt, Request):
-            if not given:
+            if not given and type(prompt.stop) is list:
+                prompt.check()
                 return prompt
             given = {**vars(prompt), **given}
         elif isinstance(prompt, (list, tuple)):
@@ -117,6 +118,7 @@ class Output:
     extra: Any = None  # the user's own JSON data
     error: Error | None = None
     # The client fills these in: the output's place in its request, and how many were merged into it.
+    # A count of 0 marks an ending that comes alone, as a timeout does; only callbacks see those.
     seq: int = field(default=0, compare=False)
     count: int = field(default=1, compare=False)
 

@@ -59,7 +59,10 @@ class Engine:
         raise NotImplementedError
 
     def has_room(self, request: Request) -> bool:
-        """False leaves this request waiting, with those behind it, until others end."""
+        """False leaves this request waiting, with those behind it, until others end.
+
+        Say True to one that could never fit, and refuse it in `add`.
+        """
         return True
 
     def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:

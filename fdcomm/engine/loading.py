@@ -41,15 +41,28 @@ def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = 
     """NAME is a generator function, an Engine, or a class or function that makes one from `arguments`."""
     if corpus is not None and reference != "ngram":
         raise ConfigError("--corpus is for the ngram engine")
+    arguments = arguments if corpus is None else {"corpus": _read_corpus(corpus)}
     found = load(f"{__package__}.ngram:NgramEngine" if reference == "ngram" else reference)
     try:
-        if corpus is not None:
-            arguments = {"corpus": Path(corpus).read_text("utf-8-sig", errors="replace")}
         if inspect.isclass(found) or (inspect.isfunction(found) and (arguments or not _needs_argument(found))):
             found = found(**arguments)
         return as_engine(found)
+    except ConfigError as error:
+        raise ConfigError(f"can't load {reference}: {error}") from None
     except Exception as error:
         raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None
+
+
+def _read_corpus(path: str) -> str:
+    try:
+        text = Path(path).read_text("utf-8-sig")
+        if "\0" not in text:  # UTF-16 without its mark decodes too
+            return text
+    except OSError as error:
+        raise ConfigError(f"can't read the corpus {path}: {error.strerror}") from None
+    except UnicodeError:
+        pass
+    raise ConfigError(f"can't read the corpus {path}: save it as UTF-8 text")
 
 
 def _needs_argument(function: Any) -> bool:

@@ -6,11 +6,12 @@ a signal handler: it only sets a deadline.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from typing import Any, Iterable, Protocol
 
-from ..errors import Closed, ConfigError, EngineError, Error, Unavailable
+from ..errors import Closed, ConfigError, EngineError, Error, InvalidRequest, Unavailable
 from ..messages import Output, Prompt, Request, is_integer, is_number
 from .base import Engine, check_capabilities
 from .generator import GeneratorFunction, as_engine, blame_engine
@@ -37,6 +38,8 @@ class Job:
         ids = (prompt or {}).get("token_ids")
         self._prompt_tokens = request.count_prompt() if ids is None else len(ids)
         self._prompt: Prompt | None = None  # goes out with the first output, if it was asked for
+        if request.echo and request.prompt_token_ids and "text" not in (prompt or {}):
+            raise InvalidRequest("this engine has no tokenizer, so it can't echo token ids", "echo")
         if request.echo or request.options.get("return_token_ids"):
             self._prompt = {"text": request.prompt, "token_ids": request.prompt_token_ids or [], **(prompt or {})}
         self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
@@ -52,7 +55,7 @@ class Job:
             elif self._text.transparent and self._prompt is None and type(token.text) is str:
                 return token  # most tokens need no change, and this saves copying them
         else:
-            self._tokens += len(token.token_ids) or bool(token.text or token.reasoning)
+            self._tokens += len(token.token_ids) or (1 if token.text or token.reasoning else 0)  # an ending may be bare
         output = Output(**vars(token))
         output.text = self._text.feed(token.text, last=reason is not None or failed)
         output.prompt, self._prompt = self._prompt, None
@@ -90,11 +93,12 @@ class Runner:
                 self._admit()
                 if self._jobs:
                     self._step()
-            farewell = Unavailable("the engine shut down before the request's end")
-            self._server.send([Output(request_id, error=farewell) for request_id in self._unfinished()])
         except Closed:
             pass
-        finally:
+        finally:  # also if the engine's code calls sys.exit()
+            farewell = Unavailable("the engine shut down before the request's end")
+            with contextlib.suppress(Closed):
+                self._server.send([self._fail(request_id, farewell) for request_id in self._unfinished()])
             for request_id in list(self._jobs):
                 self._remove(request_id)
 

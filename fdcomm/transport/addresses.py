@@ -8,7 +8,7 @@ import ipaddress
 import os
 import re
 import socket
-import stat
+from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ConfigError
@@ -97,26 +97,31 @@ def is_loopback(host: str) -> bool:
 class PathClaim:
     """The sole right to a socket file. libzmq itself lets a second bind steal a live path.
 
-    It is a lock on a file beside the socket, so the kernel frees it however its holder dies.
+    It is a lock on a file beside the socket, so the kernel frees it however its holder dies, and a
+    forked child doesn't inherit it. Such locks don't tell threads apart, so `_held` does.
     """
+
+    _held: dict[tuple[int, str], PathClaim] = {}
 
     def __init__(self, path: str) -> None:
         self._path, self._lock_path = path, path + ".lock"
+        self._key = (os.getpid(), os.path.realpath(self._lock_path))
+        if os.path.lexists(path) and not Path(path).is_socket():
+            raise ConfigError(f"can't bind ipc://{path}: a file that is not a socket is in the way")
+        if self._held.setdefault(self._key, self) is not self:
+            raise ConfigError(f"can't bind ipc://{path}: address already in use")
         try:
             self._lock = self._take_lock()
-        except BlockingIOError:
-            raise ConfigError(f"can't bind ipc://{path}: address already in use") from None
         except OSError as error:
-            raise ConfigError(f"can't bind ipc://{path}: {error.strerror}") from None
-        if os.path.lexists(path) and not stat.S_ISSOCK(os.lstat(path).st_mode):
-            self._unlock()
-            raise ConfigError(f"can't bind ipc://{path}: a file that is not a socket is in the way")
+            del self._held[self._key]
+            reason = "address already in use" if isinstance(error, BlockingIOError) else error.strerror
+            raise ConfigError(f"can't bind ipc://{path}: {reason}") from None
 
     def _take_lock(self) -> int:
         while True:
             lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 os.close(lock)
                 raise
@@ -125,11 +130,8 @@ class PathClaim:
             os.close(lock)  # its last holder removed it between our open and our lock
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
-        self._unlock()
-
-    def _unlock(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._lock_path)
+        for path in (self._path, self._lock_path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         os.close(self._lock)
+        del self._held[self._key]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from typing import Any, Protocol, Sequence
 
 from ..errors import Closed, ConfigError, InvalidRequest
@@ -71,6 +72,7 @@ class Client:
         )  # fmt: skip
         self._connections: dict[int, Connection] = {}
         self._closed = False
+        weakref.finalize(self, _abandon, self._connections).atexit = False
 
     def generate(
         self,
@@ -177,6 +179,12 @@ class Client:
             raise InvalidRequest(f"the request can't be sent: {error}") from None
         seconds, connection = self._seconds(timeout), self._connection()
         reader = Reader(request_id, self.limits.window, start, submission, seconds, callback)
+        reader.client = self
         is_work = body is not None and body["type"] == "submit"
         connection.add(reader, seconds, is_work, confirm=body is None or "keep" in body)
         return Stream(reader, connection)
+
+
+def _abandon(connections: dict[int, Connection]) -> None:
+    for connection in connections.values():
+        connection.abandoned = True

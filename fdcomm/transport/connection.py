@@ -40,17 +40,23 @@ class Connection:
         self._health = Health(settings.address, self._limits)
         self._metrics = Metrics()
         self._mode: Mode | None = None
+        self._reply_to: str | None = None
         self._pool: dict[str, Subscriptions] = {}  # one for each DEALER
         self._unanswered: set[str] = set()  # the pool's members that need a status before more is submitted
         self._last_sync = ("", 0, 0.0)  # from whom, its number, and when it left
         self._others_load = 0  # the engine's requests that aren't ours
         self._closed = False
+        self.abandoned = False  # its Client was collected, perhaps on a thread that can't take the lock
         self._thread: threading.Thread | None = None
 
     # For any thread
 
     def add(self, reader: Reader, timeout: float, is_work: bool, confirm: bool) -> None:
         """Start reading on the least loaded connection. `confirm` waits until the engine has agreed."""
+        if threading.current_thread() is self._thread:
+            if confirm or not is_work:
+                raise Error("a callback can't wait for the engine, whose answer would come on this very thread")
+            timeout = 0
         with self._lock:
             self._wait(lambda: not self._unanswered and self._health.down_since is None, timeout, is_work)
             size, largest = len(reader.submission or ""), self._health.message_bytes
@@ -68,13 +74,10 @@ class Connection:
 
     def check(self, timeout: float) -> None:
         with self._lock:
-            self._wait(lambda: self._health.served, timeout, is_work=True)
+            self._wait(lambda: self._health.served and not self._health.draining, timeout, is_work=True)
 
     def _wait(self, done: Callable[[], bool], timeout: float, is_work: bool) -> None:
-        self._start()
-        if self._health.refusal is not None and not self._closed:  # its cause may have gone, so ask again
-            self._health.on_refusal(None)
-            self._sync_all()
+        self._reach_out()
         if not self._changed.wait_for(lambda: self._obstacle(is_work) or done(), timeout):
             raise Timeout(f"the engine at {self._settings.address} gave no answer in {timeout} s")
         obstacle = self._obstacle(is_work)
@@ -85,7 +88,7 @@ class Connection:
         if self._closed:
             return Closed("the client is closed")
         now = self._clock.now()
-        return self._health.outage(now) or (self._health.unfit_for_work(now) if is_work else None)
+        return self._health.outage(now) or (self._health.unfit_for_work(now, not self._unanswered) if is_work else None)
 
     def make_room(self, reader: Reader) -> None:
         if self.pid == os.getpid():
@@ -103,7 +106,7 @@ class Connection:
 
     def load(self) -> float:
         with self._lock:
-            self._start()
+            self._reach_out()
             if self._unanswered or self._health.down_since is not None or self._obstacle(is_work=True):
                 return math.inf
             return self._others_load + self._open_streams()
@@ -115,7 +118,6 @@ class Connection:
     def close(self) -> None:
         if self.pid != os.getpid():
             return
-        atexit.unregister(self.close)
         with self._lock:
             if self._thread is not None and not self._closed:
                 self._links.waker.wake()
@@ -126,8 +128,13 @@ class Connection:
 
     # Under the lock
 
-    def _start(self) -> None:
-        if self._thread is None and not self._closed:
+    def _reach_out(self) -> None:
+        if self._closed:
+            return
+        if self._health.refusal is not None:  # its cause may have gone, so ask again
+            self._health.start_over()
+            self._sync_all()
+        if self._thread is None:
             self._links = Links(self._settings, self._clock.now())
             self._on_new_links()
             self._thread = threading.Thread(target=self._run, name="fdcomm-client", daemon=True)
@@ -139,7 +146,7 @@ class Connection:
         links, mode = self._links, self._mode.name if self._mode else None
         self._pool = {name: self._pool.get(name) or Subscriptions(name, links.requests.send) for name in links.dealers}
         for member in self._pool.values():
-            member.set_route(mode, self._health.reply_to)
+            member.set_route(mode, self._reply_to)
         self._unanswered = set(self._pool)
         self._health.down_since, self._health.asked_at = min(links.down.values(), default=None), None
         self._sync_all()
@@ -164,7 +171,7 @@ class Connection:
     def _run(self) -> None:
         tick_at = 0.0
         try:
-            while not self._closed:
+            while not (self._closed or self.abandoned):
                 frames, news_of_links = self._links.wait(tick_at - self._clock.now())
                 with self._lock:
                     members, now = list(self._pool.values()), self._clock.tick()
@@ -174,9 +181,7 @@ class Connection:
                         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
                             channel.reject(wire.BadMessage(f"{error!r:.100}"))
                     if news_of_links:
-                        if self._links.update(now):
-                            self._on_new_links()
-                        self._health.handshake_failed = self._links.handshake_failed()
+                        self._watch_links(now)
                     if now >= tick_at:
                         tick_at = now + self._limits.sync_interval
                         self._tick(now)
@@ -196,6 +201,9 @@ class Connection:
             raise wire.BadMessage("another version of the protocol")
         elif message["type"] == "out":
             member.on_out(message["runs"])
+        elif message["type"] == "status" and message.get("message_bytes", 0) > self._links.largest_output:
+            sizes = f"{message['message_bytes']}, above this client's {self._limits.message_bytes}"
+            self._on_refusal(ConfigError(f"the engine's message_bytes is {sizes}"), None, now)
         elif message["type"] == "status":
             member.on_status(message)
             self._health.on_status(message)
@@ -213,17 +221,27 @@ class Connection:
         if wrong_mode and self._mode is not None and self._mode.name == engines_mode:
             return  # it answers a sync from before the mode was known
         self._fail_all(error)
-        self._health.on_refusal(None if wrong_mode else error)
+        self._health.start_over(None if wrong_mode else error)
         if wrong_mode:
-            try:
-                mode, wanted = mode_named(engines_mode), self._settings.mode
-                if wanted is not None and wanted != mode:
-                    raise ConfigError(f"the engine at {self._settings.address} is {mode.name}, not {wanted.name}")
-                self._health.reply_to, self._mode = self._links.fit(mode, now), mode
-            except Error as cause:
-                self._health.on_refusal(copy_of(cause))
+            self._adopt(mode_named(engines_mode), now)
         self._on_new_links()
         self._changed.notify_all()
+
+    def _adopt(self, mode: Mode, now: float) -> None:
+        address, wanted, self._mode = self._settings.address, self._settings.mode, None
+        try:
+            if wanted is not None and wanted != mode:
+                raise ConfigError(f"the engine at {address} is {mode.name}, not {wanted.name}")
+            self._reply_to, self._mode = self._links.fit(mode, now), mode
+        except Error as error:
+            self._health.start_over(copy_of(error))
+
+    def _watch_links(self, now: float) -> None:
+        if self._links.update(now):
+            if self._mode is not None and not self._links.down and self._links.reply_file_is_gone():
+                self._adopt(self._mode, now)
+            self._on_new_links()
+        self._health.handshake_failed = self._links.handshake_failed()
 
     def _tick(self, now: float) -> None:
         outage = self._health.outage(now)
@@ -254,3 +272,4 @@ class Connection:
             self._changed.notify_all()
         self._deliver(list(self._pool.values()))
         self._links.close()
+        atexit.unregister(self.close)

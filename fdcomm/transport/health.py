@@ -17,12 +17,11 @@ class Health:
         self.handshake_failed = False
         self.refusal: Error | None = None
         self.served = False  # a status has come, so the route down works
-        self.reply_to: str | None = None
         self.asked_at: float | None = None  # the oldest sync that has no answer
         self.load = 0
         self.message_bytes = limits.message_bytes
         self._step_age = 0.0
-        self._draining = False
+        self.draining = False
         self._lease = limits.lease
 
     def on_status(self, status: Message) -> None:
@@ -30,11 +29,12 @@ class Health:
         self.load = int(status.get("load", 0))
         self.message_bytes = min(int(status.get("message_bytes", self.message_bytes)), self._limits.message_bytes)
         self._step_age = float(status.get("step_age", 0))
-        self._draining = bool(status.get("draining"))
+        self.draining = bool(status.get("draining"))
         self._lease = float(status.get("lease", self._lease))
 
-    def on_refusal(self, error: Error | None) -> None:
-        self.refusal, self.served, self.asked_at = error, False, None
+    def start_over(self, refusal: Error | None = None) -> None:
+        """Count as a new client: one that has just been refused, or one that may ask again."""
+        self.refusal, self.served, self.asked_at = refusal, False, None
 
     def idle_sync_interval(self) -> float:
         """Rare, unless the engine needs watching."""
@@ -54,16 +54,13 @@ class Health:
                     "(FDCOMM_SECRET) is not the same as this client's"
                 )
             return Unavailable(f"no engine is reachable at {self._address}")
-        if not self.served and self._silence(now) > patience:
-            hint = f": can it connect back to {self.reply_to}?" if self.reply_to else ""
-            return Unavailable(f"the engine at {self._address} doesn't answer{hint}")
         return None
 
-    def unfit_for_work(self, now: float) -> Error | None:
+    def unfit_for_work(self, now: float, status_is_current: bool) -> Error | None:
         """Why a new request would be in vain, though the open ones may yet finish."""
-        if self._draining:
+        if self.draining and status_is_current:
             return Unavailable(f"the engine at {self._address} is shutting down")
-        if max(self._step_age, self._silence(now)) > self._limits.stall_timeout:
+        if max(self._step_age if status_is_current else 0, self._silence(now)) > self._limits.stall_timeout:
             return Unavailable(f"the engine at {self._address} has been stuck for over {self._limits.stall_timeout} s")
         return None
 

@@ -40,8 +40,8 @@ class Links:
     def __init__(self, settings: Settings, now: float) -> None:
         self._settings = settings
         self._tag = new_id()[:8]
-        largest = max(settings.limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES
-        self.sockets = Sockets("client", largest, settings.secret, settings.insecure)
+        self.largest_output = max(settings.limits.message_bytes, Limits.message_bytes)
+        self.sockets = Sockets("client", self.largest_output + HEADROOM_BYTES, settings.secret, settings.insecure)
         self._poller = zmq.Poller()
         self._monitors: dict[Channel, Monitor] = {}
         self._redial_at = now
@@ -73,6 +73,10 @@ class Links:
     def fit(self, mode: Mode, now: float) -> str | None:
         """Have the sockets that this mode takes. Returns where the engine is to connect, if it is to."""
         settings = self._settings
+        if self._pull is not None and self.reply_file_is_gone():
+            self._poller.unregister(self._pull.socket)
+            self.sockets.close_channel(self._pull)
+            self._pull = None
         if mode.pushed and self._pull is None:
             bind = settings.reply_bind
             endpoint = parse_endpoint(bind) if bind else reply_endpoint(settings.address, self._tag)
@@ -90,11 +94,17 @@ class Links:
             self.sockets.close_channel(dealer)
         return advertised(self._pull.endpoint, settings.reply_address, settings.address) if self._pull else None
 
+    def reply_file_is_gone(self) -> bool:
+        """A service manager may empty the engine's directory between two runs."""
+        path = self._pull.endpoint.path if self._pull and not self._settings.reply_bind else ""
+        return bool(path) and not os.path.exists(path)
+
     def wait(self, seconds: float) -> tuple[list[tuple[Channel, bytes]], bool]:
         """The frames that came, and whether a monitor may have news."""
         ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
         inlets = [channel for channel in (self._pull, *self.dealers.values()) if channel and channel.socket in ready]
-        return [(channel, frame) for channel in inlets for frame in channel.receive()], len(ready) > len(inlets)
+        others_are_ready = len(ready) > len(inlets)
+        return [(channel, frame) for channel in inlets for frame in channel.receive()], others_are_ready
 
     def update(self, now: float) -> bool:
         """Read the monitors. Returns whether any link came up or went down."""

@@ -6,7 +6,8 @@ Rules only. The caller passes the time in, and holds whatever lock is needed.
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from typing import Any, Callable
+from itertools import takewhile
+from typing import Any, Callable, NamedTuple
 
 from ..errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest, copy_of
 from ..limits import REMEMBERED_IDS, Limits
@@ -43,6 +44,12 @@ class Log:
         return self.first + len(self.rows)
 
 
+class Queued(NamedTuple):
+    request: Request
+    request_size: int
+    log_size: int  # the request's included
+
+
 class ResultCache:
     def __init__(self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]) -> None:
         self._limits = limits
@@ -50,7 +57,7 @@ class ResultCache:
         self._on_remove = on_remove
         self.logs: dict[str, Log] = {}
         self.size = 0
-        self.queue: OrderedDict[str, tuple[Request, int, int]] = OrderedDict()  # with its size, and its log's
+        self.queue: OrderedDict[str, Queued] = OrderedDict()  # not yet with the engine
         self._queue_size = 0
         self.running: set[str] = set()
         self.cancelled: deque[str] = deque(maxlen=REMEMBERED_IDS)
@@ -62,13 +69,13 @@ class ResultCache:
         if log.id in self._tombstones:
             raise self.why_missing(log.id)
         if log.id in self.logs:
-            raise InvalidRequest(f"request id {log.id!r} is already in use", "id")
+            raise InvalidRequest(f"request id {log.id!r} is already in use: an id serves once", "id")
         log.size = LOG_OVERHEAD + meta_size + request_size
         if request is not None:
             # Half is left for outputs, so that a flood of requests can't fail the running ones.
             if self._queue_size + log.size > self._limits.cache_bytes // 2:
                 raise Overloaded(f"no room to queue the request: cache_bytes is {self._limits.cache_bytes}")
-            self.queue[log.id] = request, request_size, log.size
+            self.queue[log.id] = Queued(request, request_size, log.size)
             self._queue_size += log.size
         self.logs[log.id] = log
         self.size += log.size
@@ -137,12 +144,12 @@ class ResultCache:
         return UnknownRequest(f"no result is kept for {request_id!r}: it was never submitted or resumable, or expired")
 
     def expire(self, now: float) -> None:
-        while self._finished:
-            request_id, deadline = next(iter(self._finished.items()))
-            if deadline > now:
-                break
-            self._metrics.add(EXPIRED)
-            self.remove(self.logs[request_id], Expired(f"the result expired after {self._limits.result_ttl} s"))
+        """A result that is being read stays until its readers have gone."""
+        overdue = takewhile(lambda request_id: self._finished[request_id] <= now, self._finished)
+        for log in [self.logs[request_id] for request_id in overdue]:
+            if not log.cursors:
+                self._metrics.add(EXPIRED)
+                self.remove(log, Expired(f"the result expired after {self._limits.result_ttl} s"))
 
     def make_room(self) -> None:
         """Come back under the budget: old results go first, then the request with most unread."""

@@ -8,6 +8,7 @@ thread of its own, outside the lock.
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
 import os
@@ -82,11 +83,14 @@ class Server:
         self._waker = Waker()
         self._thread = threading.Thread(target=self._run, name="fdcomm-server", daemon=True)
         self._thread.start()
+        atexit.register(self.close)  # so that no socket file stays
 
     def receive(self, timeout: float | None = None) -> Request | None:
         """The next request, or None after `timeout` seconds. With no timeout, wait until `close`."""
+        self._check_process()
         with self._lock:
             if not self._cache.queue and timeout != 0:
+                timeout = None if timeout is None else min(timeout, threading.TIMEOUT_MAX / 2)
                 self._receivers += 1
                 try:
                     self._changed.wait_for(lambda: self._cache.queue or self._close_by is not None, timeout)
@@ -97,6 +101,7 @@ class Server:
 
     def send(self, outputs: Iterable[Output]) -> None:
         """Hand over one step's outputs. Never blocks: what can't leave now waits in the cache."""
+        self._check_process()
         outputs = list(outputs)  # the caller's own code must not run under the lock
         with self._lock:
             now = self._note_engine_call()
@@ -105,6 +110,7 @@ class Server:
 
     def cancelled(self) -> list[str]:
         """The ids given up since the last call. Further outputs for them are ignored."""
+        self._check_process()
         with self._lock:
             self._note_engine_call()
             request_ids = list(self._cache.cancelled)
@@ -165,6 +171,10 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise Closed("a Server can't be used in a forked child: make it after the fork")
+
     # Under the lock
 
     def _note_engine_call(self) -> float:
@@ -219,7 +229,7 @@ class Server:
     def _run_command(self, command_id: str, handler: Callable[..., Any], args: wire.Message) -> None:
         try:
             reply = Output(command_id, extra=handler(**args), finish_reason="stop")
-        except Exception as error:
+        except BaseException as error:
             reply = Output(command_id, error=as_error(error))
         with self._lock:
             if self._close_by is None:
@@ -258,6 +268,7 @@ class Server:
                 self._routes.remove_dead_clients_files()
                 self._waker.close()
             self._sockets.close()
+            atexit.unregister(self.close)
 
     def _read(self) -> list[tuple[wire.Message, int]]:
         messages = []

@@ -1,7 +1,7 @@
 """One request's outputs, as an iterator or through a callback.
 
 The connection's I/O thread calls `Reader.deliver`; the user's thread has the `Stream`. They share a
-queue, and flags that each is the only one to write.
+queue and a few plain values, with no lock: a stale `consumed` only delays a sync until the next tick.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import queue
+import threading
 from collections import deque
 from typing import Any, Callable, List, Protocol
 
@@ -49,6 +50,7 @@ class Reader(Subscription):
         self.patience = None if callback else timeout
         self.batches: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()  # at most a window of outputs
         self.paused = False
+        self.client: object = None  # kept alive while it is being read
 
     def deliver(self, outputs: list[Output], source: Source) -> None:
         if self.callback is None:
@@ -58,7 +60,7 @@ class Reader(Subscription):
         try:
             if not self.closed:
                 self.callback(outputs)
-        except Exception as error:
+        except BaseException as error:  # even sys.exit() must not end the thread that all readers share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
             last = Output(self.request_id, error=Aborted(f"the callback raised {error!r}"))
@@ -79,7 +81,8 @@ class Stream:
         self._reader = reader
         self._source = source
         self._unread: deque[Output] = deque()
-        self._finished = False
+        self._finished = False  # its ending has been handed over
+        self._closing_thread: int | None = None
 
     @property
     def id(self) -> str:
@@ -106,8 +109,13 @@ class Stream:
     def __next__(self) -> Output:
         if self._finished:
             raise StopIteration
-        if not self._unread:
+        while not self._unread and self._closing_thread is None:
             self._unread.extend(self._wait_for_outputs())
+        if self._closing_thread is not None:
+            self._finished = True
+            if self._closing_thread == threading.get_ident():
+                raise StopIteration
+            raise Aborted("another thread closed the stream")  # or it would look complete
         output, reader = self._unread.popleft(), self._reader
         if output.error is not None:
             self._finished = True
@@ -151,11 +159,10 @@ class Stream:
 
     def close(self) -> None:
         """Stop reading. That aborts an ordinary request; a kept one runs on."""
-        self._finished = self._reader.closed = True
+        self._closing_thread, self._reader.closed = threading.get_ident(), True
+        self._reader.batches.put([])  # wakes a thread that waits
         if not self._reader.ended:
             self._source.leave(self._reader)
-            # Another thread may be waiting, and must not take this for the request's true end.
-            self._reader.batches.put([Output(self.id, error=Aborted("the stream was closed"))])
 
     def __enter__(self) -> Stream:
         return self

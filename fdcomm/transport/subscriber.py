@@ -36,7 +36,7 @@ class Subscriber:
         self.name = name
         self._quoted_name = wire.to_json(name)
         self._send = send
-        self._full = BATCH_BYTES if batched else 1  # unbatched, any one run fills a message
+        self._batched = batched
         self._aggregate = aggregate
         self._retry_at = 0.0
         self._retry_after = FIRST_RETRY
@@ -104,8 +104,9 @@ class Subscriber:
         waiting = deque(self.ready)
         self.ready.clear()
         while waiting:
-            runs, moved, size = [], [], 0
-            while waiting and size < self._full:
+            runs: list[str] = []
+            moved, size = [], 0
+            while waiting and size < BATCH_BYTES and (self._batched or not runs):
                 cursor = waiting.popleft()
                 log, position = cursor.log, cursor.position
                 rows = log.rows[position - log.first : max(cursor.limit - log.first, 0)]

@@ -52,7 +52,7 @@ def _details(message: wire.Message) -> list[str]:
     else:
         details = []
     for name in ("redo", "attach", "drop", "unknown", "ended"):
-        details += _some([f"{name} {_short(key)}" for key in message.get(name, ())])
+        details += _some([_short(key) if name == kind else f"{name} {_short(key)}" for key in message.get(name, ())])
     return details
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from fdcomm import ConfigError, InvalidRequest, Request
+from fdcomm.engine.loading import load_engine
 from fdcomm.engine.ngram import CONTEXT, END, NgramEngine
 
 CORPUS = "the cat sat\n\nthe cat sat\n\nthe cat sat\n\nthe cat ran"
@@ -108,3 +109,14 @@ def test_a_request_that_it_cannot_serve_is_refused(model, prompt, fields, param)
 def test_an_empty_corpus_is_refused():
     with pytest.raises(ConfigError, match="no words"):
         NgramEngine(" \n\n ")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_corpus_file_is_read_as_utf8_or_refused(tmp_path, encoding):
+    (tmp_path / "corpus").write_text("the café" if encoding != "utf-16-le" else "the cafe", encoding)
+    if encoding.startswith("utf-8"):
+        outputs = generate(load_engine("ngram", {}, str(tmp_path / "corpus")), "", 3)
+        assert "".join(output.text for output in outputs) == " the café"
+    else:
+        with pytest.raises(ConfigError, match="save it as UTF-8"):
+            load_engine("ngram", {}, str(tmp_path / "corpus"))

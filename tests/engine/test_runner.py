@@ -91,6 +91,12 @@ def test_what_the_engine_cannot_do_is_refused_by_name(ipc, client, field):
         assert text_of(client.generate("a", logit_bias={}, response_format={"type": "text"})) == "A "
 
 
+def test_token_ids_cannot_be_echoed_without_a_tokenizer(ipc, client):
+    with running(count, ipc):
+        assert pytest.raises(fdcomm.InvalidRequest, client.generate([5], echo=True).wait).value.param == "echo"
+        assert next(client.generate("p", echo=True)).prompt["text"] == "p"
+
+
 class Recorder(fdcomm.Engine):
     def __init__(self, room=100):
         self.room, self.requests, self.batches, self.removed = room, {}, [], Counter()

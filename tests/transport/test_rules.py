@@ -137,6 +137,7 @@ def test_a_kept_result_expires_counted_from_its_end():
     bench = Bench(result_ttl=10, lease=1000)
     bench.start("k", keep=True)
     bench.engine.publish([Output("k", finish_reason="stop")], 100)
+    bench.tell("drop", drop=["k#1"])
     bench.engine.expire(109)
     assert "k" in bench.cache.logs
     bench.engine.expire(111)
