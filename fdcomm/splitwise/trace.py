@@ -9,7 +9,7 @@ from ..transport import wire
 from ..transport.sockets import Watcher
 from ..transport.trace import Trace
 
-_WAYS = {"prefill": "prefill -> decode", "cache_sync": "decode -> prefill", "decode": "prefill -> decode"}
+_WAYS = {"cache_sync": "decode -> prefill", "ack": "node -> node", "cancel": "node -> node"}
 
 
 def watcher(trace: Trace | None) -> Watcher | None:
@@ -30,10 +30,10 @@ def describe(frame: bytes) -> str:
         # A whole id would let whoever reads the log fetch a kept result.
         details = [re.sub(r"([0-9a-f]{8})[0-9a-f]{24}", r"\1", packet["id"])] if "id" in packet else []
         details += [f"{name} {packet[name]}" for name in ("seq", "next", "buffer", "offset") if name in packet]
-        details += [f"{len(body['blocks'])} blocks"] if "blocks" in body else []
+        details += [f"{blocks} block" + "s" * (blocks > 1)] if (blocks := len(body.get("blocks", ()))) else []
         details += [f"{sum(packet['sizes'])} bytes follow"] if packet.get("sizes") else []
         details += [f"({body['error']['type']})"] if "error" in body else []
-        line = f"{_WAYS.get(kind, 'node -> node')}  {kind}  {'; '.join(details)}"
+        line = f"{_WAYS.get(kind, 'prefill -> decode')}  {kind}  {'; '.join(details)}"
     except Exception:
         line = f"{len(frame)} bytes that are not a message"
     return ascii(line[:1000])[1:-1]

@@ -206,6 +206,6 @@ def test_the_trace_names_each_packet_but_no_content(node):
     )
     assert lines[:2] == [
         "node   sent  prefill -> decode  decode  01234567; seq 0; 7 bytes follow",
-        "node   sent  node -> node  chunk  01234567; seq 1; buffer 0; offset 0",
+        "node   sent  prefill -> decode  chunk  01234567; seq 1; buffer 0; offset 0",
     ]
     assert lines[-1] == "node   got   node -> node  ack  next 2"
