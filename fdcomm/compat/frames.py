@@ -101,7 +101,7 @@ def watcher(trace: Trace | None, side: str) -> Watcher | None:
     def watch(sent: bool, frame: bytes) -> None:
         try:
             line = "; ".join(map(_describe, list(results_in(decode(frame)))[:6]))
-        except (ValueError, AttributeError):
+        except (ValueError, TypeError, AttributeError):
             line = f"a subscription, or {len(frame)} bytes that are not a message"
         with contextlib.suppress(Exception):  # a trace that can't be written must not stop delivery
             assert trace

@@ -6,6 +6,7 @@ Rules only. The caller passes the time in, and holds whatever lock is needed.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Callable, Hashable, Iterable, List
 
 from ..errors import EngineError, Error, Unavailable
@@ -114,19 +115,17 @@ class Outbox:
 
     def flush(self, reader: Hashable, send: Callable[[Batch], bool], most_logs: int, most_rows: int) -> bool:
         """Send a message's worth of what the reader is owed. If `send` says no, it all stays."""
-        owed, size = self.owed[reader], 0
-        taken: dict[Log, list[str]] = {}
-        for log in owed:
-            if len(taken) >= most_logs or size >= BATCH_BYTES:
-                break
-            start, taken[log] = log.meta.sent - log.first, []
-            for row in log.rows[start : start + most_rows]:
-                if size < BATCH_BYTES:
-                    taken[log].append(row)
-                    size += len(row)
+        owed = self.owed[reader]
+        taken = _take(owed, most_logs, most_rows)
         writers = {log: replace(log.meta.writer) for log in taken}  # copies, as writing counts tokens
-        if taken and not send([self._results(log, rows, writers[log]) for log, rows in taken.items()]):
-            return False
+        try:
+            if taken and not send([self._results(log, rows, writers[log]) for log, rows in taken.items()]):
+                return False
+        except (ValueError, TypeError, LookupError) as error:  # such as an integer too large for MessagePack
+            if len(taken) > 1:  # halve the batch until the one at fault stands alone
+                return self.flush(reader, send, len(taken) // 2, most_rows)
+            self.fail(next(iter(taken)), EngineError(f"an output can't be sent: {error!r}"))
+            return True
         for log, rows in taken.items():
             del owed[log]
             log.meta.writer, log.meta.sent = writers[log], log.meta.sent + len(rows)
@@ -143,3 +142,18 @@ class Outbox:
         rows = wire.merge_rows(rows) if self._aggregate and len(rows) > 1 else rows
         outputs = (wire.decode_row(log.id, seq, wire.from_json(row)) for seq, row in enumerate(rows, log.meta.sent))
         return [writer.write(output) for output in outputs]
+
+
+def _take(logs: Iterable[Log], most_logs: int, most_rows: int) -> dict[Log, list[str]]:
+    taken: dict[Log, list[str]] = {}
+    size = 0
+    for log in islice(logs, most_logs):
+        start, writer = log.meta.sent - log.first, log.meta.writer
+        for row in log.rows[start : start + most_rows]:
+            if size >= BATCH_BYTES:
+                return taken
+            taken.setdefault(log, []).append(row)
+            size += len(row)
+        if not log.meta.sent or log.ending is not None:  # a first or last result carries the prompt
+            size += len(writer.prompt) + 4 * len(writer.prompt_ids)
+    return taken

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import pickle as op
+import sys
 from dataclasses import dataclass
 from struct import Struct
 from struct import error as StructError
@@ -19,6 +20,7 @@ from .packing import DEPTH, KEY_TYPES, paired, simplify
 # A pickle can mention one part many times. Written out in full, it may grow this much and no more.
 GROWTH = 256
 LARGEST = 2**27  # items and characters, or twice the pickle's own size if that is more
+LONGEST_KEY = 4096  # bytes; two bytes of a pickle can have a key compared again
 
 _B, _H, _I, _Q = (Struct("<" + code) for code in "BHIQ")
 _ARGUMENTS = {
@@ -140,6 +142,8 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
 
 def _apply(code: bytes, taken: list[Any], stack: list[Any]) -> None:
     if code in (op.SETITEM, op.SETITEMS):
+        if max(map(sys.getsizeof, taken[::2]), default=0) > LONGEST_KEY:
+            raise ValueError("a key is too long")
         dict.update(stack[-1], paired(taken))
     elif code in (op.APPEND, op.APPENDS, op.ADDITEMS):
         list.extend(stack[-1], taken)

@@ -30,9 +30,11 @@ def code_of(error: Error | None) -> int:
 def error_in(result: Message) -> Error | None:
     parts = (result.get("error_code"), result.get("error_msg") or result.get("error_message"))
     code, text = (part[0] if isinstance(part, (list, tuple)) else part for part in parts)  # as pooling results have
-    if code in (200, None):
-        return Aborted("the request was aborted") if text == "Aborted" else None
-    return _ERRORS.get(code, EngineError)(str(text or f"the engine gave error {code}")[:2000])
+    if text == "Aborted":
+        return Aborted("the request was aborted")
+    if code in (200, None) and "incomplete" not in str(text):  # FastDeploy cuts a reply short under code 200 too
+        return None
+    return _ERRORS.get(code or 200, EngineError)(str(text or f"the engine gave error {code}")[:2000])
 
 
 @dataclass

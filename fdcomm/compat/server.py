@@ -200,7 +200,7 @@ class Server:
                 raise Unavailable("the engine is shutting down")
             request = requests.from_dict(message, self._tokenizer)
             writer.prompt, writer.prompt_ids = request.prompt, request.prompt_token_ids or []
-            self._cache.add(log, request, len(parts[-1]))
+            self._cache.add(log, request, len(parts[-1]), meta_size=len(writer.prompt))
             self._changed.notify()
         except Exception as error:
             refusal = error if isinstance(error, Error) else InvalidRequest(f"the request is malformed: {error!r}")

@@ -215,3 +215,14 @@ def test_a_dropped_request_link_fails_what_it_may_have_lost(engine, client):
     engine.requests.close()
     with pytest.raises(fdcomm.Unavailable, match="dropped"):
         next(stream)
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"), [("Aborted", fdcomm.Aborted), ("the result is incomplete!", fdcomm.EngineError)]
+)
+def test_a_reply_cut_short_under_code_200_is_an_error(engine, client, message, kind):
+    stream = client.generate("hi", id="a")
+    engine.take()
+    engine.send({**result("a", 256, finished=True), "error_code": 200, "error_msg": message})
+    with pytest.raises(kind):
+        next(stream)

@@ -90,6 +90,7 @@ GREEDY = {
     "a list inside itself": b"\x80\x04]\x94h\x00a.",
     "a deep pickle": b"\x80\x04N" + b"\x85" * 5000 + b".",
     "a long bytearray": b"\x80\x05\x96" + struct.pack("<Q", 2**40) + b".",
+    "a long key": pickle.dumps({"k" * 5000: 1}),
     "a huge integer": pickle.dumps(2**2000),
     "an empty array of many rows": pickles.dumps(Array("<f4", (2**40, 0), b"")),
     "an array without its bytes": pickles.dumps(Array("|u1", (3,), b"abc")).replace(b"K\x03", b"J\xff\xff\xff\x7f"),

@@ -94,7 +94,7 @@ def test_each_worker_gets_its_own_batch_and_a_dead_one_is_retired(sockets, name)
         assert wait_until(server.cancelled) == ["c"]
     with Server(name, lease=0.3, sync_interval=0.02) as server:
         sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json({"request_id": "d", "zmq_worker_pid": 3})
-        wait_until(lambda: any("_w3" in sample for sample in server.metrics()))
+        wait_until(lambda: any(count for sample, count in server.metrics().items() if "received" in sample))
         wait_until(lambda: not any("_w3" in sample for sample in server.metrics()))
         assert server.metrics()["fdcomm_cached_requests"] == 0
 
@@ -203,3 +203,22 @@ def test_a_live_path_is_not_taken_over(sockets, name):
     sockets.bind(zmq.PULL, endpoints(name)[0])
     with pytest.raises(fdcomm.ConfigError, match="in use"):
         Server(name)
+
+
+@pytest.mark.parametrize("part", [{"token_ids": [2**70]}, {"token_ids": [1], "logprobs": [{}]}])
+def test_an_output_that_has_no_result_form_fails_alone(sockets, tcp, part):
+    with Server(tcp) as server:
+        ask(sockets, server, "a", "odd", "b")
+        server.send([Output("a", "A"), Output("odd", **part), Output("b", "B")])
+        dealer, codes = subscribe(sockets, server, "any"), {}
+        while len(codes) < 3:
+            codes.update({each["request_id"]: each["error_code"] for each in read(dealer, packing.unpack)[0]})
+        assert (codes, server.cancelled()) == ({"a": 200, "odd": 500, "b": 200}, ["odd"])
+
+
+def test_long_prompts_are_not_returned_in_one_frame(sockets, tcp):
+    with Server(tcp) as server:
+        ask(sockets, server, "a", "b", prompt="x" * 300_000)
+        server.send([Output("a", "A"), Output("b", "B")])
+        dealer = subscribe(sockets, server, "any")
+        assert [texts(read(dealer, packing.unpack)) for _ in range(2)] == [[["A"]], [["B"]]]
