@@ -8,7 +8,7 @@ import os
 import time
 
 import fdcomm
-from fdcomm.transport.dispatcher import Dispatcher
+from fdcomm.transport.clock import PatientClock
 
 
 class Puppet(fdcomm.Engine):
@@ -65,7 +65,7 @@ class Puppet(fdcomm.Engine):
                 pass  # a signal came
             os.close(gate)
         elif trick == "break the I/O thread":
-            Dispatcher.expire = None
+            PatientClock.tick = None
         elif trick == "fork":
             if (pid := os.fork()) == 0:
                 time.sleep(60)

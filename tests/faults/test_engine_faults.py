@@ -8,7 +8,7 @@ import pytest
 
 import fdcomm
 from fdcomm import launch
-from fdcomm.transport.subscriptions import Subscriptions
+from fdcomm.transport.clock import PatientClock
 
 from ..engines import counted
 from ..support import PATIENCE, serving, text_of, wait_until
@@ -147,6 +147,6 @@ def test_dead_io_thread_in_the_client_fails_requests_and_health(rig, monkeypatch
     rig.engine()
     with serving(fdcomm.Pipeline(rig.client())) as web:
         stream = Sse(web, "x")
-        monkeypatch.setattr(Subscriptions, "check_timeouts", None)
+        monkeypatch.setattr(PatientClock, "tick", None)
         assert stream.error()["code"] == "unavailable"
         assert web.health() == 503

@@ -6,13 +6,15 @@ import socket
 import threading
 import time
 
+import pytest
+
 import fdcomm
 from fdcomm.limits import MIB
 
 from ..engines import counted
 from ..support import PATIENCE, text_of, wait_until
 from . import proc
-from .rig import ENDLESS, Sse, assert_serves, failure_of, kill, one_mode, raw_call, spread, total
+from .rig import ENDLESS, Sse, assert_serves, failure_of, is_ready, kill, one_mode, raw_call, spread, total
 
 
 class PythonDoor:
@@ -79,10 +81,10 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
     engine, door = rig.engine("--step-ms", 1), Door(rig)
     before = {pid: proc.memory(pid) for pid in (engine.pid, *door.pids)}
     with neighbour(rig, door):
-        tokens = budget * 2 // 3 // pad  # far more than the window and the kernel's buffers hold
+        tokens = 512 + 2 * rig.limits.window  # far more than the window and the kernel's buffers hold
         paused = door.open("paused", max_tokens=tokens, pad=pad)
         rig.wait_for("removed", "paused")  # the engine has made it all, and nothing has been read
-        assert door.metrics()["fdcomm_cache_bytes"] > budget // 8
+        assert door.metrics()["fdcomm_cache_bytes"] > 128 * pad
         assert "".join(text.rstrip(".") for text in door.texts(paused)) == counted("paused", tokens)
 
         deaf = door.open("deaf", pad=pad)
@@ -111,6 +113,21 @@ def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
     assert metrics["fdcomm_leases_expired_total"] >= 1  # one for each connection of its pool
     assert metrics["fdcomm_requests_running"] == metrics["fdcomm_cached_requests"] == 0
     assert_serves(client)
+
+
+@pytest.mark.parametrize("mode", ["per-step"])
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_per_step_engine_is_taken_over_from_a_dead_or_frozen_holder_without_waiting_for_its_lease(rig, fault):
+    rig.engine("--lease", 600)
+    holder = rig.script("client.generate('held').wait()")
+    rig.wait_for("added", "held")
+    client = rig.client()
+    with pytest.raises(fdcomm.Busy):
+        client.check()
+    holder.signal(getattr(signal, fault))
+    wait_until(lambda: is_ready(client), "the takeover")
+    assert_serves(client)
+    rig.wait_for("removed", "held")
 
 
 @one_mode("per-worker")
