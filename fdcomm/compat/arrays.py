@@ -20,7 +20,9 @@ class Array:
     strides: tuple[int, ...] | None = None  # in bytes; None for rows in order
 
     def __post_init__(self) -> None:
-        if type(self.dtype) is not str or self.dtype[:1] not in "<>|" or self.dtype[1:] not in _CODES:
+        if type(self.dtype) is not str:  # and not printed, as a pickle can make that take any time
+            raise ValueError("an array's dtype must be a string")
+        if self.dtype[:1] not in "<>|" or self.dtype[1:] not in _CODES:
             raise ValueError(f"arrays of dtype {self.dtype!r:.40} are refused")
         strides = self.shape if self.strides is None else self.strides
         if not (_are_sizes(self.shape) and _are_sizes(strides) and len(strides) == len(self.shape)):

@@ -1,22 +1,19 @@
-"""The caller's end of FastDeploy's wire.
-
-A Client holds no lock. It keeps one `Connection` per process, made at first use, because neither
-threads nor ZeroMQ sockets survive a fork.
-"""
+"""The caller's end of FastDeploy's wire: the native Client, with other messages and another `Connection`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import threading
+import weakref
 from functools import partial
 from typing import Any, Sequence
 
 from ..errors import Aborted, Closed, ConfigError, InvalidRequest, UnknownRequest
 from ..limits import ID_CHARS, Limits
-from ..messages import Request, is_integer, is_number, new_id, require
+from ..messages import Request, is_integer, new_id, require
 from ..metrics import Samples
+from ..transport import client as native
 from ..transport.stream import Callback, Reader, Stream
 from ..transport.trace import Trace
 from ..transport.wire import Message
@@ -33,8 +30,8 @@ NO_WINDOW = 2**62
 _CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # as the endpoint makes them
 
 
-class Client:
-    """Has the methods of `fdcomm.Client`. Blocking, thread-safe and fork-safe."""
+class Client(native.Client):
+    """Blocking, thread-safe and fork-safe. `check` and `load` go by the links, so they can't show a stuck engine."""
 
     def __init__(
         self,
@@ -62,10 +59,12 @@ class Client:
             raise ConfigError(f"id_separator must be 1 to 16 visible ASCII characters, not {id_separator!r}")
         self.address, self.mode, self.limits = layout.address, layout.mode, Limits.of(limits)
         self._tokenizer, self._abort_status, self._id_separator = tokenizer, abort_status, id_separator
-        self._encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
-        self._settings = Settings(layout, connections, frames.watcher(trace, "client"), self.limits)
-        self._connections: dict[int, Connection] = {}
+        settings = Settings(layout, connections, frames.watcher(trace, "client"), self.limits)
+        encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
+        self._new_connection = partial(Connection, settings, encode)
+        self._connections: dict[int, Any] = {}
         self._closed = False
+        weakref.finalize(self, native._abandon, self._connections).atexit = False
 
     def generate(
         self,
@@ -81,9 +80,10 @@ class Client:
         require(not resumable, "resumable", "false in FastDeploy's dialect, where a result is sent only once")
         request = Request.of(prompt, fields)
         message = requests.to_dict(request, self._wire_id(request.id), self._tokenizer)
-        needs_text = not (isinstance(prompt, (list, tuple)) or request.options.get("return_token_ids"))
+        wants_ids = isinstance(prompt, (list, tuple)) or request.options.get("return_token_ids")
+        needs_text = bool(request.stop) or not wants_ids
         results = ResultReader(request, message.get("prompt_token_ids", []), self._tokenizer, needs_text)
-        return self._read(request.id, message, results, timeout, on_outputs, self._abort_message(request.id))
+        return self._open(request.id, message, results, timeout, on_outputs, self._abort_message(request.id))
 
     def submit(
         self,
@@ -97,6 +97,11 @@ class Client:
         if self.mode != "per-query" or meta is not None:
             raise InvalidRequest("in FastDeploy's dialect, submit needs per-query mode and takes no meta")
         request = Request.of(prompt, fields)
+        # Whoever attaches knows only the id, so can't apply these, or tell that the engine did not.
+        for name in ("stop", "echo", "logprobs", "stop_token_ids"):
+            given = getattr(request, name, request.options.get(name))
+            require(given is None or given is False or given == [], name, "left out of submit in FastDeploy's dialect")
+        requests.refuse_ignored(request, self._tokenizer)
         self._send(None, requests.to_dict(request, self._wire_id(request.id), self._tokenizer), timeout)
         return request.id
 
@@ -107,7 +112,7 @@ class Client:
         if self.mode != "per-query" or start != 0:
             raise UnknownRequest("in FastDeploy's dialect a result is read once, from its start, in per-query mode")
         results = ResultReader(Request(request_id), [], self._tokenizer, needs_text=True)
-        return self._read(request_id, None, results, timeout, on_outputs)
+        return self._open(request_id, None, results, timeout, on_outputs)
 
     def abort(self, request_id: str) -> bool:
         """Ask the engine to stop a request. Returns whether this client was reading it, as no answer comes."""
@@ -125,44 +130,16 @@ class Client:
             message = {"request_id": command_id, "method": name, "args": args}
         else:  # every scrape of /metrics asks, and an older FastDeploy would take it for an empty request
             raise InvalidRequest("FastDeploy gives its metrics only in per-step mode", "name")
-        with self._read(command_id, message, None, timeout, None) as stream:
+        with self._open(command_id, message, None, timeout, None) as stream:
             reply = next(stream).extra
         return _samples_in(reply) if name == "get_metrics" else reply
 
-    def check(self, timeout: float | None = None) -> None:
-        """Raise unless the links are up. This wire can't show an engine that is up but stuck."""
-        self._connection().check(self._seconds(timeout))
-
-    def load(self) -> float:
-        """How many requests this client has open, or infinity if it can't take one this instant."""
-        return self._connection().load()
-
-    def metrics(self) -> Samples:
-        connection = self._connections.get(os.getpid())
-        return connection.metrics() if connection else {}
-
-    def close(self) -> None:
-        """Stop within two seconds. Open streams end with `Closed`, and their requests are aborted."""
-        self._closed = True
-        for connection in list(self._connections.values()):
-            connection.close()
-
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _connection(self) -> Connection:
+    def _connection(self) -> Connection:  # type: ignore[override]
         pid, connections = os.getpid(), self._connections
-        connection = connections.get(pid) or connections.setdefault(pid, Connection(self._settings, self._encode))
+        connection: Connection = connections.get(pid) or connections.setdefault(pid, self._new_connection())
         if self._closed:  # checked last, so that close() either sees the connection or is seen here
             raise Closed("the client is closed")
         return connection
-
-    def _seconds(self, timeout: float | None) -> float:
-        require(timeout is None or is_number(timeout, 0, float("inf")), "timeout", "a number of seconds, 0 or more")
-        return self.limits.stall_timeout if timeout is None else min(timeout, threading.TIMEOUT_MAX / 2)
 
     def _wire_id(self, request_id: str) -> str:
         valid = isinstance(request_id, str) and 0 < len(request_id) <= ID_CHARS and request_id.isprintable()
@@ -182,7 +159,7 @@ class Client:
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"the request can't be sent: {error}") from None
 
-    def _read(
+    def _open(
         self,
         request_id: str,
         message: Message | None,
@@ -192,7 +169,7 @@ class Client:
         abort: Message | None = None,
     ) -> Stream:
         reader = Reader(request_id, NO_WINDOW, 0, None, self._seconds(timeout), callback)
-        reader.key, connection = self._wire_id(request_id), self._connection()
+        reader.key, reader.client, connection = self._wire_id(request_id), self, self._connection()
         self._send(Call(reader.key, reader, results, abort), message, timeout)
         return Stream(reader, connection)
 

@@ -50,6 +50,7 @@ class Connection:
     def __init__(self, settings: Settings, encode: Callable[[Message], bytes]) -> None:
         self.pid = os.getpid()
         self.engine_is_fdcomm = False
+        self.abandoned = False  # its Client was collected, perhaps on a thread that can't take the lock
         self._settings, self._limits, self._encode = settings, settings.limits, encode
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -63,6 +64,8 @@ class Connection:
 
     def send(self, call: Call | None, message: Message | None, timeout: float) -> None:
         """Read `call` and send `message`. A submit has only the second, and an attach only the first."""
+        if call is not None and call.results is None and threading.current_thread() is self._thread:
+            raise Error("a callback can't wait for the engine, whose answer would come on this very thread")
         with self._lock:
             links, is_command = self._links_when_up(timeout), message is not None and "cmd" in message
             frame = None if message is None else packing.pack(message) if is_command else self._frame(message)
@@ -99,6 +102,8 @@ class Connection:
             self._thread = threading.Thread(target=self._run, name="fdcomm-client", daemon=True)
             self._thread.start()
             atexit.register(self.close)  # so that no socket file stays
+        if threading.current_thread() is self._thread:
+            timeout = 0  # a callback would keep the links from coming up
         if not self._changed.wait_for(self._is_up, timeout):
             raise Timeout(f"the engine at {self._settings.layout.address} gave no answer in {timeout} s")
         return self._links
@@ -146,7 +151,6 @@ class Connection:
     def close(self) -> None:
         if self.pid != os.getpid():
             return
-        atexit.unregister(self.close)
         with self._lock:
             if self._thread is not None and not self._closed:
                 self._waker.wake()
@@ -232,7 +236,7 @@ class Connection:
         links.poller.register(self._waker.fd, zmq.POLLIN)
         tick_at = wait = 0.0
         try:
-            while not self._closed:
+            while not (self._closed or self.abandoned):
                 ready = dict(links.poller.poll(math.ceil(wait * 1000)))
                 self._waker.clear()
                 with self._lock:
@@ -257,6 +261,7 @@ class Connection:
                 self._changed.notify_all()
             self._deliver()
             links.sockets.close()
+            atexit.unregister(self.close)
 
     def _read(self, inlets: list[Link], now: float) -> None:
         """What came before a drop is good. What comes after one may lie beyond a gap."""

@@ -6,6 +6,7 @@ are tried under it, and never block there.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
@@ -39,6 +40,7 @@ class Connector:
         self._inbox_bytes = 0
         self._answers: dict[str, Message | None] = {}  # to the reservations that are waiting
         self._closed = False
+        self._pid = os.getpid()
         self._sockets = Sockets("node", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
         try:
             self._router = self._sockets.bind(zmq.ROUTER, parse_endpoint(address), frames.NO_HEARTBEATS)
@@ -54,6 +56,7 @@ class Connector:
 
     def reserve(self, request: Message, timeout: float | None = None) -> list[int]:
         """Send `prefill` to the decode node that `disaggregate_info` names, and return the blocks that it grants."""
+        self._check_open()
         if timeout is None:
             timeout = variable("FD_PREFILL_WAIT_DECODE_RESOURCE_SECONDS") or 30
         peer, request_id = _peer(request, "decode"), request["request_id"]
@@ -82,6 +85,7 @@ class Connector:
 
     def receive(self, timeout: float | None = None) -> tuple[str, Message] | None:
         """The next ("prefill", request) or ("decode", result), in each sender's order; or None after `timeout`."""
+        self._check_open()
         with self._lock:
             self._changed.wait_for(lambda: self._closed or self._inbox, timeout)
             self._check_open()
@@ -105,6 +109,8 @@ class Connector:
             return self._sockets.samples()
 
     def close(self) -> None:
+        if self._pid != os.getpid():
+            return  # a forked child has no I/O thread, and the waker is its parent's
         with self._lock:
             self._closed = True
             self._changed.notify_all()
@@ -118,10 +124,13 @@ class Connector:
         self.close()
 
     def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise Closed("a Connector can't be used in a forked child: make it after the fork")
         if self._closed:
             raise Closed("the connector is closed")
 
     def _send(self, peer: Endpoint, kind: str, item: Message) -> None:
+        self._check_open()
         buffers: list[bytes] = []
         try:
             parts = [pickles.dumps({"type": kind, "payload": [item]}, buffers), *buffers]

@@ -12,11 +12,11 @@ import zmq
 from ..errors import ConfigError
 from ..limits import HEADROOM_BYTES, Limits
 from ..transport.addresses import Endpoint
+from ..transport.links import REDIAL_INTERVAL
 from ..transport.sockets import Channel, Monitor, Sockets, Watcher
 from . import frames
 from .settings import Layout
 
-REDIAL_INTERVAL = 2.0  # seconds; longer than a handshake may take
 # Nothing acknowledges a per-step subscription. Until FastDeploy has read it, at a 1 ms poll, it sends
 # results to the previous subscriber.
 SETTLE = 0.05  # seconds
@@ -48,10 +48,8 @@ class Links:
         self.ready_at = self._redial_at = now
         # A cut link fails its streams, so it takes a whole grace of silence to cut one.
         beating: dict[int, Any] = {zmq.HEARTBEAT_TIMEOUT: max(int(limits.grace * 1000), 750)}
-        reading: dict[int, Any] = {
-            **beating,
-            zmq.IMMEDIATE: 0,
-        }  # or a drop would discard what has arrived but is unread
+        # IMMEDIATE would make a drop discard what has arrived but is unread.
+        reading: dict[int, Any] = {**beating, zmq.IMMEDIATE: 0}
         try:
             self.requests = self._dial(zmq.PUSH, layout.requests, frames.NO_HEARTBEATS, now)
             if layout.mode == "per-worker":
@@ -74,12 +72,10 @@ class Links:
         return self._add(self.sockets.connect(kind, endpoint, options, monitored=True), now)
 
     def _bind_as_worker(self) -> Channel:
-        for self.worker_pid in range(os.getpid(), 64 * PIDS, PIDS):
+        for pid in range(os.getpid(), 64 * PIDS, PIDS):
             with contextlib.suppress(ConfigError):
-                channel = self.sockets.bind(
-                    zmq.PULL, self._settings.layout.worker(self.worker_pid), frames.NO_HEARTBEATS
-                )
-                channel.monitor = Monitor(channel.socket)
+                channel = self.sockets.bind(zmq.PULL, self._settings.layout.worker(pid), frames.NO_HEARTBEATS)
+                self.worker_pid, channel.monitor = pid, Monitor(channel.socket)
                 return channel
         raise ConfigError(f"can't bind {self._settings.layout.worker(os.getpid())}")
 

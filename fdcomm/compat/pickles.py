@@ -73,12 +73,17 @@ def _array(buffer: Any, dtype: _Dtype, shape: Any, order: str = "C", axes: Any =
     return array if axes is None else array.transposed(axes)
 
 
+def _empty() -> dict[str, Any]:
+    """Not `dict` itself, which would hash and copy whatever the pickle passed to it."""
+    return {}
+
+
 # What each name that FastDeploy sends is read as. Named tuples become lists, and dataclasses dicts.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "fastdeploy.worker.output.LogprobsLists": lambda ids, logprobs, ranks: [ids, logprobs, ranks],
     "fastdeploy.worker.output.LogprobsTensors": lambda ids, logprobs, ranks: [ids, logprobs, ranks],
-    "fastdeploy.worker.output.Logprob": dict,
-    "fastdeploy.engine.request.ImagePosition": dict,
+    "fastdeploy.worker.output.Logprob": _empty,
+    "fastdeploy.engine.request.ImagePosition": _empty,
     "numpy.dtype": lambda code, align=False, copy=False: _Dtype(code),
     "numpy.ndarray": lambda shape, dtype, buffer, offset, strides: Array(dtype, shape, buffer, strides),
     "numpy.core.numeric._frombuffer": _array,

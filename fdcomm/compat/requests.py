@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ..engine.base import SHAPING_OPTIONS
 from ..engine.text import plain_chat
 from ..errors import InvalidRequest
 from ..messages import Request, is_integer, is_list_of, is_number, require
@@ -21,10 +22,17 @@ _NUMBERS: dict[str, tuple[float, float, float]] = {
     "repetition_penalty": (1.0, 1e-6, 1e6), "frequency_penalty": (0.0, -2, 2), "presence_penalty": (0.0, -2, 2),
     "min_p": (0.0, 0, 1), "top_k": (0, -1, 2**31), "min_tokens": (1, 0, 2**31),
 }  # fmt: skip
-_PASSED_ON = (
-    "stop_token_ids", "bad_words", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "guided_json_object", "structural_tag", "enable_thinking", "reasoning_max_tokens",
-)  # fmt: skip
+_GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_json_object", "structural_tag")
+_PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
+# These change the answer, and would have no effect on a FastDeploy engine. Each has the values that ask for nothing.
+_IGNORED: dict[str, tuple[Any, ...]] = {
+    **{name: neutral for name, neutral in SHAPING_OPTIONS.items() if name not in _PASSED_ON},
+    **dict.fromkeys((
+        "ignore_eos", "chat_template", "chat_template_kwargs", "add_stop_sequences", "bad_words_token_ids",
+        "prompt_logprobs", "temp_scaled_logprobs", "top_p_normalized_logprobs", "logits_processors_args",
+        "truncate_prompt_tokens",
+    ), (False, "", [], {})),
+}  # fmt: skip
 _SEEDS = 922337203685477581
 _FIELDS = ("prompt_token_ids", "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "logprobs")
 # FastDeploy's API server acts on these itself, or they only steer the message.
@@ -34,14 +42,30 @@ _NOT_OPTIONS = (
 )  # fmt: skip
 
 
-def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    encoded = tokenizer.encode(text)
+def token_ids(tokenizer: Any, text: str, bare: bool = False) -> list[int]:
+    """`bare` leaves out the start token that a Hugging Face tokenizer puts before every text."""
+    try:
+        encoded = tokenizer.encode(text, add_special_tokens=False) if bare else tokenizer.encode(text)
+    except TypeError:
+        encoded = tokenizer.encode(text)
     return [int(token) for token in getattr(encoded, "ids", encoded)]
 
 
 def eos_ids(tokenizer: Tokenizer | None) -> list[int]:
     eos = getattr(tokenizer, "eos_token_id", None)
     return [] if eos is None else list(eos) if isinstance(eos, (list, tuple)) else [eos]
+
+
+def refuse_ignored(request: Request, tokenizer: Tokenizer | None) -> None:
+    """Raise if the request asks for something that neither a FastDeploy engine nor our client would do."""
+    for name, value in request.options.items():
+        honoured = name == "dimensions" and request.embed
+        if name in _IGNORED and value is not None and value not in _IGNORED[name] and not honoured:
+            raise InvalidRequest(f"a FastDeploy engine can't honour {name}", name)
+    if request.echo and request.logprobs is not None:
+        raise InvalidRequest("a FastDeploy engine can't honour echo with logprobs: the prompt's are not read", "echo")
+    if request.echo and request.prompt_token_ids and not (request.prompt or tokenizer):
+        raise InvalidRequest("echo of token ids needs a tokenizer (--tokenizer)", "echo")
 
 
 def to_dict(request: Request, wire_id: str, tokenizer: Tokenizer | None) -> Message:
@@ -56,6 +80,11 @@ def to_dict(request: Request, wire_id: str, tokenizer: Tokenizer | None) -> Mess
         valid = is_integer(value, int(least), int(most)) if type(default) is int else is_number(value, least, most)
         require(valid, name, f"{'an integer' if type(default) is int else 'a number'} from {least} to {most}")
     require(message["min_tokens"] <= (request.max_tokens or 2**31), "min_tokens", "at most max_tokens")
+    reasoning = options.get("reasoning_max_tokens", 0)
+    require(is_integer(reasoning, 0, request.max_tokens or 2**31), "reasoning_max_tokens", "from 0 to max_tokens")
+    guides = [name for name in _GUIDES if name in options]
+    if len(guides) > 1:
+        raise InvalidRequest(f"{guides[1]} can't be used with {guides[0]}", guides[1])
     message.update({name: options.pop(name) for name in _PASSED_ON if name in options})
     if request.embed:
         message["pooling_params"] = {"task": "embed", "dimensions": options.pop("dimensions", None)}
@@ -81,7 +110,7 @@ def _tokenize(request: Request, tokenizer: Any) -> list[int]:
             ids = token_ids(tokenizer, request.prompt)
         elif getattr(tokenizer, "chat_template", None):  # as a Hugging Face tokenizer has
             text = tokenizer.apply_chat_template(request.messages, tokenize=False, add_generation_prompt=True)
-            ids = list(tokenizer.encode(text, add_special_tokens=False))
+            ids = token_ids(tokenizer, text, bare=True)
         else:
             ids = token_ids(tokenizer, plain_chat(request.messages))
     except Exception as error:
@@ -106,7 +135,7 @@ def from_dict(message: Message, tokenizer: Tokenizer | None) -> Request:
         options.update({name: value for name, value in message["pooling_params"].items() if value is not None})
     given.update(id=message["request_id"], embed="pooling_params" in message, echo=ours.get("echo"))
     prompt = message.get("prompt", "")
-    request = Request.of(prompt if prompt else "", {**given, "options": {**ours.get("options", {}), **options}})
+    request = Request.of(prompt or "", {**given, "options": {**ours.get("options", {}), **options}})
     if tokenizer and request.prompt_token_ids and not request.prompt:
         request.prompt = tokenizer.decode(request.prompt_token_ids)
     return request

@@ -12,7 +12,7 @@ from ..errors import Aborted, EngineError, Error, Expired, InvalidRequest, Overl
 from ..messages import Logprob, Output, Request
 from ..transport.wire import Message
 from .arrays import Array
-from .requests import OURS, eos_ids, token_ids
+from .requests import OURS, eos_ids, refuse_ignored, token_ids
 from .settings import Tokenizer
 
 _ERRORS: dict[int, type[Error]] = {
@@ -87,7 +87,7 @@ class ResultWriter:
 
     def _ids(self, text: str) -> list[int]:
         try:
-            return token_ids(self.tokenizer, text) if self.tokenizer and text else []
+            return token_ids(self.tokenizer, text, bare=True) if self.tokenizer and text else []
         except Exception as error:  # the text goes out all the same
             blame_engine(error)
             return []
@@ -118,6 +118,7 @@ class ResultReader:
         self._tokens = self._outputs = 0
         self._context: list[int] = []  # the tokens of the latest text, since a token's text depends on them
         self._undecoded: list[int] = []
+        self._is_first = True
         self.from_fdcomm = False
 
     def read(self, result: Message) -> list[Output]:
@@ -127,7 +128,7 @@ class ResultReader:
         output = Output(self._request.id, _expect(parts.get("text") or "", str), ids)
         output.reasoning = _expect(parts.get("reasoning_content") or "", str) or None
         output.embedding = [float(value) for value in _listed(parts["data"])] if "data" in parts else None
-        if (parts.get("send_idx") or 0) > self._tokens:
+        if (parts.get("send_idx") or 0) > max(self._tokens, self._outputs):
             raise Unavailable(f"the engine's outputs from token {self._tokens} on were lost on the way")
         self._tokens += len(output.token_ids)
         self._outputs += bool(output.text or output.token_ids)
@@ -138,6 +139,9 @@ class ResultReader:
                 setattr(output, name, _expect(parts[OURS][name], _OUR_PARTS[name]))
             output.finish_reason = (output.finish_reason or "stop") if finished else None
             return [output]
+        if self._is_first:  # no sooner can we tell that the engine is not fdcomm's
+            self._is_first = False
+            refuse_ignored(self._request, self._tokenizer)
         self._lacks_text = self._lacks_text and not (output.text or output.reasoning)
         self._held.append(self._complete(output, parts, finished))
         if self._lacks_text and self._tokens:  # ids alone must not pass for an empty answer
@@ -159,7 +163,10 @@ class ResultReader:
             output.text = self._decode(self._tokenizer, ids[:stop_at], finished)
         output.text = self._filter.feed(output.text, finished)
         if request.logprobs is not None and ids:
-            output.logprobs = self._logprobs(parts.get("top_logprobs"), finished)
+            only_ends = stop_at == 0 or (finished and len(ids) == 1 and self._tokens > 1)  # an end token may have none
+            if not (parts.get("top_logprobs") or only_ends):
+                raise InvalidRequest("this engine gives no logprobs: FastDeploy needs --enable-logprob", "logprobs")
+            output.logprobs = self._logprobs(parts.get("top_logprobs"))
         if self._owes_prompt:
             self._owes_prompt = False
             text = request.prompt or (self._tokenizer.decode(self._prompt_ids) if self._tokenizer else "")
@@ -181,9 +188,7 @@ class ResultReader:
         self._context, self._undecoded = self._undecoded, []
         return text
 
-    def _logprobs(self, triple: Any, finished: bool) -> list[Logprob] | None:
-        if triple is None and not finished:
-            raise InvalidRequest("this engine gives no logprobs: FastDeploy needs --enable-logprob", "logprobs")
+    def _logprobs(self, triple: Any) -> list[Logprob] | None:
         entries: list[Logprob] = []
         for ids, logprobs in zip(*map(_listed, triple[:2])) if triple else ():
             names = [self._tokenizer.decode([each]) if self._tokenizer else f"token_id:{each}" for each in _listed(ids)]

@@ -6,6 +6,7 @@ nothing done under the lock blocks. Each of the user's control handlers runs on 
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
 import os
@@ -15,10 +16,11 @@ from typing import Any, Callable, Iterable, Sequence
 
 import zmq
 
-from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable, as_error
+from ..errors import Aborted, Closed, Error, InvalidRequest, Overloaded, Unavailable, as_error
 from ..limits import HEADROOM_BYTES, ID_CHARS, RUNNING_COMMANDS, Limits
-from ..messages import Output, Request, new_id
+from ..messages import Output, new_id
 from ..metrics import Samples, prometheus_text
+from ..transport import server as native
 from ..transport.result_cache import Log
 from ..transport.sockets import Channel, Sockets, Waker
 from ..transport.trace import Trace
@@ -31,11 +33,9 @@ from .settings import ABORT_STATUS, Tokenizer, check_choice, check_exposure, che
 
 logger = logging.getLogger(__name__)
 
-CLOSE_WAIT = 0.75  # seconds that close() gives readers to fetch what they are owed
 
-
-class Server:
-    """Has the methods of `fdcomm.Server`. Any thread may call any of them."""
+class Server(native.Server):
+    """The native Server's request queue and commands, behind other sockets. Any thread may call any method."""
 
     def __init__(
         self,
@@ -73,12 +73,13 @@ class Server:
         self._handlers: dict[str, Callable[..., Any]] = {}
         self._handler_threads: list[threading.Thread] = []
         self._reported: dict[str, Any] = {}
+        self._receivers = 0  # counted by receive()
         self._draining = False
         self._close_by: float | None = None
         self._sockets = Sockets("engine", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
         try:
             watcher = frames.watcher(trace, "engine")
-            self._routes = Routes(self._sockets, layout, self._outbox, codec, self.limits, watcher)
+            self._outlets = Routes(self._sockets, layout, self._outbox, codec, self.limits, watcher)
         except BaseException:
             self._sockets.close()
             raise
@@ -86,40 +87,16 @@ class Server:
         self._waker = Waker()
         self._thread = threading.Thread(target=self._run, name="fdcomm-server", daemon=True)
         self._thread.start()
-
-    def receive(self, timeout: float | None = None) -> Request | None:
-        """The next request, or None after `timeout` seconds. With no timeout, wait until `close`."""
-        with self._lock:
-            self._changed.wait_for(lambda: self._cache.queue or self._close_by is not None, timeout)
-            self._check_open()
-            return self._cache.next_request()
+        atexit.register(self.close)  # so that no socket file stays
 
     def send(self, outputs: Iterable[Output]) -> None:
         """Hand over one step's outputs. Never blocks: what can't leave now waits in the cache."""
+        self._check_process()
         outputs = list(outputs)  # the caller's own code must not run under the lock
         with self._lock:
-            self._check_open()
-            self._outbox.publish(outputs, time.monotonic())
+            self._outbox.publish(outputs, self._note_engine_call())
             if self._outbox.owed:
                 self._waker.wake()
-
-    def cancelled(self) -> list[str]:
-        """The ids given up since the last call. Further outputs for them are ignored."""
-        with self._lock:
-            self._check_open()
-            return [self._cache.cancelled.popleft() for _ in range(len(self._cache.cancelled))]
-
-    def register(self, name: str, handler: Callable[..., Any]) -> None:
-        """Answer a `cmd` on the control socket, or a `method` on the request socket, with `handler(**args)`."""
-        if name in self._built_in:
-            raise ConfigError(f"the command {name!r} is built in")
-        with self._lock:
-            self._handlers[name] = handler
-
-    def report(self, **figures: Any) -> None:
-        """Add to the reply of `get_payload`. `kv_blocks_used` also sets its gauge."""
-        with self._lock:
-            self._reported.update(figures)
 
     def metrics(self) -> Samples:
         with self._lock:
@@ -137,7 +114,7 @@ class Server:
         """Refuse new requests from now on. Returns whether those taken are all finished and sent."""
         with self._lock:
             self._draining = True
-            return not (self._cache.queue or self._cache.running or self._routes.owes_a_live_reader())
+            return not (self._cache.queue or self._cache.running or self._outlets.owes_a_live_reader())
 
     def close(self) -> None:
         """Stop within two seconds. Unfinished requests end with an error, as their readers have no other sign."""
@@ -145,7 +122,7 @@ class Server:
             return  # a forked child has no I/O thread, and the files are its parent's
         with self._lock:
             if self._close_by is None:
-                self._close_by, self._draining = time.monotonic() + CLOSE_WAIT, True
+                self._close_by, self._draining = time.monotonic() + native.CLOSE_WAIT, True
                 for log in list(self._cache.logs.values()):
                     farewell = Output(log.id, error=Unavailable("the engine shut down before the request's end"))
                     self._outbox.append(log, farewell, time.monotonic())
@@ -154,17 +131,12 @@ class Server:
         if threading.current_thread() is not self._thread:
             self._thread.join(1.9)
 
-    def __enter__(self) -> Server:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     # Under the lock
 
-    def _check_open(self) -> None:
+    def _note_engine_call(self) -> float:
         if self._close_by is not None:
             raise Closed("the server is closed")
+        return time.monotonic()
 
     def _payload(self) -> dict[str, Any]:
         running, waiting, batch = len(self._cache.running), len(self._cache.queue), self._reported.get("max_batch", 0)
@@ -187,10 +159,10 @@ class Server:
             self._abort(message.get("req_ids") or [message.get("request_id", "")], bool(message.get("abort_all")))
             return
         writer = ResultWriter(_id_in(message, "request_id"), tokenizer=self._tokenizer)
-        reader = self._routes.reader_of(message, now)
+        reader = self._outlets.reader_of(message, now)
         if message.get("method") is not None:
             writer.reply_key = "request_id"
-            self._start_command(Log(writer.id, reader, meta=Ticket(writer)), message["method"], message.get("args"))
+            self._begin_command(Log(writer.id, reader, meta=Ticket(writer)), message["method"], message.get("args"))
             return
         log = Log(writer.id, reader, meta=Ticket(writer))
         if log.id in self._cache.logs:  # an error would reach the first caller, who is not at fault
@@ -212,7 +184,7 @@ class Server:
 
     def _on_subscription(self, parts: list[bytes], now: float) -> None:
         identity, _, name = parts
-        self._routes.subscribe(identity, name, now)
+        self._outlets.subscribe(identity, name, now)
 
     def _on_command(self, parts: list[bytes], now: float) -> None:
         identity, _, frame = parts
@@ -220,9 +192,9 @@ class Server:
         ticket = Ticket(ResultWriter(_id_in(message, "task_id"), reply_key="task_id"))
         args = {name: value for name, value in message.items() if name not in ("task_id", "cmd")}
         # Under an id of our own, since two clients may choose the same.
-        self._start_command(Log(new_id(), Commander(identity), meta=ticket), message.get("cmd"), args)
+        self._begin_command(Log(new_id(), Commander(identity), meta=ticket), message.get("cmd"), args)
 
-    def _start_command(self, log: Log, name: Any, args: Any) -> None:
+    def _begin_command(self, log: Log, name: Any, args: Any) -> None:
         """A command is a request with one output, so its reply is delivered like any other."""
         handler = {**self._handlers, **self._built_in}.get(str(name))
         log.is_command = True
@@ -231,19 +203,19 @@ class Server:
         if handler is None:
             self._reply(log, Output(log.id, error=InvalidRequest(f"there is no command {name!r:.100}")))
         elif name in self._built_in:
-            self._run_command(log, handler, args)
+            self._answer(log, handler, args)
         elif len(self._handler_threads) >= RUNNING_COMMANDS:
             self._reply(log, Output(log.id, error=Overloaded(f"{RUNNING_COMMANDS} commands are running already")))
         else:
             work = (log, handler, args)
-            thread = threading.Thread(target=self._run_command, args=work, name="fdcomm-command", daemon=True)
+            thread = threading.Thread(target=self._answer, args=work, name="fdcomm-command", daemon=True)
             self._handler_threads.append(thread)
             thread.start()
 
-    def _run_command(self, log: Log, handler: Callable[..., Any], args: Any) -> None:
+    def _answer(self, log: Log, handler: Callable[..., Any], args: Any) -> None:
         try:
             reply = Output(log.id, extra=handler(**(args or {})), finish_reason="stop")
-        except Exception as error:
+        except BaseException as error:  # even after sys.exit() the caller is owed a reply
             reply = Output(log.id, error=as_error(error))
         self._reply(log, reply)
 
@@ -255,7 +227,7 @@ class Server:
     # The I/O thread
 
     def _run(self) -> None:
-        routes = self._routes
+        routes = self._outlets
         # Subscriptions first, so that a request sent after one finds it.
         every = {
             routes.results: self._on_subscription,
@@ -275,7 +247,7 @@ class Server:
                     now = time.monotonic()
                     for channel, handler in inlets.items():
                         if channel.socket in ready:
-                            self._read(channel, handler, now)
+                            self._take_in(channel, handler, now)
                     if now >= tidy_at:
                         tidy_at = now + self.limits.sync_interval
                         self._outbox.expire(now)
@@ -292,12 +264,13 @@ class Server:
                 self._changed.notify_all()
                 self._waker.close()
             self._sockets.close()
+            atexit.unregister(self.close)
 
-    def _read(self, channel: Channel, handler: Callable[[list[bytes], float], None], now: float) -> None:
+    def _take_in(self, channel: Channel, handler: Callable[[list[bytes], float], None], now: float) -> None:
         for parts in frames.receive(channel):
             try:
                 handler(parts, now)
-            except (ValueError, TypeError, Error) as error:  # there is nobody to tell
+            except Exception as error:  # there is nobody to tell
                 channel.reject(error)
         self._cache.make_room()
 

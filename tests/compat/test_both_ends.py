@@ -1,5 +1,6 @@
 """Our client against our engine, from Python and from the commands."""
 
+import gc
 import re
 import signal
 import sys
@@ -165,4 +166,53 @@ def test_a_forked_child_has_links_of_its_own(name):
     with running(engines.shout, name, "per-worker"), Process(name, program=(sys.executable, "-c", FORKS)) as process:
         assert process.wait() == 0
         assert re.findall(r"^[A-Z]+(?= $)", process.output, re.MULTILINE) == ["BEFORE", "CHILD", "AFTER"]
+    assert not list(Path("/dev/shm").glob(f"*{name}*"))
+
+
+def test_a_dropped_client_closes_itself_once_its_streams_end(name):
+    with running(engines.count, name, "per-worker", step_ms=1):
+        stream = Client(name).generate("a", max_tokens=20)
+        gc.collect()
+        assert text_of(stream) == engines.counted("a", 20)
+        del stream
+        wait_until(lambda: gc.collect() >= 0 and not list(Path("/dev/shm").glob(f"response_{name}*")))
+
+
+def test_a_callback_that_would_wait_for_the_engine_is_refused(name):
+    with running(engines.shout, name, "per-worker"), Client(name) as client:
+        stream = client.generate("a", on_outputs=lambda _: client.control("get_payload", timeout=1))
+        with pytest.raises(fdcomm.Aborted, match="a callback can't wait"):
+            stream.wait()
+
+
+def test_a_handler_that_exits_is_answered_and_a_wait_may_be_endless(name):
+    with Server(name) as server, Client(name) as client, ThreadPoolExecutor(1) as pool:
+        request = pool.submit(server.receive, float("inf"))
+        server.register("exit", sys.exit)
+        with pytest.raises(fdcomm.EngineError):
+            client.control("exit", timeout=PATIENCE)
+        with client.generate("hi"):
+            assert request.result(PATIENCE).prompt == "hi"
+
+
+LEFT_OPEN = """
+import os, sys, fdcomm
+from fdcomm.compat import Connector, Server
+server, node = Server(sys.argv[1], "per-query"), Connector("tcp://127.0.0.1:*")
+if os.fork() == 0:
+    for call in (lambda: server.receive(0), lambda: server.send([]), server.cancelled, lambda: node.receive(0)):
+        try:
+            call()
+        except fdcomm.Closed as error:
+            print(error, flush=True)
+    sys.exit()
+os.wait()
+assert os.path.exists(f"/dev/shm/{sys.argv[1]}.socket")
+"""
+
+
+def test_a_forked_child_cannot_use_a_server_and_one_left_open_leaves_no_file(name):
+    with Process(name, program=(sys.executable, "-c", LEFT_OPEN)) as process:
+        assert process.wait() == 0
+        assert process.output.count("in a forked child") == 4
     assert not list(Path("/dev/shm").glob(f"*{name}*"))

@@ -139,7 +139,9 @@ def test_a_body_cannot_steer_the_message(engine, client):
     assert request["top_k"] == 3
 
 
-@pytest.mark.parametrize("given", [{"top_k": "x"}, {"min_p": 2}, {"max_tokens": 0}, {"resumable": True}])
+@pytest.mark.parametrize(
+    "given", [{"top_k": "x"}, {"min_p": 2}, {"reasoning_max_tokens": "x"}, {"max_tokens": 0}, {"resumable": True}]
+)
 def test_what_fastdeploy_would_never_answer_is_refused(client, given):
     with pytest.raises(fdcomm.InvalidRequest) as caught:
         client.generate("hi", **given)
@@ -226,3 +228,60 @@ def test_a_reply_cut_short_under_code_200_is_an_error(engine, client, message, k
     engine.send({**result("a", 256, finished=True), "error_code": 200, "error_msg": message})
     with pytest.raises(kind):
         next(stream)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"logit_bias": {"1": 5}},
+        {"response_format": {"type": "json_object"}},
+        {"suffix": "end"},
+        {"include_stop_str_in_output": True},
+        {"bad_words": ["no"]},
+        {"ignore_eos": True},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"echo": True, "logprobs": 1},
+        {"echo": True, "prompt": [1]},
+        {"logprobs": 1, "max_tokens": 1},
+    ],
+    ids="+".join,
+)
+def test_an_option_that_fastdeploy_would_ignore_is_a_400(engine, name, given):
+    with ThreadPoolExecutor(1) as pool, Client(name, "per-query") as client, serving(fdcomm.Pipeline(client)) as http:
+        reply = pool.submit(http.complete, **{"prompt": "hi", **given})
+        engine.send(result(engine.take()["request_id"], 65, text="A", finished=True))
+        status, body = reply.result(PATIENCE)
+    assert (status, body["error"]["param"]) == (400, next(iter(given)))
+
+
+def test_a_refused_option_aborts_its_request_and_a_neutral_one_passes(engine, client):
+    refused = client.generate("hi", id="a", logit_bias={"1": 5})
+    engine.send(result(engine.take()["request_id"], 65))
+    with pytest.raises(fdcomm.InvalidRequest, match="logit_bias"):
+        next(refused)
+    assert engine.requests.recv_json() == {"request_id": "a", "status": 5}
+    taken = client.generate("hi", logit_bias={}, ignore_eos=False, response_format={"type": "text"}, user="me")
+    engine.send(result(engine.take()["request_id"], 65, finished=True))
+    assert text_of(taken) == "A"
+
+
+@pytest.mark.parametrize("given", [{"stop": "x"}, {"logprobs": 0}, {"echo": True}, {"logit_bias": {"1": 5}}])
+def test_submit_refuses_what_its_reader_could_not_apply(client, given):
+    with pytest.raises(fdcomm.InvalidRequest) as caught:
+        client.submit("hi", **given)
+    assert [caught.value.param] == list(given)
+
+
+def test_a_stop_string_needs_text_even_when_ids_were_asked_for(engine, name):
+    with Client(name, "per-query") as client:
+        stream = client.generate([1], stop="x")
+        engine.send(result(engine.take()["request_id"], 120, 121, finished=True))
+        with pytest.raises(fdcomm.EngineError, match="--tokenizer"):
+            next(stream)
+
+
+def test_results_with_text_and_no_ids_are_not_a_gap(engine, client):
+    stream = client.generate("hi", id="a")
+    engine.take()
+    engine.send(result("a", text="A", send_idx=0), result("a", text="B", send_idx=1, finished=True))
+    assert text_of(stream) == "AB"

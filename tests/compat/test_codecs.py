@@ -123,3 +123,19 @@ def test_a_replay_may_share_one_long_prompt():
     assert (
         len(pickles.loads(pickle.dumps([{"request_id": "a" * 40, "ids": prompt, "n": n} for n in range(500)]))) == 500
     )
+
+
+DOUBLING = b"Nq\x00" + b"h\x00\x86q\x00" * 22  # each tuple holds the one before it twice
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"cfastdeploy.worker.output\nLogprob\n" + DOUBLING + b"N\x86\x85\x85R.", "malformed"),  # as a key to hash
+        (b"cnumpy\nndarray\n()" + DOUBLING + b"NNNtR.", "must be a string"),  # as a dtype to print
+    ],
+    ids=["key", "dtype"],
+)
+def test_a_stand_in_does_not_walk_its_arguments(data, cause):
+    with pytest.raises(ValueError, match=cause):
+        pickles.loads(b"\x80\x04" + data)

@@ -222,3 +222,14 @@ def test_long_prompts_are_not_returned_in_one_frame(sockets, tcp):
         server.send([Output("a", "A"), Output("b", "B")])
         dealer = subscribe(sockets, server, "any")
         assert [texts(read(dealer, packing.unpack)) for _ in range(2)] == [[["A"]], [["B"]]]
+
+
+def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
+    class WithStart(Bytes):
+        def encode(self, text, add_special_tokens=True):
+            return [257] * add_special_tokens + super().encode(text)
+
+    with Server(name, "per-query", tokenizer=WithStart()) as server:
+        ask(sockets, server, "a")
+        server.send([Output("a", "A")])
+        assert read(subscribe(sockets, server, "a"))[0]["outputs"]["token_ids"] == [65]
