@@ -133,6 +133,10 @@ def from_dict(message: Message, tokenizer: Tokenizer | None) -> Request:
         options["stop_token_ids"] = [row[0] for row in rows[: max(len(rows) - strings, 0)]]
     if "pooling_params" in message:
         options.update({name: value for name, value in message["pooling_params"].items() if value is not None})
+        require(options.get("task", "embed") == "embed", "task", "embed: fdcomm's engines give no other pooling")
+    for name in ("guided_json_object", "structural_tag"):  # under the name that the runner checks
+        if options.get(name):
+            options.setdefault("response_format", {"type": name.replace("guided_", "")})
     given.update(id=message["request_id"], embed="pooling_params" in message, echo=ours.get("echo"))
     prompt = message.get("prompt", "")
     request = Request.of(prompt or "", {**given, "options": {**ours.get("options", {}), **options}})

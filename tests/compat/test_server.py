@@ -9,9 +9,10 @@ import zmq
 import fdcomm
 from fdcomm import Output
 from fdcomm.compat import Server, packing
+from fdcomm.engine.ngram import NgramEngine
 
 from ..support import PATIENCE, wait_until
-from .support import RECORDED_ID, Bytes, endpoints, recorded, worker_endpoint
+from .support import RECORDED_ID, Bytes, endpoints, recorded, running, worker_endpoint
 
 READERS = {"json": lambda frame: [json.loads(frame)], "msgpack": packing.unpack, "pickle": pickle.loads}
 
@@ -233,3 +234,14 @@ def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
         ask(sockets, server, "a")
         server.send([Output("a", "A")])
         assert read(subscribe(sockets, server, "a"))[0]["outputs"]["token_ids"] == [65]
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [({"pooling_params": {"task": "reward"}}, "task"), ({"guided_json_object": True}, "response_format")],
+)
+def test_what_our_engine_would_ignore_is_refused(sockets, name, given, named):
+    with running(NgramEngine("a b"), name, "per-query") as server:
+        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json({"request_id": "a", "prompt": "a", **given})
+        failure = read(subscribe(sockets, server, "a"))[0]
+    assert failure["error_code"] == 400 and named in failure["error_msg"]
