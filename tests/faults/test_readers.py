@@ -70,7 +70,7 @@ def neighbour(rig, door):
         yield
     finally:
         over.set()
-    rig.took(reading.result(PATIENCE), 0.5, "longest gap in a stream beside a stalled reader")
+    rig.took(reading.result(PATIENCE), 0.5, "longest gap beside a reader that stalls or catches up")
 
 
 @spread("Door", [HttpDoor, PythonDoor])
