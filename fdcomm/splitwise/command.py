@@ -52,8 +52,9 @@ def make_backend(args: argparse.Namespace, connect: Callable[[str], Client]) -> 
     addresses = args.connect or args.prefill + args.decode
     if len(set(map(parse_endpoint, addresses))) < len(addresses):
         raise ConfigError("a node's address is given twice")
-    if not (getattr(args, "reply_bind", None) or "*").endswith("*"):
-        raise ConfigError("several nodes can't share one --reply-bind: use tcp://HOST:* to give each a port")
+    for name in ("bind", "address"):
+        if not (getattr(args, f"reply_{name}", None) or "*").endswith("*"):
+            raise ConfigError(f"several nodes can't share one --reply-{name}: use tcp://HOST:* to give each a port")
     if args.connect:
         return Nodes([connect(address) for address in args.connect])
     return SplitNodes([connect(address) for address in args.prefill], [connect(address) for address in args.decode])

@@ -24,16 +24,17 @@ from ..transport import wire
 from ..transport.addresses import channel_of
 from ..transport.clock import PatientClock
 from ..transport.sockets import Channel, Sockets, Waker
-from ..transport.trace import Trace
+from ..transport.trace import Trace, watcher
 from .limits import CHUNK_BYTES, HANDOFF_TIMEOUT, REMEMBERED_LINKS, UNFINISHED_SENDS
 from .link import ACKS, KINDS, PACKETS, Inbox, Message, Outbox, Transfer
-from .trace import watcher
+from .trace import wording
 
 logger = logging.getLogger(__name__)
 
 DELIVERED = "fdcomm_node_messages_delivered_total"
 FAILED = "fdcomm_node_messages_failed_total"
 
+CLOSE_WAIT = 0.25  # seconds that close() gives last words to leave
 ACK_PACKETS, ACK_BYTES = 256, 2 * CHUNK_BYTES  # read between acks: well within a window, so the sender never idles
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
@@ -75,12 +76,12 @@ class Connector:
         except BaseException:
             self._sockets.close()
             raise
-        self._router.watcher = watcher(trace)
+        self._router.watcher = watcher(trace, "node  ", wording)
         self._peers: dict[str, _Peer] = {}
         self._inboxes: OrderedDict[str, Inbox] = OrderedDict()
         self._metrics = Metrics(DELIVERED, FAILED)
         self._clock = PatientClock(longest_gap=2 * self._limits.sync_interval)
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
         self._new: list[tuple[str, Transfer]] = []
         self._unfinished = 0
         self._closed = False
@@ -130,12 +131,14 @@ class Connector:
             return {**self._metrics.samples(), **self._sockets.samples()}
 
     def close(self) -> None:
-        """Stop within two seconds. Unfinished sends end with `Closed`."""
+        """Stop within two seconds. Sends that don't finish in a quarter of a second end with `Closed`."""
         with self._lock:
+            if threading.current_thread() is not self._thread:
+                self._lock.wait_for(lambda: not self._unfinished, CLOSE_WAIT)
             self._closed = True
             self._waker.wake()
         if threading.current_thread() is not self._thread:
-            self._thread.join(1.9)
+            self._thread.join(1.9 - CLOSE_WAIT)
 
     def __enter__(self) -> Connector:
         return self
@@ -148,6 +151,8 @@ class Connector:
             self._metrics.add(DELIVERED if future.exception() is None else FAILED)
         with self._lock:
             self._unfinished -= 1
+            if not self._unfinished:
+                self._lock.notify_all()
 
     # The I/O thread
 

@@ -6,14 +6,13 @@ import math
 from collections import OrderedDict
 from typing import Any, Iterable
 
-from .. import errors
 from ..errors import Unavailable
 from ..limits import REMEMBERED_IDS
-from ..messages import Output, Prompt, Request
+from ..messages import Output, Prompt, Request, is_integer
 from ..transport import wire
 from .limits import SPARE_BLOCKS
 from .link import Message
-from .role import Handoff, Role
+from .role import Handoff, Role, blocks_in, goes_on, reading
 
 
 class Decode(Role):
@@ -35,7 +34,7 @@ class Decode(Role):
     def _begin(self, handoff: Handoff) -> None:
         self._await(handoff, "the prefill node", self._kv_wait + self._handoff_timeout)
         if handoff.ticket in self._early:
-            self._on_message(handoff, self._early.pop(handoff.ticket))
+            self._hear(handoff, self._early.pop(handoff.ticket))
 
     def _on_stray(self, message: Message) -> None:
         """The prefill node may be ahead of the front end's own copy of the request."""
@@ -46,20 +45,24 @@ class Decode(Role):
 
     def _on_message(self, handoff: Handoff, message: Message) -> None:
         body = message.body
-        if handoff.deadline == math.inf:
-            return  # the state is here, so the prefill node no longer matters
-        if "error" in body:
-            handoff.peer = None
-            raise errors.from_json(body["error"])
         if message.kind == "prefill" and handoff.peer is None:
-            handoff.peer, handoff.peer_blocks = str(body["from"]), body["blocks"]
+            with reading(message):
+                if type(body["from"]) is not str or not is_integer(body["prompt_tokens"], 0):
+                    raise TypeError
+            handoff.peer, handoff.peer_blocks = body["from"], blocks_in(message)
             handoff.prompt_tokens, reply = body["prompt_tokens"], handoff.request.max_tokens
             if reply is None:  # the spare blocks alone must not make a prompt too large
                 room = self._pool.size * self._pool.block_size - handoff.prompt_tokens
                 reply = max(min(SPARE_BLOCKS * self._pool.block_size, room), 0)
             self._join_line(handoff, handoff.prompt_tokens + reply)
         elif message.kind == "decode" and handoff.blocks:
-            handoff.result, handoff.buffers = body, message.buffers
+            with reading(message):
+                tokens = [_unpack(message.request_id, packed) for packed in body["outputs"]]
+                if not isinstance(body["prompt"], (dict, type(None))):
+                    raise TypeError
+                if "state" not in body and goes_on(handoff.request, tokens):
+                    raise ValueError
+            handoff.result, handoff.buffers = {**body, "outputs": tokens}, message.buffers
             handoff.peer, handoff.deadline = None, math.inf
             if handoff.sending is not None:
                 handoff.sending.cancel()  # the grant did arrive, though its ack may be lost
@@ -76,14 +79,13 @@ class Decode(Role):
         handoff = self._handoffs[request.id]
         result, buffers = handoff.result or {}, handoff.buffers
         handoff.result, handoff.buffers = None, ()
-        tokens = [_unpack(request.id, packed) for packed in result["outputs"]]
         prompt: Prompt | None = result["prompt"]
         if "state" in result:  # if not, the request ended at its first token
             self._engine.adopt(request, result["state"], buffers)
             self._adopted.add(request.id)
             if request.max_tokens is None:
                 self._room[request.id] = len(handoff.blocks) * self._pool.block_size - handoff.prompt_tokens
-        self._first_tokens[request.id] = tokens
+        self._first_tokens[request.id] = result["outputs"]
         return prompt
 
     def step(self) -> list[Output]:
@@ -123,6 +125,7 @@ class Decode(Role):
 
 def _unpack(request_id: str, packed: dict[str, Any]) -> Output:
     token = wire.decode_row(request_id, 0, packed["row"])
+    wire.encode_row(token)  # a part of the wrong type raises here, and not in a step, which would fail the whole batch
     if "bytes" in packed:
         token.text = bytes.fromhex(packed["bytes"])  # type: ignore[assignment]  # the runner decodes bytes
     return token

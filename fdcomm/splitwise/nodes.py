@@ -156,6 +156,11 @@ class _Pair:
     prefill_stream: Stream
     orphaned: bool = False
 
+    def is_unwanted(self) -> bool:
+        """A kept request outlives its reader, and this process too."""
+        failure = self.stream.failure
+        return (failure is not None and not isinstance(failure, Closed)) if self.kept else self.stream.ended
+
 
 class SplitNodes(Nodes):
     """Prefill nodes and decode nodes. A request goes to one of each, and its stream is the decode node's."""
@@ -247,7 +252,7 @@ class SplitNodes(Nodes):
                 if pair.orphaned:
                     self._settle(pair, None)
                 # Acted on at the next look: a short request can end just ahead of the prefill node's "done".
-                pair.orphaned = pair.stream.failure is not None if pair.kept else pair.stream.ended
+                pair.orphaned = pair.is_unwanted()
 
     def _settle(self, pair: _Pair, error: Error | None) -> None:
         with self._lock:

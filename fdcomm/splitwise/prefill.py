@@ -6,11 +6,10 @@ can each hold what the other waits for.
 
 from __future__ import annotations
 
-import math
+from collections import OrderedDict
 from dataclasses import replace
 from typing import Any, Iterable
 
-from .. import errors
 from ..engine.base import Engine, check_capabilities
 from ..engine.generator import blame_engine
 from ..engine.text import plain_chat
@@ -19,7 +18,7 @@ from ..messages import Output, Prompt, Request
 from ..transport import wire
 from ..transport.server import Server
 from .link import Message
-from .role import Handoff, Role
+from .role import Handoff, Role, blocks_in, goes_on
 
 
 class Prefill(Role):
@@ -30,8 +29,11 @@ class Prefill(Role):
     def __init__(self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any) -> None:
         """With `cache_task`, compute without waiting for the grant, and hold the state until it comes."""
         self._cache_task = cache_task
-        self._prompts: dict[str, Prompt | None] = {}  # of the requests that the engine has
         super().__init__(engine, server, **settings)
+
+    def _prepare(self) -> None:
+        self._prompts: dict[str, Prompt | None] = {}  # of the requests that the engine has
+        self._uncounted: OrderedDict[str, Handoff] = OrderedDict()  # waiting for room in the engine
 
     def _begin(self, handoff: Handoff) -> None:
         request = handoff.request
@@ -39,7 +41,23 @@ class Prefill(Role):
         check_capabilities(request, self.capabilities)
         if request.messages and not request.prompt:
             request.prompt = plain_chat(request.messages)
-        # Only the engine can count the prompt. With no step between these two calls, it computes nothing.
+        self._await(handoff, "room in its engine", self._kv_wait)
+        self._uncounted[request.id] = handoff
+
+    def _advance(self) -> None:
+        while self._uncounted:
+            handoff = next(iter(self._uncounted.values()))
+            self._attempt(self._count_prompt, handoff)
+            if handoff.request.id in self._uncounted:
+                break  # the engine has no room
+        super()._advance()
+
+    def _count_prompt(self, handoff: Handoff) -> None:
+        """Only the engine can count. With no step between `add` and `remove`, it computes nothing."""
+        request = handoff.request
+        if not self._engine.has_room(request):
+            return
+        del self._uncounted[request.id]
         prompt = self._engine.add(replace(request, echo=False, logprobs=None))
         self._engine.remove(request.id)
         ids = (prompt or {}).get("token_ids")
@@ -56,12 +74,9 @@ class Prefill(Role):
             self._ready[handoff.request.id] = handoff
 
     def _on_message(self, handoff: Handoff, message: Message) -> None:
-        if "error" in message.body:
-            handoff.peer = None
-            raise errors.from_json(message.body["error"])
         if handoff.peer_blocks is None and handoff.blocks:
-            handoff.peer_blocks = message.body["blocks"]
-            self._tell_engine(handoff, handoff.blocks, message.body["blocks"])
+            handoff.peer_blocks = blocks_in(message)
+            self._tell_engine(handoff, handoff.blocks, handoff.peer_blocks)
             self._await(handoff, "the hand-off", self._handoff_timeout)
             if self._cache_task:
                 self._hand_over(handoff)
@@ -75,6 +90,12 @@ class Prefill(Role):
                 self._tell_peer(handoff, "decode", handoff.result, handoff.buffers, last=True)
             except InvalidRequest as error:
                 raise EngineError(f"the engine exported a bad state: {error}") from None
+
+    def _release(self, handoff: Handoff) -> bool:
+        released = super()._release(handoff)
+        if released:
+            self._uncounted.pop(handoff.request.id, None)
+        return released
 
     # For the runner, to which every request ends at its first token
 
@@ -100,8 +121,7 @@ class Prefill(Role):
         """The tokens go as the engine gave them: stop strings and usage are for the decode node's runner."""
         request = handoff.request
         result = {"prompt": self._prompts[request.id], "outputs": [_pack(token) for token in tokens]}
-        ended = any(token.finish_reason is not None or token.error is not None for token in tokens)
-        if not ended and sum(len(token.token_ids) or 1 for token in tokens) < (request.max_tokens or math.inf):
+        if goes_on(request, tokens):
             result["state"], handoff.buffers = self._engine.export(request.id)
         handoff.result = result
 

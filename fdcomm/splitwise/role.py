@@ -17,14 +17,14 @@ from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
+from typing import Any, Callable, ClassVar, Iterable, Iterator, Sequence, TypeVar
 
 from .. import errors
 from ..engine.base import Engine
 from ..engine.generator import blame_engine
 from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import DAY
-from ..messages import Output, Request, is_number
+from ..messages import Output, Request, is_list_of, is_number
 from ..transport.result_cache import LOG_OVERHEAD
 from ..transport.server import Server
 from .blocks import BlockPool
@@ -55,6 +55,30 @@ class Handoff:
     result: dict[str, Any] | None = None  # the body of its `decode` message
     buffers: Sequence[Any] = ()
     sending: Future[None] | None = None
+
+
+@contextlib.contextmanager
+def reading(message: Message) -> Iterator[None]:
+    """Blames a body of the wrong shape on its sender, not on this node's engine."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise Unavailable(f"the other node sent a damaged {message.kind} message") from None
+
+
+def blocks_in(message: Message) -> list[int]:
+    with reading(message):
+        blocks: list[int] = message.body["blocks"]
+        if not is_list_of(blocks, int):
+            raise TypeError
+    return blocks
+
+
+def goes_on(request: Request, tokens: list[Output]) -> bool:
+    """Whether a request outlasts its first tokens, so that its state has to move."""
+    if any(token.finish_reason is not None or token.error is not None for token in tokens):
+        return False
+    return request.max_tokens is None or sum(len(token.token_ids) or 1 for token in tokens) < request.max_tokens
 
 
 class Role(Engine):
@@ -124,6 +148,7 @@ class Role(Engine):
         raise NotImplementedError
 
     def _on_message(self, handoff: Handoff, message: Message) -> None:
+        """It is about this request, and is not an error."""
         raise NotImplementedError
 
     def _on_stray(self, message: Message) -> None:
@@ -140,7 +165,7 @@ class Role(Engine):
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=LOOK_INTERVAL)()
             self._tend()
-        if not self._ready:
+        if not self._ready or self._ended:  # an ended request must leave the engine before its blocks are used again
             return None
         _, handoff = self._ready.popitem(last=False)
         self._waiting_bytes, handoff.size = self._waiting_bytes - handoff.size, 0
@@ -177,17 +202,21 @@ class Role(Engine):
             self._take_in(request)
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        while self._line:  # first come, first served, so small requests can't starve a large one
-            handoff = next(iter(self._line.values()))
-            if not self._take_blocks(handoff, handoff.needs):
-                break
-            del self._line[handoff.request.id]
-            self._attempt(self._on_reserved, handoff)
+        self._advance()
         now = time.monotonic()
         if now >= self._expire_at:
             self._expire_at = now + EXPIRY_INTERVAL
             for handoff in [each for each in self._handoffs.values() if now > each.deadline]:
                 self._end(handoff, Unavailable(f"the {self.name} node waited {handoff.awaited}"))
+
+    def _advance(self) -> None:
+        """First come, first served, so small requests can't starve a large one."""
+        while self._line:
+            handoff = next(iter(self._line.values()))
+            if not self._take_blocks(handoff, handoff.needs):
+                break
+            del self._line[handoff.request.id]
+            self._attempt(self._on_reserved, handoff)
 
     def _take_in(self, request: Request | None) -> None:
         if request is None:
@@ -210,7 +239,18 @@ class Role(Engine):
         if handoff is None or handoff.ticket != message.body.get("ticket"):
             self._on_stray(message)
         else:
-            self._attempt(self._on_message, handoff, message)
+            self._attempt(self._hear, handoff, message)
+
+    def _hear(self, handoff: Handoff, message: Message) -> None:
+        if handoff.deadline == math.inf:
+            return  # the state is here, so the other node no longer matters
+        if "error" not in message.body:
+            self._on_message(handoff, message)
+            return
+        handoff.peer = None
+        with reading(message):
+            error = errors.from_json(message.body["error"])
+        raise error
 
     def _attempt(self, action: Callable[..., None], handoff: Handoff, *args: Any) -> None:
         """Whatever it raises fails this request alone."""
@@ -264,7 +304,8 @@ class Role(Engine):
         if not self._release(handoff):
             return
         request_id = handoff.request.id
-        self._ended.append(request_id)
+        if error is not None:  # the runner has let go of one that succeeded
+            self._ended.append(request_id)
         if error is not None and handoff.peer is not None:
             told = Unavailable(f"the {self.name} node was told to give the request up") if cancelled else error
             body = {"ticket": handoff.ticket, "error": errors.to_json(told)}

@@ -209,3 +209,12 @@ def test_the_trace_names_each_packet_but_no_content(node):
         "node   sent  prefill -> decode  chunk  01234567; seq 1; buffer 0; offset 0",
     ]
     assert lines[-1] == "node   got   node -> node  ack  next 2"
+
+
+def test_last_words_leave_even_on_a_link_that_is_not_up_yet(ipc, monkeypatch):
+    monkeypatch.setattr("fdcomm.splitwise.connector.CLOSE_WAIT", PATIENCE)
+    got = []
+    with Connector(ipc + "b", got.append), Connector(ipc + "a", got.append) as sender:
+        sender.send(ipc + "b", "decode", "r", {})
+        sender.close()
+        assert [message.request_id for message in got] == ["r"]

@@ -44,6 +44,10 @@ def test_serve_split_streams_resumes_and_traces():
     [
         (["serve", "--split", "--port", 0, "--engine", "tests.engines:count"], "can't be a"),
         (["http", "--port", 0, "--prefill", "ipc://IPC", "--decode", "ipc://IPC"], "given twice"),
+        (
+            ["complete", "a", "--connect", "ipc://IPC1", "--connect", "ipc://IPC2", "--reply-address", "ipc://IPC"],
+            "share",
+        ),
     ],
 )
 def test_a_split_that_cannot_work_is_a_start_up_error(arguments, words, ipc):

@@ -10,7 +10,7 @@ import pytest
 import fdcomm
 from fdcomm.engine.generator import as_engine
 from fdcomm.engine.ngram import NgramEngine
-from fdcomm.splitwise import Decode, Prefill
+from fdcomm.splitwise import Decode, Message, Prefill, SplitNodes
 
 from ..engines import count, counted
 from ..support import PATIENCE, running, serving, text_of, wait_until
@@ -261,3 +261,112 @@ def test_an_engine_whose_state_cannot_move_is_refused_at_the_start(ipc, role, me
 def test_bad_settings_are_named(ipc, setting):
     with fdcomm.Server(ipc) as server, pytest.raises(fdcomm.ConfigError, match=next(iter(setting))):
         Decode(Counting(), server, **setting)
+
+
+def test_an_engine_is_never_given_a_prompt_to_count_while_it_has_no_room(ipc):
+    class OneSlot(Counting):
+        def has_room(self, request):
+            return not self.running
+
+        def add(self, request):
+            assert not self.running, "there is no slot for it"
+            super().add(request)
+
+    with split(ipc, OneSlot) as pair:
+        pair.prefill.engine.held.add("hog")
+        hog = pair.client.generate("hog", max_tokens=2)
+        wait_until(lambda: pair.decode.blocks_used and pair.prefill.engine.running)
+        waiting, given_up = [pair.client.generate(prompt, max_tokens=2) for prompt in "ab"]
+        wait_until(lambda: pair.prefill.figure("requests_submitted_total") == 3)
+        wait_until(lambda: pair.prefill.figure("requests_waiting") == 0)
+        given_up.close()
+        wait_until(lambda: pair.prefill.figure("requests_running") <= 2)
+        pair.prefill.engine.held.clear()
+        assert (text_of(hog), text_of(waiting)) == (counted("hog", 2), counted("a", 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [
+        ("prefill", {"prompt_tokens": 1.5}),
+        ("prefill", {"prompt_tokens": -1}),
+        ("prefill", {"blocks": "many"}),
+        ("prefill", {"from": None}),
+        ("cache_sync", {"blocks": [None]}),
+        ("cache_sync", {"error": 7}),
+        ("decode", {"outputs": None}),
+        ("decode", {"outputs": [{"row": ["a", 7]}]}),
+        ("decode", {"prompt": 7}),
+        ("decode", {"state": ...}),
+    ],
+)
+def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc, kind, damage):
+    with split(ipc, step_ms=1) as pair, pair.client.generate("good", max_tokens=10**5) as good:
+        wait_until(lambda: pair.decode.engine.adopted)
+        connector = (pair.decode if kind == "cache_sync" else pair.prefill).role._connector
+        send = connector.send
+
+        def send_damaged(peer, sent_kind, request_id, body, buffers=()):
+            if sent_kind == kind and "error" not in body:
+                body = {name: value for name, value in {**body, **damage}.items() if value is not ...}
+            return send(peer, sent_kind, request_id, body, buffers)
+
+        connector.send = send_damaged
+        until_error(pair.client.generate("bad", timeout=5), fdcomm.Unavailable, f"damaged {kind} message")
+        connector.send = send
+        assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
+        assert good.failure is None
+
+
+def test_the_runner_hears_of_an_end_before_it_gets_the_next_owner_of_those_blocks(ipc):
+    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:  # noqa: SIM117
+        with Prefill(Counting(), server, kv_blocks=1, cache_task=True, connect_timeout=PATIENCE) as role:
+            handoff = {"role": "prefill", "ticket": "t", "prefill": ipc, "decode": ipc + "-absent"}
+            streams = [client.generate(name, id=name, handoff=handoff) for name in "ab"]
+            assert wait_until(lambda: role.receive(0)).id == "a"
+            wait_until(lambda: role.receive(0) or role._line)
+            role._post(Message("cache_sync", "a", {"ticket": "t", "error": {"type": "Error", "message": "no"}}, []))
+            assert role.receive(0) is None
+            assert (role.cancelled(), role.receive(0).id) == (["a"], "b")
+            until_error(streams[0], fdcomm.Error, "no")
+
+
+def test_a_front_end_that_is_half_closed_does_not_abort_a_resumable_request(ipc):
+    with split(ipc, prefill={"kv_blocks": 1}) as pair:  # so only the front end can end the second request there
+        pair.prefill.engine.held.add("a")
+        decode = fdcomm.Client(pair.decode.address)
+        with SplitNodes([fdcomm.Client(pair.prefill.address)], [decode]) as other:
+            kept, ordinary = [other.generate("a", max_tokens=2, resumable=each) for each in (True, False)]
+            decode.close()  # as `close` does first
+            until_error(ordinary, fdcomm.Closed)
+            wait_until(
+                lambda: all(each.kept for each in list(other._pairs.values())), "the ordinary one to be given up"
+            )
+        pair.prefill.engine.held.clear()
+        assert text_of(pair.client.attach(kept.id)) == counted("a", 2)
+
+
+def test_a_node_that_shuts_down_tells_the_other_when_no_front_end_can(ipc):
+    with split(ipc) as pair:
+        pair.prefill.engine.held.add("a")
+        with front_end(pair.prefill, pair.decode) as other:
+            request_id = other.submit("a")
+        wait_until(lambda: pair.decode.blocks_used and pair.prefill.engine.running)
+        pair.prefill.runner.stop()
+        pair.prefill.thread.join(PATIENCE)
+        pair.prefill.role.close()
+        until_error(pair.client.attach(request_id, timeout=5), fdcomm.Unavailable, "shut down")
+
+
+def test_a_decode_node_that_shuts_down_frees_the_blocks_of_a_prefill_node_that_waits(ipc):
+    with split(ipc, decode={"kv_blocks": 1}) as pair:
+        pair.decode.engine.held.add("hog")
+        with front_end(pair.prefill, pair.decode) as other:
+            other.submit("hog", max_tokens=5)
+            wait_until(lambda: pair.decode.engine.adopted)
+            other.submit("a", max_tokens=5)
+        wait_until(lambda: pair.decode.role._line)
+        pair.decode.runner.stop()
+        pair.decode.thread.join(PATIENCE)
+        pair.decode.role.close()
+        wait_until(lambda: pair.prefill.blocks_used == 0, "prefill to hear of it")
