@@ -85,6 +85,7 @@ def test_bad_grammar_gives_one_line_and_status_2(capsys, line, cause):
         ("engine --engine tests.engines:count --bind tcp://0.0.0.0:{free}", "FDCOMM_SECRET"),
         ("engine --engine tests.engines:nothing --bind tcp://127.0.0.1:{free}", "nothing"),
         ("http --port 0", "--connect"),
+        ("http --port 0 --connect tcp://127.0.0.1:{free} --reply-bind tcp://0.0.0.0:*", "FDCOMM_SECRET"),
         ("http --port 0 --workers 2 --connect nonsense", "bad address 'nonsense'"),
         ("complete --connect tcp://127.0.0.1:{free} --connect-timeout 0.1 hello", "no engine is reachable"),
     ],

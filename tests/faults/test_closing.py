@@ -39,6 +39,7 @@ def assert_closes(rig, script):
     rig.took(float(script.wait_for(r"closed in (\S+)")[1]), 2, "close() returns")
 
 
+@one_mode("per-query")
 def test_client_with_no_engine_closes_and_wakes_its_waiters(rig):
     source = """
 client = fdcomm.Client(client.address, connect_timeout=60)

@@ -62,11 +62,9 @@ def test_server_refuses_to_bind_beyond_loopback_without_a_secret(host):
         fdcomm.Server(f"tcp://{host}:{free_port()}").close()
 
 
-@pytest.mark.parametrize("mode", ["per-worker"])
-def test_client_refuses_to_bind_beyond_loopback_without_a_secret(rig):
-    rig.engine()
+def test_client_refuses_to_bind_beyond_loopback_without_a_secret(tcp):
     with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET"):
-        rig.client(reply_bind="tcp://0.0.0.0:*").check()
+        fdcomm.Client(tcp, reply_bind="tcp://0.0.0.0:*").close()
 
 
 def test_request_ids_have_128_bits_that_do_not_follow_the_random_module():

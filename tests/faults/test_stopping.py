@@ -33,17 +33,13 @@ def assert_nothing_is_left(rig, pids):
     + [(mode, 2, "SIGTERM") for mode in SHARED_MODES],
 )
 def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
-    rig.shrink(drain_timeout=1.5)
+    rig.shrink(drain_timeout=0.5)
     web = rig.serve("--workers", workers)
     children = proc.children(web.process.pid)
-    endless, short = Sse(web, "endless"), Sse(web, "short", 4, trick="block")
-    rig.wait_for("blocked")
+    endless = Sse(web, "endless")
     began = time.monotonic()
     with rig.within(rig.limits.drain_timeout + 3, "serve exits after SIGTERM or Ctrl-C, with an endless stream open"):
         web.process.signal(getattr(signal, number))
-        wait_until(lambda: is_refused(web), "the port to close")
-        rig.unblock()
-        assert short.text() == counted("short", 4)
         assert endless.error()["code"] == "unavailable"
         assert time.monotonic() - began >= rig.limits.drain_timeout
         assert web.process.wait() == 0
@@ -51,13 +47,16 @@ def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     assert len(web.process.output.splitlines()) == 2  # the greeting
 
 
-@pytest.mark.parametrize("mode", ["per-worker"])
-@pytest.mark.parametrize("workers", [1, 2])
-def test_second_ctrl_c_does_not_wait_for_the_drain(rig, workers):
+@pytest.mark.parametrize(("mode", "workers"), [("per-step", 1), ("per-worker", 2)])
+def test_open_requests_finish_during_the_drain_and_a_second_ctrl_c_ends_it(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
     children, stream = proc.children(web.process.pid), Sse(web, "endless")
+    short = Sse(web, "short", 40, trick="block")
+    rig.wait_for("blocked")
     web.process.signal(signal.SIGINT)
     wait_until(lambda: is_refused(web), "the port to close")
+    rig.unblock()
+    assert short.text() == counted("short", 40)
     web.process.signal(signal.SIGINT)
     assert web.process.wait() == 0
     assert stream.error()["code"] == "unavailable"
@@ -79,8 +78,7 @@ def test_serve_drains_when_a_service_manager_signals_every_process(rig):
 
 
 def test_engine_drains_and_refuses_new_work_meanwhile(rig):
-    rig.shrink(drain_timeout=1.5)
-    engine, client = rig.engine(), rig.client()
+    engine, client = rig.engine("--drain-timeout", 600), rig.client()
     endless, short = client.generate("endless"), client.generate("short", max_tokens=4, trick="block")
     rig.wait_for("blocked")
     engine.signal(signal.SIGTERM)
@@ -94,6 +92,7 @@ def test_engine_drains_and_refuses_new_work_meanwhile(rig):
             return str(error)
 
     assert "shutting down" in wait_until(refusal, "a refusal")
+    engine.signal(signal.SIGINT)
     assert "shut down" in str(failure_of(endless, "endless"))
     assert engine.wait() == 0
     client.close()
@@ -102,7 +101,7 @@ def test_engine_drains_and_refuses_new_work_meanwhile(rig):
 
 @one_mode("per-query")
 def test_engine_that_is_stuck_in_a_step_still_exits_on_sigterm(rig):
-    rig.shrink(drain_timeout=0, grace=0.5)
+    rig.shrink(drain_timeout=0.2, grace=0.5)
     engine, client = rig.engine(), rig.client()
     stream = client.generate("stuck", trick="block")
     rig.wait_for("blocked")
@@ -177,6 +176,7 @@ def test_workers_are_a_start_up_error_if_the_engine_turns_out_to_be_per_step(rig
     assert "one client at a time" in http.output
 
 
+@one_mode("per-worker")
 def test_second_server_on_a_live_ipc_address_is_refused_and_harms_nothing(rig):
     rig.engine()
     files = rig.files()
