@@ -23,7 +23,8 @@ PARTS = {
     "splitwise": ["transport", "engine"],
     "compat": ["transport", "engine"],
 }
-COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py", "services.py"}  # these need both engine and web
+# These need both engine and web.
+COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py", "services.py", "tuning.py"}
 
 
 class Refusal(Exception):

@@ -1,7 +1,7 @@
 """From a command line to an exit status: choose the parts that the flags name, and run them.
 
-`flags` has the grammar, `services` the lives of the long-running commands, and `launch` their processes.
-Only these four modules touch the process itself: its signals, its logging and its limits.
+`flags` has the grammar, `services` the lives of the long-running commands, `launch` their processes and
+`tuning` their speed. Only these five modules touch the process itself: its signals, its logging and its limits.
 """
 
 from __future__ import annotations

@@ -94,6 +94,7 @@ def _add_http_flags(group: Any) -> None:
     add("--host", default="127.0.0.1", help="default 127.0.0.1")
     add("--port", type=int, default=8000, help="default 8000; 0 takes any")
     add("--workers", type=int, default=1, metavar="N", help="HTTP processes, which share --max-concurrency")
+    add("--no-pin", dest="pin", action="store_false", help="don't keep each HTTP process's threads on one core")
     add("--model", metavar="NAME", help="accept only this model name, and 'default'")
     add("--api-key", metavar="KEY", help="required on /v1; FDCOMM_API_KEY keeps it out of the process list")
     add("--ips", default="", metavar="IP,IP", help="the deployment's nodes: only the first takes requests")
@@ -134,5 +135,7 @@ def check_combination(args: argparse.Namespace) -> None:
         raise ConfigError("--workers must be from 1 to 256")
     if workers > 1 and args.mode == "per-step":
         raise ConfigError("--workers can't be used in per-step mode, where the engine serves one client at a time")
+    if workers > 1 and not (getattr(args, "reply_address", None) or "*").endswith("*"):
+        raise ConfigError("--workers can't share one --reply-address: use tcp://HOST:* to advertise each one's port")
     if workers > 1 and not (getattr(args, "reply_bind", None) or "*").endswith("*"):
         raise ConfigError("--workers can't share one --reply-bind: use tcp://HOST:* to give each a port")

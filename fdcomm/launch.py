@@ -101,6 +101,10 @@ class Child:
         with contextlib.suppress(OSError):  # if it is dead already, `tend` will see
             self._line.sendall(json.dumps(self._settings).encode() + b"\n")
 
+    @property
+    def is_ready(self) -> bool:
+        return self._ready_at is not None and self._restart_at is None
+
     def tend(self) -> None:
         """Call this often. It raises when restarting is of no use."""
         now = time.monotonic()

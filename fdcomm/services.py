@@ -28,10 +28,12 @@ from .flags import limits_in
 from .launch import Child, Stop
 from .limits import Limits
 from .transport.client import Backend
+from .tuning import OneCore, collect_garbage_less
 
 logger = logging.getLogger(__name__)
 
-TEND_INTERVAL = 0.1  # seconds between looks at children
+TEND_INTERVAL = 0.5  # seconds between looks at children; each costs an idle server a little
+POLL_INTERVAL = 0.05  # seconds between looks at what is about to happen: a start, or a drain's end
 LAST_STEP_WAIT = 2.0  # seconds beyond the drain, before an engine is abandoned
 LAST_WORDS_WAIT = 1.0  # seconds beyond the drain, for open calls to send their error
 
@@ -41,6 +43,7 @@ Connect = Callable[[Args], Backend]
 def run_engine(args: Args, server: Any, engine: Any, stop: Stop, say_ready: Callable[[], None]) -> None:
     # A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message.
     sys.setswitchinterval(0.0005)
+    collect_garbage_less()
     frontend = engine if args.role else server  # a role keeps requests that wait for the other node out of the batch
     runner = Runner(frontend, engine, max_batch=args.max_batch, step_ms=args.step_ms)
 
@@ -82,9 +85,10 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
         if args.command == "serve":
             stack.callback(Child.stop_all, engines, 0, stop.at_once)
             engines += _start_engines(args)
-        client = None
+        client, tended = None, []
         if args.workers == 1:
             client = stack.enter_context(_serving(args, connect, listener, stop))
+            tended.append(OneCore(args.pin).tend)
         else:
             stack.callback(Child.stop_all, workers, _drain_timeout(args), stop.at_once)
             stack.callback(listener.close)  # or callers would queue at a port that nobody serves
@@ -93,22 +97,27 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
                 Child("worker", "http", {**settings, "listener": fd, "slot": slot}, [fd])
                 for slot in range(args.workers)
             )
+        tended += [child.tend for child in engines + workers]
         while not stop.asked.is_set():
-            for child in engines + workers:
-                child.tend()
+            for tend in tended:
+                tend()
             if greeting and all(child.has_served for child in engines + workers) and _is_up(args, client):
                 print(greeting, flush=True)
                 greeting = ""
-            stop.asked.wait(TEND_INTERVAL / 5 if greeting else TEND_INTERVAL)
+            stop.asked.wait(
+                TEND_INTERVAL if all(child.is_ready for child in engines + workers) and not greeting else POLL_INTERVAL
+            )
 
 
 def run_worker(args: Args, connect: Connect, stop: Stop, say_ready: Callable[[], None]) -> None:
     """One of several, on the socket that its parent listens on."""
     with _serving(args, connect, socket.socket(fileno=args.listener), stop) as client:
-        while not (_is_up(args, client) or stop.asked.wait(TEND_INTERVAL)):
+        one_core = OneCore(args.pin)
+        while not (_is_up(args, client) or stop.asked.wait(POLL_INTERVAL)):
             pass
         say_ready()
-        stop.asked.wait()
+        while not stop.asked.wait(TEND_INTERVAL):
+            one_core.tend()
 
 
 @contextlib.contextmanager
@@ -131,12 +140,13 @@ def _serving(args: Args, connect: Connect, listener: socket.socket, stop: Stop) 
         server = WebServer(pipeline, api_key=args.api_key, listener=listener)
         if args.workers > 1:
             server.app.worker_metrics = SharedMetrics(args.directory, args.slot, server.app.own_metrics).samples
+        collect_garbage_less()
         _is_healthy(client)  # start connecting
-        threading.Thread(target=server.serve_forever, args=[0.25], name="fdcomm-accept", daemon=True).start()
+        threading.Thread(target=server.serve_forever, name="fdcomm-accept", daemon=True).start()
         try:
             yield client
             deadline = time.monotonic() + _drain_timeout(args)
-            while not (stop.at_once.is_set() or time.monotonic() >= deadline or server.drain(TEND_INTERVAL)):
+            while not (stop.at_once.is_set() or time.monotonic() >= deadline or server.drain(POLL_INTERVAL)):
                 pass
         finally:
             client.close()  # what is still open ends with an error

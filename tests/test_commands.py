@@ -75,6 +75,7 @@ def test_bad_grammar_gives_one_line_and_status_2(capsys, line, cause):
         ("serve --port 70000", "65535"),
         ("serve --port 0 --grace nan", "grace"),
         ("serve --port 0 --workers 2 --mode per-step", "one client at a time"),
+        ("http --port 0 --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1", "share one --reply-address"),
         ("serve --port 0 --engine no_such_module:engine", "No module named 'no_such_module'"),
         ("serve --port 0 --workers 2 --engine {tmp}/raises.py:engine", "ValueError: no weights here"),
         ("serve --port 0 --engine {tmp}/exits.py:engine", "exited with status 3 before it was ready"),

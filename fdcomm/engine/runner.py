@@ -17,7 +17,8 @@ from .base import Engine, check_capabilities
 from .generator import GeneratorFunction, as_engine, blame_engine
 from .text import TextFilter, plain_chat
 
-IDLE_WAIT = 0.25  # seconds between looks at the stop deadline while there is no work
+IDLE_WAIT = 0.5  # seconds between looks at the stop deadline while there is no work
+FIRST_TOKEN_PAUSE = 0.0002  # seconds; or the threads that carry it wait milliseconds for the engine's core
 EMPTY_STEP_WAIT = 0.001  # seconds of rest after a step that gave nothing
 
 
@@ -82,6 +83,7 @@ class Runner:
         self._jobs: dict[str, Job] = {}
         self._held: Request | None = None  # received, but the engine has no room yet
         self._step_began = 0.0
+        self._was_idle = False
         self._stop_by: float | None = None
         server.report(max_batch=max_batch, capabilities=sorted(self._engine.capabilities))
 
@@ -125,7 +127,7 @@ class Runner:
             if request is None:
                 return
             if not self._jobs:
-                self._step_began = time.monotonic()
+                self._step_began, self._was_idle = time.monotonic(), True
             self._held, wait = None, 0
             try:
                 if not self._add(request):
@@ -176,6 +178,9 @@ class Runner:
             time.sleep(max(rest, 0 if outputs else EMPTY_STEP_WAIT))
         self._step_began = time.monotonic()
         self._server.send(outputs)
+        if self._was_idle and self._jobs:
+            time.sleep(FIRST_TOKEN_PAUSE)
+        self._was_idle = False
 
     def _fail(self, request_id: str, error: Error) -> Output:
         """End a request with an error, after any text that was being held back."""

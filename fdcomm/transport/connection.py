@@ -1,8 +1,8 @@
 """One process's session with one engine.
 
 The I/O thread owns the result sockets and the monitors, and makes every delivery, so a reader sees
-outputs in order. `_lock` guards the rest: the subscriptions, the health and the request socket, on
-which any thread sends. Deliveries, and so callbacks, run outside the lock.
+outputs in order. `_lock` guards the rest: the subscriptions and the health. Messages are posted
+under it, which keeps them in order; sends, deliveries and so callbacks happen outside it.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class Connection:
+    _links: Links  # made at first use, with the thread
+
     def __init__(self, settings: Settings) -> None:
         self.pid = os.getpid()
         self._settings = settings
@@ -71,6 +73,7 @@ class Connection:
                     raise
                 if not reader.confirmed:
                     raise copy_of(reader.failure or Closed("the stream was closed"))
+        self._links.uplink.flush()
 
     def check(self, timeout: float) -> None:
         with self._lock:
@@ -78,8 +81,10 @@ class Connection:
 
     def _wait(self, done: Callable[[], bool], timeout: float, is_work: bool) -> None:
         self._reach_out()
-        if not self._changed.wait_for(lambda: self._obstacle(is_work) or done(), timeout):
-            raise Timeout(f"the engine at {self._settings.address} gave no answer in {timeout} s")
+        if not (done() or self._closed):
+            self._links.uplink.flush()
+            if not self._changed.wait_for(lambda: self._obstacle(is_work) or done(), timeout):
+                raise Timeout(f"the engine at {self._settings.address} gave no answer in {timeout} s")
         obstacle = self._obstacle(is_work)
         if obstacle is not None:
             raise copy_of(obstacle)
@@ -96,6 +101,7 @@ class Connection:
                 for member in self._pool.values():
                     if member.open.get(reader.key) is reader and reader.needs_room:
                         member.sync()
+            self._links.uplink.flush()
 
     def leave(self, reader: Reader) -> None:
         if self.pid == os.getpid():
@@ -103,6 +109,7 @@ class Connection:
                 for member in self._pool.values():
                     if member.open.get(reader.key) is reader:
                         member.leave(reader)
+            self._links.uplink.flush()
 
     def load(self) -> float:
         with self._lock:
@@ -134,6 +141,7 @@ class Connection:
         if self._health.refusal is not None:  # its cause may have gone, so ask again
             self._health.start_over()
             self._sync_all()
+            self._links.uplink.flush()
         if self._thread is None:
             self._links = Links(self._settings, self._clock.now())
             self._on_new_links()
@@ -144,7 +152,7 @@ class Connection:
     def _on_new_links(self) -> None:
         """Something may have been lost, or the engine may be a new one: submit nothing until it answers."""
         links, mode = self._links, self._mode.name if self._mode else None
-        self._pool = {name: self._pool.get(name) or Subscriptions(name, links.requests.send) for name in links.dealers}
+        self._pool = {name: self._pool.get(name) or Subscriptions(name, links.uplink.post) for name in links.dealers}
         for member in self._pool.values():
             member.set_route(mode, self._reply_to)
         self._unanswered = set(self._pool)
@@ -183,8 +191,8 @@ class Connection:
                     if news_of_links:
                         self._watch_links(now)
                     if now >= tick_at:
-                        tick_at = now + self._limits.sync_interval
-                        self._tick(now)
+                        tick_at = now + self._tick(now)
+                self._links.uplink.flush()
                 self._deliver(members)
         except Exception:
             logger.exception("the client's I/O thread failed")  # closing tells every waiter
@@ -243,7 +251,8 @@ class Connection:
             self._on_new_links()
         self._health.handshake_failed = self._links.handshake_failed()
 
-    def _tick(self, now: float) -> None:
+    def _tick(self, now: float) -> float:
+        """Returns the seconds until the next one."""
         outage = self._health.outage(now)
         if outage is not None:
             self._fail_all(outage)
@@ -254,6 +263,8 @@ class Connection:
             self._sync_all()
         self._links.redial(now)
         self._changed.notify_all()  # deadlines pass without any message
+        interval = self._limits.sync_interval
+        return 2 * interval if not busy and self._health.lease >= 16 * interval else interval
 
     def _deliver(self, members: list[Subscriptions]) -> None:
         for member in members:

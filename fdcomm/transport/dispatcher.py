@@ -217,9 +217,9 @@ class Dispatcher:
     # From the engine
 
     def publish(self, outputs: Iterable[Output], now: float) -> None:
-        cache, largest = self.cache, self._limits.message_bytes
+        cache, logs, largest = self.cache, self.cache.logs, self._limits.message_bytes
         for output in outputs:
-            log = cache.logs.get(output.request_id)
+            log = logs.get(output.request_id)
             if log is None or log.ending is not None:
                 continue  # the engine hasn't heard yet that it was given up
             if output.error is not None and output.text:  # the reader gets the text, then the error

@@ -22,7 +22,7 @@ class Health:
         self.message_bytes = limits.message_bytes
         self._step_age = 0.0
         self.draining = False
-        self._lease = limits.lease
+        self.lease = limits.lease
 
     def on_status(self, status: Message) -> None:
         self.served, self.asked_at = True, None
@@ -30,7 +30,7 @@ class Health:
         self.message_bytes = min(int(status.get("message_bytes", self.message_bytes)), self._limits.message_bytes)
         self._step_age = float(status.get("step_age", 0))
         self.draining = bool(status.get("draining"))
-        self._lease = float(status.get("lease", self._lease))
+        self.lease = float(status.get("lease", self.lease))
 
     def start_over(self, refusal: Error | None = None) -> None:
         """Count as a new client: one that has just been refused, or one that may ask again."""
@@ -40,7 +40,7 @@ class Health:
         """Rare, unless the engine needs watching."""
         if not self.served or self.asked_at is not None or self._step_age > self._limits.sync_interval:
             return 0.0
-        return min(IDLE_SYNC, self._lease / 4)
+        return min(IDLE_SYNC, self.lease / 4)
 
     def outage(self, now: float) -> Error | None:
         """Why nothing can reach the engine or come back, once that has gone on too long to wait out."""

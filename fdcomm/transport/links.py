@@ -1,7 +1,6 @@
 """A client's sockets to one engine, and which of them are down.
 
-The connection's I/O thread alone reads and changes them. Others only send on `requests`, under the
-connection's lock.
+The connection's I/O thread alone reads and changes them. Others only send, through `uplink`.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from ..messages import new_id
 from .addresses import advertised, channel_of, parse_endpoint, reply_endpoint
 from .modes import Mode
 from .sockets import Channel, Monitor, Sockets, Waker, Watcher
+from .uplink import Uplink
 
 REDIAL_INTERVAL = 2.0  # seconds; longer than a handshake may take
 
@@ -49,12 +49,13 @@ class Links:
         self.dealers: dict[str, Channel] = {}  # by the name that the engine knows each by
         self.down: dict[Channel, float] = {}  # and since when
         try:
-            self.requests = self._dial(zmq.PUSH, "requests", {}, now)
+            requests = self._dial(zmq.PUSH, "requests", {}, now)
             self._add_dealer(now)
             self.waker = Waker()
         except BaseException:
             self.sockets.close()
             raise
+        self.uplink = Uplink(requests, self.waker.wake)
         self._poller.register(self.waker.fd, zmq.POLLIN)
 
     def _dial(self, kind: int, channel_name: str, options: dict[int, Any], now: float) -> Channel:
@@ -102,6 +103,8 @@ class Links:
     def wait(self, seconds: float) -> tuple[list[tuple[Channel, bytes]], bool]:
         """The frames that came, and whether a monitor may have news."""
         ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
+        if ready.pop(self.waker.fd, None):
+            self.waker.clear()
         inlets = [channel for channel in (self._pull, *self.dealers.values()) if channel and channel.socket in ready]
         others_are_ready = len(ready) > len(inlets)
         return [(channel, frame) for channel in inlets for frame in channel.receive()], others_are_ready
@@ -124,9 +127,11 @@ class Links:
             self._redial_at = now + REDIAL_INTERVAL
             for channel, since in self.down.items():
                 if now - since > REDIAL_INTERVAL:
-                    channel.redial()
+                    with self.uplink.lock:
+                        channel.redial()
 
     def close(self) -> None:
+        self.uplink.close()
         self.waker.close()
         self.sockets.close()
         if self._pull is not None and self._pull.endpoint.path and not self._settings.reply_bind:

@@ -12,7 +12,7 @@ import zmq
 from ..errors import ConfigError
 from .addresses import channel_of, parse_endpoint
 from .modes import Mode
-from .sockets import Channel, Sockets, Watcher
+from .sockets import HEARTBEAT_MS, Channel, Sockets, Watcher
 
 
 class ResultRoutes:
@@ -23,7 +23,10 @@ class ResultRoutes:
         self._mode = mode
         self._watcher = watcher
         self._reply_file = re.compile(re.escape(parse_endpoint(address).path) + r"\.r[0-9a-f]{8}")
-        self._router = sockets.bind(zmq.ROUTER, channel_of(address, "results"), {zmq.MAXMSGSIZE: 1024})
+        options: dict[int, int] = {zmq.MAXMSGSIZE: 1024}
+        if mode.exclusive:  # a frozen holder must lose its link, for another to take over
+            options[zmq.HEARTBEAT_IVL] = HEARTBEAT_MS
+        self._router = sockets.bind(zmq.ROUTER, channel_of(address, "results"), options)
         self._router.watcher = watcher
         self._pushers: dict[str, Channel] = {}
 

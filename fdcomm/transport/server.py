@@ -9,6 +9,7 @@ thread of its own, outside the lock.
 from __future__ import annotations
 
 import atexit
+import io
 import logging
 import math
 import os
@@ -253,7 +254,7 @@ class Server:
                     now = self._clock.tick()
                     self._handle(messages, now)
                     if now >= tidy_at:
-                        tidy_at = now + self.limits.sync_interval
+                        tidy_at = now + self.limits.sync_interval * (1 if self._cache.logs else 2)  # idle, rest more
                         self._dispatcher.expire(now)
                         self._routes.tidy()
                     self._wake_at = min(self._dispatcher.flush(now) or tidy_at, tidy_at, self._close_by or tidy_at)
@@ -274,7 +275,8 @@ class Server:
         messages = []
         for frame in self._requests.receive():
             try:
-                messages.append((wire.decode(frame, wire.UP), len(frame)))
+                for line in io.BytesIO(frame or b"\n"):
+                    messages.append((wire.decode(line, wire.UP), len(line)))
             except wire.BadMessage as error:
                 self._requests.reject(error)
         return messages

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import logging
 import os
 import socket
@@ -25,12 +24,13 @@ from .addresses import Endpoint, PathClaim, is_loopback, parse_endpoint, resolve
 
 logger = logging.getLogger(__name__)
 
+HEARTBEAT_MS = 250
 LINGER_MS = 500  # how long closing waits for unsent messages
 READ_AT_ONCE = 1024  # frames, so that a flood can't keep a thread from its timers
 
 _OPTIONS: dict[int, Any] = {
     # libzmq's own thread sends and answers heartbeats, so they go on while Python holds the GIL.
-    zmq.HEARTBEAT_IVL: 250,
+    zmq.HEARTBEAT_IVL: HEARTBEAT_MS,
     zmq.HEARTBEAT_TIMEOUT: 750,
     # With these, an outage under a second is over before the default grace is.
     zmq.RECONNECT_IVL: 100,
@@ -52,6 +52,8 @@ Watcher = Callable[[bool, bytes], None]  # is shown each frame, and whether it w
 def _key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
     """The binder's public key comes from the secret and is never sent, so only those who share the
     secret can finish a CURVE handshake. No authenticator thread is needed."""
+    import hashlib  # here, as OpenSSL adds 4 MiB to a process that has no secret
+
     seed = hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"fdcomm curve " + role.encode(), 50_000)
     private = z85.encode(seed)  # type: ignore[no-untyped-call, unused-ignore]
     return zmq.curve_public(private), private
@@ -64,6 +66,11 @@ def _secret_or_default(secret: str | None) -> str:
 def check_may_bind(endpoint: Endpoint, secret: str | None, insecure: bool) -> None:
     if endpoint.host and not (_secret_or_default(secret) or insecure or is_loopback(endpoint.host)):
         raise ConfigError(f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure")
+
+
+def _quiet(endpoint: Endpoint) -> dict[int, Any]:
+    """A Unix socket can't be partitioned, so only the end that watches it pings. That halves idle CPU."""
+    return {zmq.HEARTBEAT_IVL: 0} if endpoint.path else {}
 
 
 class Sockets:
@@ -87,7 +94,7 @@ class Sockets:
             endpoint = endpoint._replace(host=resolve(endpoint.host))
         elif claim:
             self._claims.append(PathClaim(endpoint.path))
-        channel = self._make(kind, endpoint, options)
+        channel = self._make(kind, endpoint, {**_quiet(endpoint), **(options or {})})
         if self._secret:
             channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "binder")
             channel.socket.curve_server = True
@@ -104,7 +111,9 @@ class Sockets:
         self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None = None, monitored: bool = False
     ) -> Channel:
         # IMMEDIATE: while the link is down a send fails, rather than waiting in a queue unseen.
-        channel = self._make(kind, endpoint, {zmq.IMMEDIATE: 1, **(options or {})})
+        channel = self._make(
+            kind, endpoint, {zmq.IMMEDIATE: 1, **({} if monitored else _quiet(endpoint)), **(options or {})}
+        )
         if self._secret:
             channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "connector")
             channel.socket.curve_serverkey = _key_pair(self._secret, "binder")[0]

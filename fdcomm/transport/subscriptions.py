@@ -109,11 +109,11 @@ class Subscriptions:
     # From the engine
 
     def on_out(self, runs: list[Any]) -> None:
-        for key, seq, *rows in runs:
-            subscription = self.open.get(key)
+        for run in runs:
+            subscription, seq = self.open.get(run[0]), run[1]
             if subscription is None or subscription.attaching:
                 continue
-            for row in rows:
+            for row in run[2:]:
                 output = wire.decode_row(subscription.request_id, seq, row)
                 seq += output.count
                 if output.seq != subscription.next:

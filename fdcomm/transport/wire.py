@@ -114,8 +114,12 @@ _PARTS = {
 
 def encode_row(output: Output, count: int = 1) -> str:
     """Raises whatever a wrong type causes. The result is ASCII, so its length is its size."""
-    ids = ",".join(map(int.__repr__, map(index, output.token_ids))) if len(output.token_ids) else ""
-    # Nearly every row is a bare token, and this path is several times cheaper than the encoder.
+    # Nearly every row is one bare token, and these paths are several times cheaper than the encoder.
+    tokens = output.token_ids
+    if len(tokens) == 1 and type(tokens[0]) is int:
+        ids = str(tokens[0])
+    else:
+        ids = ",".join(map(int.__repr__, map(index, tokens))) if len(tokens) else ""
     if (
         output.finish_reason is None and output.logprobs is None and output.reasoning is None
         and output.embedding is None and output.usage is None and output.prompt is None

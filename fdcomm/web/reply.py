@@ -79,9 +79,9 @@ class Reply:
         if first.prompt is None and self._requests and self._requests[index].echo:
             first.prompt = {"text": self._requests[index].prompt}
 
-    def _wait(self, done: Callable[[], object]) -> None:
+    def _wait(self, done: Callable[[], object], look_every: float = LOOK_INTERVAL) -> None:
         """Under the lock. Every stream ends or times out, so this wait is bounded too."""
-        while not self._changed.wait_for(lambda: self.error or not self.unfinished or done(), LOOK_INTERVAL):
+        while not self._changed.wait_for(lambda: self.error or not self.unfinished or done(), look_every):
             if not self._connected():
                 raise Disconnected("the client left")
 

@@ -15,6 +15,7 @@ from typing import Callable, Iterator
 from ..errors import InvalidRequest
 from ..messages import Output, Request, merge
 from ..transport.wire import to_json
+from .admission import LOOK_INTERVAL
 from .call import Call, Json
 from .errors import describe
 from .reply import Reply
@@ -145,7 +146,8 @@ class EventStream(Reply):
                         stream.resume()
                     self._asleep = True
                     try:
-                        self._wait(lambda: not self._asleep)
+                        # It looks less often, since the next write that fails shows a disconnect too.
+                        self._wait(lambda: not self._asleep, 2 * LOOK_INTERVAL)
                     finally:
                         self._asleep = False
 

@@ -29,8 +29,8 @@ LITSERVE = Command(("tests.bench.litserve_peer",))
 SOCKETS = Command(("tests.bench.socket_floor",))
 
 
-def fdcomm(mode="per-worker", **how):
-    return Command(("fdcomm", "serve", "--engine", "tests.bench.work:words", "--mode", mode), **how)
+def fdcomm(mode="per-worker", *flags, **how):
+    return Command(("fdcomm", "serve", "--engine", "tests.bench.work:words", "--mode", mode, *flags), **how)
 
 
 class Endpoint:

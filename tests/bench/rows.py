@@ -105,7 +105,7 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
         )
 
     cpu, rate = "CPU per token, 256 streams, 20 ms steps", "Tokens/s, 256 streams, unpaced"
-    curve, free = fdcomm(secret=SECRET), fdcomm(python=free_threaded)
+    curve, free, unpinned = fdcomm(secret=SECRET), fdcomm(python=free_threaded), fdcomm("per-worker", "--no-pin")
     readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
     # fmt: off
     return {
@@ -154,6 +154,11 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
               for how, settings in readings.items()),
             Row("growth-cached", "CPU per token, beside kept results", "cpu_us",
                 cached(10_000), cached(1000), at_most=1.3),
+        ],
+        "The worth of one core": [
+            Row("pin-replies", "Whole one-token replies/s, 32 connections", "tokens_per_s",
+                replies("fdcomm", fdcomm()), replies("--no-pin", unpinned)),
+            Row("pin-cpu", cpu, "cpu_us", paced("fdcomm", fdcomm()), paced("--no-pin", unpinned), "less"),
         ],
         "The cost of CURVE": [
             Row("curve-cpu", cpu, "cpu_us", paced("CURVE", curve), paced("plain", fdcomm())),

@@ -27,6 +27,7 @@ from .common import DOCS, EXAMPLES, IMPORTABLE, python, run
 PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
 API = (DOCS / "api.md").read_text("utf-8")
 PROTOCOL = (DOCS / "protocol.md").read_text("utf-8")
+NOT_INHERITED = {"MAKEFLAGS": "", "ARGS": ""}  # from the make that runs the tests
 PUBLIC = sorted({*fdcomm.__all__, *fdcomm._LAZY})
 
 
@@ -63,7 +64,7 @@ def following(page, directory):
     with contextlib.ExitStack() as stack:
         for words in commands:
             if words[0] == "make":  # a dry run shows the recipe, and fails if there is no such target
-                recipe = run("make", "--no-print-directory", "-n", *words[1:], env={"MAKEFLAGS": ""}).stdout
+                recipe = run("make", "--no-print-directory", "-n", *words[1:], env=NOT_INHERITED).stdout
             if words[:2] == ["make", "run"]:
                 arguments = shlex.split(recipe.splitlines()[-1].partition("/python ")[2])
                 process = Process(*arguments, "--port", 0, program=[sys.executable], cwd=directory, env=IMPORTABLE)

@@ -15,7 +15,7 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 # From the bottom. Members of a row don't import each other.
 ORDER = [
     ["errors"], ["limits"], ["messages", "metrics"], ["transport"], ["engine"], ["splitwise"], ["web", "compat"],
-    ["__init__"], ["flags", "launch"], ["services"], ["cli"], ["__main__"],
+    ["__init__"], ["flags", "launch", "tuning"], ["services"], ["cli"], ["__main__"],
 ]  # fmt: skip
 RANK = {layer: rank for rank, row in enumerate(ORDER) for layer in row}
 

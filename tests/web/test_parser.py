@@ -23,7 +23,10 @@ class Pieces:
     def setblocking(self, flag):
         pass
 
-    def recv(self, size):
+    def setsockopt(self, *option):
+        pass
+
+    def recv(self, size, flags=0):
         return self.data.read(self.dice.choice([1, 1, 2, 3, 17, 300]) if self.dice else size)
 
 

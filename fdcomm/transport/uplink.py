@@ -1,0 +1,51 @@
+"""The way up to the engine, which all of a client's threads share.
+
+Any thread posts and flushes. `lock` guards the socket, and is never waited for by a sender: a thread
+that finds it taken leaves its message to the holder. A send lets go of the GIL, so threads that queued
+for the socket would cost two context switches each, and these make one frame together instead.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import Callable
+
+from ..limits import BATCH_BYTES
+from .sockets import LINGER_MS, Channel
+
+MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
+
+
+class Uplink:
+    def __init__(self, channel: Channel, call_io_thread: Callable[[], None]) -> None:
+        self._channel = channel
+        self._call_io_thread = call_io_thread
+        self._posted: deque[bytes] = deque()  # sends never block, so it empties as fast as it fills
+        self.post = self._posted.append
+        self.lock = threading.Lock()
+
+    def flush(self) -> None:
+        # Looking again after the release catches what was posted by a thread that just missed the lock.
+        for _ in range(MOST_FRAMES):
+            if not (self._posted and self.lock.acquire(blocking=False)):
+                return
+            try:
+                self._send_one_frame()
+            finally:
+                self.lock.release()
+        self._call_io_thread()
+
+    def _send_one_frame(self) -> None:
+        lines, size = [], 0
+        while self._posted and (size == 0 or size + len(self._posted[0]) <= BATCH_BYTES):
+            lines.append(self._posted.popleft())
+            size += len(lines[-1])
+        if lines and not self._channel.socket.closed:
+            self._channel.send(b"\n".join(lines))
+
+    def close(self) -> None:
+        with self.lock:
+            while self._posted:
+                self._send_one_frame()
+            self._channel.close(LINGER_MS)

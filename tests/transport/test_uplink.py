@@ -1,0 +1,91 @@
+"""Many threads share the way up, and none waits for another."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import zmq
+
+import fdcomm
+from fdcomm.limits import BATCH_BYTES
+from fdcomm.transport.uplink import MOST_FRAMES, Uplink
+
+from ..support import PATIENCE, wait_until
+
+
+class Recorder:
+    """In place of a channel."""
+
+    def __init__(self):
+        self.frames, self.socket, self.calls_for_help = [], SimpleNamespace(closed=False), []
+        self.uplink = Uplink(self, lambda: self.calls_for_help.append(True))
+        self.during_send = lambda: None
+
+    def send(self, frame):
+        self.frames.append(frame)
+        self.during_send()
+
+    def close(self, linger_ms):
+        self.socket.closed = True
+
+
+def test_a_thread_that_finds_the_socket_taken_leaves_its_message_to_the_holder():
+    channel, sending, others_have_left = Recorder(), threading.Event(), threading.Event()
+    channel.during_send = lambda: sending.set() or others_have_left.wait(PATIENCE)
+    channel.uplink.post(b"first")
+    with ThreadPoolExecutor(1) as pool:
+        holder = pool.submit(channel.uplink.flush)
+        assert sending.wait(PATIENCE)
+        for message in (b"second", b"third"):
+            channel.uplink.post(message)
+            channel.uplink.flush()
+        assert channel.frames == [b"first"]
+        others_have_left.set()
+        holder.result(PATIENCE)
+    assert channel.frames == [b"first", b"second\nthird"]
+
+
+def test_a_large_message_travels_alone():
+    channel, messages = Recorder(), [b"a", b"b" * BATCH_BYTES, b"c" * (BATCH_BYTES + 1), b"d"]
+    for message in messages:
+        channel.uplink.post(message)
+    channel.uplink.flush()
+    assert channel.frames == messages
+
+
+def test_a_sender_that_others_keep_busy_hands_over_to_the_io_thread():
+    channel = Recorder()
+    channel.during_send = lambda: channel.uplink.post(b"more")
+    channel.uplink.post(b"mine")
+    channel.uplink.flush()
+    assert (len(channel.frames), channel.calls_for_help) == (MOST_FRAMES, [True])
+
+
+def test_closing_sends_what_was_posted_and_nothing_later():
+    channel = Recorder()
+    channel.uplink.post(b"bye")
+    channel.uplink.close()
+    channel.uplink.post(b"late")
+    channel.uplink.flush()
+    assert channel.frames == [b"bye"]
+
+
+def test_the_engine_reads_each_line_of_a_frame_up_to_a_bad_one(ipc):
+    with fdcomm.Server(ipc, "per-query") as server, zmq.Context() as context:  # noqa: SIM117
+        with context.socket(zmq.PUSH) as up, context.socket(zmq.DEALER) as down:
+            up.linger, down.linger, down.identity = 0, 0, b"me"
+            up.connect(f"{ipc}.requests")
+            down.connect(f"{ipc}.results")
+            numbers = iter(range(10**6))
+
+            def line(**fields):
+                return json.dumps({"v": 1, "from": "me", "n": next(numbers), "mode": "per-query", **fields})
+
+            wait_until(lambda: up.send_string(line(type="sync", epoch="", want={})) or down.poll(100), "a status")
+            epoch = down.recv_json()["epoch"]
+            a, b, c, d = (line(type="submit", epoch=epoch, stream=f"{name}#1", limit=1, request={}) for name in "abcd")
+            up.send_string("\n".join([a, b, "garbage", c]))
+            up.send_string(d)
+            assert [server.receive(PATIENCE).id for _ in range(3)] == ["a", "b", "d"]
+            assert sum(value for name, value in server.metrics().items() if "messages_rejected" in name) == 1
