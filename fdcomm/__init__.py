@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .web.server import WebServer as WebServer
     from .web.wsgi import WsgiApp as WsgiApp
 
+# Without the lazy names, so that `import *` works in such a copy too.
 __all__ = [
     "Aborted", "Busy", "Client", "Closed", "ConfigError", "EngineError", "Error", "Expired", "InvalidRequest",
     "Output", "Overloaded", "Request", "Server", "Stream", "Timeout", "Unavailable", "UnknownRequest",

@@ -74,7 +74,7 @@ def as_error(error: BaseException) -> Error:
     return error if isinstance(error, Error) else EngineError(f"{type(error).__name__}: {error}")
 
 
-def to_json(error: BaseException) -> dict[str, Any]:
+def to_dict(error: BaseException) -> dict[str, Any]:
     """Describe an exception as the nearest type that the other side knows."""
     error = as_error(error)
     name = next(kind.__name__ for kind in type(error).__mro__ if kind in _TYPES.values())
@@ -82,11 +82,11 @@ def to_json(error: BaseException) -> dict[str, Any]:
     return {key: str(part)[:_LONGEST_TEXT] for key, part in parts.items() if part is not None}
 
 
-def from_json(parts: dict[str, Any]) -> Error:
+def from_dict(parts: dict[str, Any]) -> Error:
     kind = _TYPES.get(parts["type"], Error)
     return kind(str(parts["message"]), parts.get("param"), parts.get("code"))
 
 
 def copy_of(error: Error) -> Error:
     """A fresh instance: one that is raised again and again grows its traceback for ever."""
-    return from_json(to_json(error))
+    return from_dict(to_dict(error))

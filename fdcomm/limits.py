@@ -24,7 +24,7 @@ def _limit(default: float, used_by: str, meaning: str) -> Any:
 class Limits:
     grace: float = _limit(2.0, "engine client", "seconds a link may be down before its requests fail")
     message_bytes: int = _limit(32 * MIB, "engine client", "bytes in one request or one output")
-    sync_interval: float = _limit(0.25, "engine client", "seconds between syncs, and between checks of timers")
+    sync_interval: float = _limit(0.25, "engine client", "seconds between syncs and checks of timers, unless idle")
 
     lease: float = _limit(30.0, "engine", "seconds a silent client keeps its requests running")
     result_ttl: float = _limit(300.0, "engine", "seconds a kept result stays after its end")
@@ -57,8 +57,8 @@ class Limits:
             kinds = (int,) if limit.type == "int" else (int, float)
             if type(value) not in kinds or not abs(value) < 2**63:
                 raise ConfigError(f"{limit.name} must be a finite {limit.type}, not {value!r}")
-            if limit.type == "float" and value > 20 * DAY:  # poll() counts milliseconds in 31 bits
-                raise ConfigError(f"{limit.name} must be at most 20 days, not {value!r} s")
+            if limit.type == "float" and value > 10 * DAY:  # poll() counts milliseconds in 31 bits
+                raise ConfigError(f"{limit.name} must be at most 10 days, not {value!r} s")
             may_be_zero = limit.name in ("grace", "result_ttl", "drain_timeout")
             if limit.name != "max_waiting_time" and (value < 0 or (value == 0 and not may_be_zero)):
                 raise ConfigError(f"{limit.name} must be above zero, not {value!r}")
@@ -72,6 +72,7 @@ class Limits:
 
 
 BATCH_BYTES = 256 * KIB  # outputs in one message, so that a replay doesn't hold up live tokens
+FRAME_MESSAGES = 64  # a client's messages in one frame
 HEADROOM_BYTES = 4 * MIB  # above message_bytes, for the envelope and for long syncs
 META_BYTES = 16 * KIB  # the meta of a kept request, which travels in statuses
 REMEMBERED_IDS = 16384  # tombstones, and cancellations that the engine hasn't collected

@@ -29,19 +29,9 @@ class Usage(TypedDict):
     completion_tokens: int
 
 
-_spare_ids: dict[int, list[str]] = {}  # by process, as a forked child must not repeat its parent's
-
-
 def new_id() -> str:
-    """128 random bits: whoever knows an id can read a kept result.
-
-    They are drawn many at a time, because each draw lets go of the GIL, and so costs a context switch.
-    """
-    try:
-        return _spare_ids[os.getpid()].pop()
-    except LookupError:
-        first, *_spare_ids[os.getpid()] = os.urandom(16 * 64).hex(" ", 16).split()
-        return first
+    """128 random bits: whoever knows an id can read a kept result."""
+    return os.urandom(16).hex()
 
 
 @dataclass

@@ -19,6 +19,7 @@ WORTH_MOVING = 0.3  # of a core's time
 
 def collect_garbage_less() -> None:
     """A step of 256 tokens makes enough objects to start the collector, and none of them is in a cycle."""
+    gc.collect()  # or what loading a model left behind would stay for ever
     gc.freeze()
     gc.set_threshold(20_000)
 
@@ -33,7 +34,10 @@ class OneCore:
 
     def __init__(self, wanted: bool) -> None:
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        self._cores = sorted(os.sched_getaffinity(0)) if wanted and has_gil and sys.platform == "linux" else []
+        self._cores: list[int] = []
+        if wanted and has_gil and sys.platform == "linux":
+            with contextlib.suppress(OSError):  # a sandbox may refuse
+                self._cores = sorted(os.sched_getaffinity(0))
         self._looked_at, self._used, self._idle = time.monotonic(), time.process_time(), self._idle_seconds()
         if len(self._cores) > 1:
             self._move_to(self._cores[os.getpid() % len(self._cores)])

@@ -43,7 +43,8 @@ class Engine:
         """Take a request in, or raise `InvalidRequest`.
 
         Return the prompt's `token_ids` and `text`, if there is a tokenizer, and its `logprobs` if
-        the request asks for both echo and logprobs.
+        the request asks for both echo and logprobs. Leave the heavy work to `step`: a prefill node
+        adds each request twice, the first time only to count its tokens.
         """
         raise NotImplementedError
 

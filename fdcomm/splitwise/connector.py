@@ -63,8 +63,8 @@ class Connector:
         **limits: Any,
     ) -> None:
         """`on_message` is called on the connector's thread and must not block. A send has `timeout` seconds."""
-        if not is_number(timeout, 0.001, 20 * DAY):
-            raise ConfigError(f"timeout must be above zero and at most 20 days, not {timeout!r}")
+        if not is_number(timeout, 0.001, 10 * DAY):
+            raise ConfigError(f"timeout must be above zero and at most 10 days, not {timeout!r}")
         self._on_message = on_message
         self._timeout = timeout
         self._limits = Limits.of(limits)

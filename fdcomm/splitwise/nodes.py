@@ -261,7 +261,7 @@ class SplitNodes(Nodes):
         pair.prefill_stream.close()
         if error is not None and not isinstance(error, Closed):
             with contextlib.suppress(Error):  # failing that, the decode node has its deadline
-                failure = {"request_id": pair.stream.id, "ticket": pair.ticket, "error": errors.to_json(error)}
+                failure = {"request_id": pair.stream.id, "ticket": pair.ticket, "error": errors.to_dict(error)}
                 pair.decode.control("prefill_failed", timeout=pair.decode.limits.connect_timeout, **failure)
         if pair.kept:  # it was kept only so that it would outlive this process
             with contextlib.suppress(Error):

@@ -101,7 +101,7 @@ class Role(Engine):
         inherited = getattr(Engine, self.needs_method)
         if getattr(type(engine), self.needs_method, inherited) is inherited:
             raise ConfigError(f"this engine can't be a {self.name} node: it has no {self.needs_method} method")
-        if not (is_number(kv_wait, 0, 20 * DAY) and is_number(handoff_timeout, 0.001, 20 * DAY)):
+        if not (is_number(kv_wait, 0, 10 * DAY) and is_number(handoff_timeout, 0.001, 10 * DAY)):
             raise ConfigError(
                 f"kv_wait must be 0 or more and handoff_timeout above zero, not {kv_wait!r} and {handoff_timeout!r}"
             )
@@ -249,7 +249,7 @@ class Role(Engine):
             return
         handoff.peer = None
         with reading(message):
-            error = errors.from_json(message.body["error"])
+            error = errors.from_dict(message.body["error"])
         raise error
 
     def _attempt(self, action: Callable[..., None], handoff: Handoff, *args: Any) -> None:
@@ -308,7 +308,7 @@ class Role(Engine):
             self._ended.append(request_id)
         if error is not None and handoff.peer is not None:
             told = Unavailable(f"the {self.name} node was told to give the request up") if cancelled else error
-            body = {"ticket": handoff.ticket, "error": errors.to_json(told)}
+            body = {"ticket": handoff.ticket, "error": errors.to_dict(told)}
             self._connector.send(handoff.peer, self.failure_kind, request_id, body)
         if not cancelled:
             self._server.send([Output(request_id, error=error, finish_reason=None if error else "stop")])

@@ -92,6 +92,7 @@ class Client:
         It must not block.
         """
         request = Request.of(prompt, fields)
+        require(is_shallow(meta), "meta", "less deeply nested")
         body = {"type": "submit", "request": wire.encode_request(request)}
         kept = {"keep": True, "meta": meta} if resumable else {}
         return self._read(request.id, {**body, **kept}, timeout, on_outputs)

@@ -2,7 +2,8 @@
 
 The I/O thread owns the result sockets and the monitors, and makes every delivery, so a reader sees
 outputs in order. `_lock` guards the rest: the subscriptions and the health. Messages are posted
-under it, which keeps them in order; sends, deliveries and so callbacks happen outside it.
+under it, which keeps them in order, and are sent after it unless the poster waits for the answer.
+Deliveries, and so callbacks, run outside it.
 """
 
 from __future__ import annotations
@@ -204,7 +205,7 @@ class Connection:
         if member is None:
             return  # meant for an earlier owner of this port
         if message["type"] == "refuse":
-            self._on_refusal(errors.from_json(message["error"]), message.get("mode"), now)
+            self._on_refusal(errors.from_dict(message["error"]), message.get("mode"), now)
         elif message["v"] != wire.VERSION:
             raise wire.BadMessage("another version of the protocol")
         elif message["type"] == "out":
@@ -281,6 +282,7 @@ class Connection:
             for member in self._pool.values():
                 member.say_goodbye()
             self._changed.notify_all()
+        self._links.uplink.flush()  # first, as a callback may be slow
         self._deliver(list(self._pool.values()))
         self._links.close()
         atexit.unregister(self.close)

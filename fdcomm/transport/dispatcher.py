@@ -77,7 +77,7 @@ class Dispatcher:
             elif message["type"] != "drop":
                 self._submit(subscriber, message, size)
         except Error as error:
-            refusal = {"to": name[:300], "mode": self._mode.name, "error": errors.to_json(error)}
+            refusal = {"to": name[:300], "mode": self._mode.name, "error": errors.to_dict(error)}
             self._routes.send_refusal(name, wire.encode("refuse", refusal))
 
     def _admit(self, name: str, message: Message) -> Subscriber | None:
@@ -236,7 +236,7 @@ class Dispatcher:
                 row = wire.encode_row(output)
             cache.append(log, row)
             if output.error is not None:
-                cache.finish(log, {"error": errors.to_json(output.error)}, now)
+                cache.finish(log, {"error": errors.to_dict(output.error)}, now)
             elif output.finish_reason is not None:
                 cache.finish(log, {"finish_reason": output.finish_reason, "usage": output.usage}, now)
             for cursor in log.cursors:

@@ -123,12 +123,15 @@ class Links:
         return any(monitor.handshake_failed for monitor in self._monitors.values())
 
     def redial(self, now: float) -> None:
-        if now >= self._redial_at:
-            self._redial_at = now + REDIAL_INTERVAL
-            for channel, since in self.down.items():
-                if now - since > REDIAL_INTERVAL:
-                    with self.uplink.lock:
+        # The caller holds the connection's lock, which a sender's trace may want, so this can't wait for one.
+        if now >= self._redial_at and self.uplink.lock.acquire(blocking=False):
+            try:
+                self._redial_at = now + REDIAL_INTERVAL
+                for channel, since in self.down.items():
+                    if now - since > REDIAL_INTERVAL:
                         channel.redial()
+            finally:
+                self.uplink.lock.release()
 
     def close(self) -> None:
         self.uplink.close()

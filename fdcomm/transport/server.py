@@ -9,7 +9,6 @@ thread of its own, outside the lock.
 from __future__ import annotations
 
 import atexit
-import io
 import logging
 import math
 import os
@@ -274,11 +273,14 @@ class Server:
     def _read(self) -> list[tuple[wire.Message, int]]:
         messages = []
         for frame in self._requests.receive():
-            try:
-                for line in io.BytesIO(frame or b"\n"):
+            fault = None
+            for line in wire.lines_of(frame):
+                try:
                     messages.append((wire.decode(line, wire.UP), len(line)))
-            except wire.BadMessage as error:
-                self._requests.reject(error)
+                except wire.BadMessage as error:
+                    fault = error
+            if fault is not None:  # once, as the other counters count frames too
+                self._requests.reject(fault)
         return messages
 
     def _handle(self, messages: list[tuple[wire.Message, int]], now: float) -> None:

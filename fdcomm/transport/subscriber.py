@@ -82,7 +82,7 @@ class Subscriber:
 
     def _send_status(self, engine: wire.Message) -> bool:
         """It travels behind the outputs that it counts, so a client that has fewer has lost some."""
-        ended = {key: {"error": errors.to_json(error)} for key, error in self.refused.items()}
+        ended = {key: {"error": errors.to_dict(error)} for key, error in self.refused.items()}
         for key, cursor in self.cursors.items():
             if cursor.log.ending is not None and cursor.position >= cursor.log.end:
                 ended[key] = cursor.log.ending

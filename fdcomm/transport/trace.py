@@ -13,7 +13,6 @@ Trace = Callable[[str], object]
 Wording = Callable[[wire.Message], str]
 
 _SHOWN = 6  # streams named in one line
-_MOST_LINES = 4096  # of one frame, which may be garbage
 
 
 def _wording(message: wire.Message) -> str:
@@ -27,7 +26,7 @@ def watcher(trace: Trace | None, side: str, wording: Wording = _wording) -> Watc
 
     def watch(sent: bool, frame: bytes) -> None:
         with contextlib.suppress(Exception):  # a trace that can't be written must not stop delivery
-            for line in frame.split(b"\n", _MOST_LINES):
+            for line in wire.lines_of(frame):
                 trace(f"{side} {'sent' if sent else 'got '}  {describe(line, wording)}")
 
     return watch

@@ -1,6 +1,6 @@
 """The way up to the engine, which all of a client's threads share.
 
-Any thread posts and flushes. `lock` guards the socket, and is never waited for by a sender: a thread
+Any thread posts and flushes. `lock` guards the socket, and only `close` ever waits for it: a thread
 that finds it taken leaves its message to the holder. A send lets go of the GIL, so threads that queued
 for the socket would cost two context switches each, and these make one frame together instead.
 """
@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from typing import Callable
 
-from ..limits import BATCH_BYTES
+from ..limits import BATCH_BYTES, FRAME_MESSAGES
 from .sockets import LINGER_MS, Channel
 
 MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
@@ -23,22 +23,30 @@ class Uplink:
         self._call_io_thread = call_io_thread
         self._posted: deque[bytes] = deque()  # sends never block, so it empties as fast as it fills
         self.post = self._posted.append
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # it knows its owner, which `flush` relies on
 
     def flush(self) -> None:
         # Looking again after the release catches what was posted by a thread that just missed the lock.
         for _ in range(MOST_FRAMES):
-            if not (self._posted and self.lock.acquire(blocking=False)):
+            if not self._posted:
                 return
-            try:
+            try:  # around the acquire too, or a Ctrl-C just after it would leave the lock taken
+                if not self.lock.acquire(blocking=False):
+                    return
                 self._send_one_frame()
             finally:
-                self.lock.release()
+                try:  # noqa: SIM105  (suppress() is Python code, which a Ctrl-C can cut short)
+                    self.lock.release()
+                except RuntimeError:
+                    pass  # another thread has it
         self._call_io_thread()
 
     def _send_one_frame(self) -> None:
-        lines, size = [], 0
-        while self._posted and (size == 0 or size + len(self._posted[0]) <= BATCH_BYTES):
+        lines: list[bytes] = []
+        size = 0
+        while self._posted and len(lines) < FRAME_MESSAGES:
+            if lines and size + len(self._posted[0]) > BATCH_BYTES:
+                break
             lines.append(self._posted.popleft())
             size += len(lines[-1])
         if lines and not self._channel.socket.closed:

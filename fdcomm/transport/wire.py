@@ -1,4 +1,4 @@
-"""Messages as bytes: one JSON object in one frame. docs/protocol.md is the specification."""
+"""Messages as bytes: each is one line of JSON. docs/protocol.md is the specification."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import index
 from typing import Any, Dict
 
 from .. import errors
-from ..limits import ID_CHARS, JSON_DEPTH
+from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH
 from ..messages import Output, Request, is_integer, is_shallow, merge
 
 VERSION = 1
@@ -54,6 +54,11 @@ DOWN: dict[str, dict[str, type]] = {
 
 def encode(kind: str, body: Message) -> bytes:
     return to_json({"v": VERSION, "type": kind, **body}).encode()
+
+
+def lines_of(frame: bytes) -> list[bytes]:
+    """Any beyond the limit stay joined to the last, which then fails to parse."""
+    return frame.rstrip(b"\n").split(b"\n", FRAME_MESSAGES - 1)
 
 
 def decode(frame: bytes, types: dict[str, dict[str, type]]) -> Message:
@@ -136,7 +141,7 @@ def encode_row(output: Output, count: int = 1) -> str:
     if not is_shallow(output.extra):
         raise ValueError(f"extra is nested more than {JSON_DEPTH} deep")
     if output.error is not None:
-        parts["error"] = errors.to_json(output.error)
+        parts["error"] = errors.to_dict(output.error)
     return f"[{quote(output.text)},[{ids}],{to_json(parts)}]"
 
 
@@ -146,7 +151,7 @@ def decode_row(request_id: str, seq: int, row: list[Any]) -> Output:
     if len(row) > 2:
         for name, part in row[2].items():
             if name == "error":
-                output.error = errors.from_json(part)
+                output.error = errors.from_dict(part)
             elif name in _PARTS or name == "count":
                 setattr(output, name, part)
     return output

@@ -1,8 +1,8 @@
 """One HTTP/1.x connection: strict parsing, and a deadline on every wait.
 
-`http.server`'s own parser is several times slower, and lenient about where a request ends. The
-connection's thread does all the waiting. `write_now`, which the Client's thread calls only while that
-one is asleep, never waits.
+`http.server`'s own parser is several times slower, and lenient about where a request ends. The socket
+never blocks: the connection's thread waits in `poll`, and `write_now`, which the Client's thread calls
+only while that one is asleep, doesn't wait at all.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import math
 import re
 import select
 import socket
-import struct
 import time
 from typing import NamedTuple
 
@@ -28,7 +27,6 @@ _HEADER = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~]*)?")
 _PLAUSIBLE_START = re.compile(rb"[ -~]*(?:\r?\Z| HTTP/[0-9]\.[0-9]\r\n)")
 _HEAD_END = re.compile(rb"\n\r?\n")
-_NOW = int(socket.MSG_DONTWAIT)
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)
 
 
@@ -85,24 +83,19 @@ class HttpConnection:
         self._input = bytearray()
         self._unsent = b""
         self._deadline = 0.0
-        self.chunked = False  # how `write` frames the body of the reply under way
+        self.chunked = False  # how `framed` wraps the body of the reply under way
         self.input_unread = False  # part of the request is still on its way
-        # The kernel times the wait between requests: a poll before each read would cost a context switch.
-        sock.setblocking(True)
-        idle = divmod(math.ceil(limits.idle_timeout * 1e6), 10**6)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *idle))
+        sock.setblocking(False)
 
     # Reading
 
     def wait_for_request(self) -> bool:
         """False if the client closes, or stays idle too long."""
+        self._deadline = time.monotonic() + self._limits.idle_timeout
         try:
             while not self._input.strip(b"\r\n") and len(self._input) < 8:  # some clients add blank lines
-                data = self._socket.recv(65536)
-                if not data:
-                    return False
-                self._input += data
-        except OSError:
+                self._fill()
+        except Refused:
             return False
         return True
 
@@ -178,7 +171,7 @@ class HttpConnection:
         if not self._poll(select.POLLIN, self._deadline - time.monotonic()) or time.monotonic() > self._deadline:
             raise Refused(408, f"the request took over {self._limits.request_timeout} s to arrive", "timeout")
         try:
-            data = self._socket.recv(65536, _NOW)
+            data = self._socket.recv(65536)
         except BlockingIOError:
             return
         except OSError:
@@ -209,7 +202,7 @@ class HttpConnection:
         """Write part of a body without blocking. False means that the rest waits for the next `send`."""
         data = self.framed(data)
         try:
-            sent = self._socket.send(data, _NOW)
+            sent = self._socket.send(data)
         except OSError:  # full or broken: `send` will find out which
             sent = 0
         self._unsent = data[sent:]
@@ -219,7 +212,7 @@ class HttpConnection:
         view, self._unsent = memoryview(self._unsent + data), b""
         while view:
             try:
-                view = view[self._socket.send(view, _NOW) :]
+                view = view[self._socket.send(view) :]
             except BlockingIOError:
                 if not self._poll(select.POLLOUT, self._limits.write_timeout):
                     raise Disconnected("the client stopped reading") from None

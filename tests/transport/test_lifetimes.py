@@ -120,17 +120,3 @@ def test_ends_that_are_never_closed_leave_no_file(ipc, ipc_directory):
     code = "import fdcomm, sys; s = fdcomm.Server(sys.argv[1]); c = fdcomm.Client(sys.argv[1]); c.check()"
     with Process(ipc, program=[sys.executable, "-c", code]) as process:
         assert (process.wait(), process.output, os.listdir(ipc_directory)) == (0, "", [])
-
-
-def test_a_forked_child_does_not_repeat_its_parents_ids():
-    code = """if True:
-        import os
-        from fdcomm.messages import new_id
-        new_id()
-        if os.fork():
-            os.wait()
-        print(*(new_id() for _ in range(100)), flush=True)
-    """
-    with Process(program=[sys.executable, "-c", code]) as process:
-        assert process.wait() == 0
-        assert [len(each) for each in set(process.output.split())] == [32] * 200

@@ -5,10 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
 import zmq
 
 import fdcomm
-from fdcomm.limits import BATCH_BYTES
+from fdcomm.limits import BATCH_BYTES, FRAME_MESSAGES
 from fdcomm.transport.uplink import MOST_FRAMES, Uplink
 
 from ..support import PATIENCE, wait_until
@@ -54,6 +55,40 @@ def test_a_large_message_travels_alone():
     assert channel.frames == messages
 
 
+def test_a_frame_holds_no_more_messages_than_the_engine_reads():
+    channel = Recorder()
+    for _ in range(FRAME_MESSAGES + 1):
+        channel.uplink.post(b"x")
+    channel.uplink.flush()
+    assert [frame.count(b"x") for frame in channel.frames] == [FRAME_MESSAGES, 1]
+
+
+def test_a_ctrl_c_just_after_the_lock_is_taken_leaves_it_free():
+    channel = Recorder()
+    lock = channel.uplink.lock
+
+    def interrupted(blocking):
+        lock.acquire()
+        raise KeyboardInterrupt
+
+    channel.uplink.lock = SimpleNamespace(acquire=interrupted, release=lock.release)
+    channel.uplink.post(b"x")
+    with pytest.raises(KeyboardInterrupt):
+        channel.uplink.flush()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lock.acquire, blocking=False).result(PATIENCE)
+
+
+def test_the_goodbye_does_not_wait_for_a_slow_callback(ipc):
+    released = threading.Event()
+    with fdcomm.Server(ipc, lease=600) as server, fdcomm.Client(ipc) as client, ThreadPoolExecutor(1) as pool:
+        stream = client.generate("p", on_outputs=lambda outputs: released.wait(2 * PATIENCE))
+        assert server.receive(PATIENCE).id == stream.id
+        pool.submit(client.close)
+        assert wait_until(server.cancelled, "the abort") == [stream.id]
+        released.set()
+
+
 def test_a_sender_that_others_keep_busy_hands_over_to_the_io_thread():
     channel = Recorder()
     channel.during_send = lambda: channel.uplink.post(b"more")
@@ -71,7 +106,7 @@ def test_closing_sends_what_was_posted_and_nothing_later():
     assert channel.frames == [b"bye"]
 
 
-def test_the_engine_reads_each_line_of_a_frame_up_to_a_bad_one(ipc):
+def test_the_engine_reads_each_good_line_of_a_frame_up_to_the_limit(ipc):
     with fdcomm.Server(ipc, "per-query") as server, zmq.Context() as context:  # noqa: SIM117
         with context.socket(zmq.PUSH) as up, context.socket(zmq.DEALER) as down:
             up.linger, down.linger, down.identity = 0, 0, b"me"
@@ -85,7 +120,8 @@ def test_the_engine_reads_each_line_of_a_frame_up_to_a_bad_one(ipc):
             wait_until(lambda: up.send_string(line(type="sync", epoch="", want={})) or down.poll(100), "a status")
             epoch = down.recv_json()["epoch"]
             a, b, c, d = (line(type="submit", epoch=epoch, stream=f"{name}#1", limit=1, request={}) for name in "abcd")
-            up.send_string("\n".join([a, b, "garbage", c]))
+            up.send_string("\n".join([a, "garbage", b, ""]))
+            up.send_string('{"v":0}\n' * 100_000 + c)
             up.send_string(d)
             assert [server.receive(PATIENCE).id for _ in range(3)] == ["a", "b", "d"]
-            assert sum(value for name, value in server.metrics().items() if "messages_rejected" in name) == 1
+            assert sum(value for name, value in server.metrics().items() if "messages_rejected" in name) == 2

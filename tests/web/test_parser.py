@@ -23,10 +23,7 @@ class Pieces:
     def setblocking(self, flag):
         pass
 
-    def setsockopt(self, *option):
-        pass
-
-    def recv(self, size, flags=0):
+    def recv(self, size):
         return self.data.read(self.dice.choice([1, 1, 2, 3, 17, 300]) if self.dice else size)
 
 

@@ -194,11 +194,11 @@ def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode
 def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
     cut, real = [], socket.socket.send
 
-    def a_few_bytes(self, data, flags):
+    def a_few_bytes(self, data):
         if threading.current_thread().name != "fdcomm-client":
-            return real(self, data, flags)
+            return real(self, data)
         cut.append(True)
-        return real(self, data[: len(cut) % 3 * 70 + 1], flags)
+        return real(self, data[: len(cut) % 3 * 70 + 1])
 
     monkeypatch.setattr(socket.socket, "send", a_few_bytes)
     chunks = web.stream(prompt=["a", "b"], max_tokens=2000)
