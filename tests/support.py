@@ -19,6 +19,7 @@ import fdcomm
 
 ROOT = Path(__file__).resolve().parent.parent
 MODES = ["per-query", "per-step", "per-worker"]
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 PATIENCE = 30  # seconds: far more than anything takes, so that only a hang reaches it
 
 

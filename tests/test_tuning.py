@@ -9,12 +9,10 @@ import pytest
 from fdcomm import tuning
 
 from .faults import proc
-from .support import Process, wait_until
+from .support import HAS_GIL, Process, wait_until
 
 CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-pytestmark = pytest.mark.skipif(
-    len(CORES) < 2 or not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs Linux, two cores and a GIL"
-)
+pytestmark = pytest.mark.skipif(len(CORES) < 2 or not HAS_GIL, reason="needs Linux, two cores and a GIL")
 
 
 def confined(pid):

@@ -12,7 +12,7 @@ import fdcomm
 from fdcomm.limits import MIB
 
 from ..engines import counted
-from ..support import PATIENCE, text_of, wait_until
+from ..support import HAS_GIL, PATIENCE, text_of, wait_until
 from . import proc
 from .rig import ENDLESS, Sse, assert_serves, failure_of, is_ready, kill, one_mode, raw_call, spread, total
 
@@ -93,8 +93,9 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
         growth = {pid: proc.peak_memory(pid) - was for pid, was in before.items()}
         assert door.was_overloaded(deaf, "deaf")
     rig.record("engine's growth with a reader that never reads, MiB", growth[engine.pid] / MIB)
-    assert growth.pop(engine.pid) < budget * 1.1 + 16 * MIB
-    assert all(grown < 8 * rig.limits.window * pad + 16 * MIB for grown in growth.values())
+    if HAS_GIL:  # without one, Python is slow to reuse what was freed, so resident bytes don't show what is held
+        assert growth.pop(engine.pid) < budget * 1.1 + 16 * MIB
+        assert all(grown < 8 * rig.limits.window * pad + 16 * MIB for grown in growth.values())
     assert_serves(door.party)
 
 
