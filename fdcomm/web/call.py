@@ -67,8 +67,8 @@ class Call:
     def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
         raise NotImplementedError
 
-    def bare_chunk_choice(self, index: int, quoted_text: str, elapsed: float) -> str:
-        """`chunk_choice` as JSON, for an output of text alone. Skipping the dict is what makes streams cheap."""
+    def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
+        """For an output of text alone: the JSON of `chunk_choice` before the text, and after it."""
         raise NotImplementedError
 
     def opening_choice(self, index: int, first: Output) -> Json | None:

@@ -52,8 +52,8 @@ class Chat(Call):
             choice["token_ids"] = output.token_ids
         return choice
 
-    def bare_chunk_choice(self, index: int, quoted_text: str, elapsed: float) -> str:
-        return f'{{"index":{index},"delta":{{"content":{quoted_text}}},"logprobs":null,"finish_reason":null}}'
+    def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
+        return f'{{"index":{index},"delta":{{"content":', '},"logprobs":null,"finish_reason":null}'
 
     def opening_choice(self, index: int, first: Output) -> Json:
         delta = {"role": "assistant", "content": ""}

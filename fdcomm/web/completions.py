@@ -56,9 +56,8 @@ class Completion(Call):
             choice["token_ids"] = output.token_ids
         return choice
 
-    def bare_chunk_choice(self, index: int, quoted_text: str, elapsed: float) -> str:
-        rest = '"logprobs":null,"finish_reason":null'
-        return f'{{"index":{index},"text":{quoted_text},{rest},"arrival_time":{elapsed:.6f}}}'
+    def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
+        return f'{{"index":{index},"text":', f',"logprobs":null,"finish_reason":null,"arrival_time":{elapsed:.6f}}}'
 
     def opening_choice(self, index: int, first: Output) -> Json | None:
         if not self.return_token_ids:

@@ -40,7 +40,7 @@ class EventStream(Reply):
         # For each choice: 0 before its opening event, and then one more than the outputs sent.
         self._positions = [0] * call.choices
         self._usage_sent = False
-        self._bare = not (call.return_token_ids or call.offsets)
+        self._bare = call.tokens_per_event == 1 and not (call.return_token_ids or call.offsets)
         self._head = "data: " + to_json(call.envelope(call.chunk_object))[:-1] + ',"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
 
@@ -66,19 +66,24 @@ class EventStream(Reply):
     # The Client's thread
 
     def _take(self, index: int, outputs: list[Output]) -> None:
-        for output in outputs:
-            self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
-            if not self._positions[index]:
-                self._open(index, output)
-            if self.call.tokens_per_event == 1:
-                self._add_event(index, output)
-            else:
-                self._held[index].append(output)
-                if len(self._held[index]) >= self.call.tokens_per_event or output.finish_reason is not None:
-                    self._release_held(index)
         if index in self._silent and outputs:
             self._silent.remove(index)
             self._changed.notify()
+            if not self._positions[index]:
+                self._open(index, outputs[0])
+        call, elapsed = self.call, time.monotonic() - self.began
+        before, after = call.around_text(index, elapsed)
+        for output in outputs:
+            self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
+            if self._bare and not (output.finish_reason or output.logprobs or output.reasoning or output.prompt):
+                # Nearly every output is text alone, and this costs a fraction of building and encoding a dict.
+                self._positions[index] = output.seq + output.count + 1
+                id_line = self._id_line() if call.resumable else ""
+                self._events.append(f"{id_line}{self._head}{before}{quote(output.text)}{after}{self._tail}")
+            else:
+                self._held[index].append(output)
+                if len(self._held[index]) >= call.tokens_per_event or output.finish_reason is not None:
+                    self._release_held(index, elapsed)
         if not self._events:
             return
         if self._asleep and self.direct_write is not None and self.direct_write(self._take_events()):
@@ -95,22 +100,18 @@ class EventStream(Reply):
                 self._positions[each] = 1
                 opening = self.call.opening_choice(each, first)
                 if opening is not None:
-                    self._events.append(f"{self._id_line()}{self._head}{to_json(opening)}{self._tail}")
+                    self._add_event(opening)
 
-    def _release_held(self, index: int) -> None:
-        if self._held[index]:
-            self._add_event(index, merge(self._held[index]))
-            self._held[index] = []
+    def _release_held(self, index: int, elapsed: float) -> None:
+        held, self._held[index] = self._held[index], []
+        if held:
+            output = held[0] if len(held) == 1 else merge(held)
+            choice = self.call.chunk_choice(index, output, elapsed)
+            self._positions[index] = output.seq + output.count + 1
+            self._add_event(choice)
 
-    def _add_event(self, index: int, output: Output) -> None:
-        elapsed = time.monotonic() - self.began
-        has_parts = output.finish_reason or output.logprobs or output.reasoning or output.prompt
-        if self._bare and not has_parts:
-            choice = self.call.bare_chunk_choice(index, quote(output.text), elapsed)
-        else:
-            choice = to_json(self.call.chunk_choice(index, output, elapsed))
-        self._positions[index] = output.seq + output.count + 1
-        self._events.append(f"{self._id_line() if self.call.resumable else ''}{self._head}{choice}{self._tail}")
+    def _add_event(self, choice: Json) -> None:
+        self._events.append(f"{self._id_line()}{self._head}{to_json(choice)}{self._tail}")
 
     def _take_events(self) -> bytes:
         data = "".join(self._events).encode()
@@ -154,7 +155,7 @@ class EventStream(Reply):
     def _last_events(self) -> bytes:
         if self.error is not None:
             for index in range(self.call.choices):
-                self._release_held(index)
+                self._release_held(index, time.monotonic() - self.began)
             self._events.append(f"data: {to_json(describe(self.error)[1])}\n\n")
             return self._take_events()
         if self.call.include_usage and not self._usage_sent:
