@@ -66,11 +66,8 @@ class EventStream(Reply):
     # The Client's thread
 
     def _take(self, index: int, outputs: list[Output]) -> None:
-        if index in self._silent and outputs:
-            self._silent.remove(index)
-            self._changed.notify()
-            if not self._positions[index]:
-                self._open(index, outputs[0])
+        if not self._positions[index] and outputs:
+            self._open(index, outputs[0])
         call, elapsed = self.call, time.monotonic() - self.began
         before, after = call.around_text(index, elapsed)
         for output in outputs:
@@ -84,6 +81,9 @@ class EventStream(Reply):
                 self._held[index].append(output)
                 if len(self._held[index]) >= call.tokens_per_event or output.finish_reason is not None:
                     self._release_held(index, elapsed)
+        if index in self._silent and outputs:  # only now, so that a bad first output still gets an HTTP status
+            self._silent.remove(index)
+            self._changed.notify()
         if not self._events:
             return
         if self._asleep and self.direct_write is not None and self.direct_write(self._take_events()):
