@@ -14,11 +14,13 @@ from ..support import ROOT
 WAITS = "test_long_waits"
 CUTS = "test_cut_links"
 VOLUME = "test_volume"
+BACKLOG = "never_reads"  # each keeps two cores busy and times a gap, so side by side they would time each other
 # Each phase: its name, the tests in it, and how many run at once. The table has the time bounds, so it
 # doesn't run beside the busy phases. The long waits sleep, so they run beside everything.
 BACKGROUND = ("long waits", WAITS, 9)
 PHASES = [
-    ("fault table", f"not ({WAITS} or {CUTS} or {VOLUME})", 6),
+    ("fault table", f"not ({WAITS} or {CUTS} or {VOLUME} or {BACKLOG})", 6),
+    ("backlogs", BACKLOG, 1),
     ("cuts", CUTS, 6),
     ("volume", VOLUME, 3),
 ]
