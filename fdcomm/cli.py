@@ -19,7 +19,7 @@ from typing import Any, Callable, Sequence
 from .engine.loading import load_engine
 from .errors import Busy, ConfigError, Error
 from .flags import check_combination, limits_in, make_parser
-from .launch import Parent, Stop
+from .launch import Parent, Stop, print_line
 from .limits import Limits
 from .services import run_endpoint, run_engine, run_worker
 from .transport.client import Client
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if parent:
             parent.say_why_not(line)
         else:
-            print("fdcomm:", line, file=sys.stderr)
+            print_line(f"fdcomm: {line}", sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -62,7 +62,7 @@ def _run_command(argv: list[str], stop: Stop) -> None:
         _complete(args)
     elif args.command == "engine":
         greeting = f"fdcomm: the engine is ready at {args.bind}"
-        _engine(args, stop, lambda: print(f"{greeting}, in {args.mode or 'per-worker'} mode", flush=True))
+        _engine(args, stop, lambda: print_line(f"{greeting}, in {args.mode or 'per-worker'} mode"))
     else:
         if args.command == "http" and args.workers > 1:
             _refuse_per_step_engines(args)
@@ -143,7 +143,7 @@ def _link(args: Args) -> dict[str, Any]:
 
 
 def _print_trace(line: str) -> None:
-    os.write(2, f"{line}\n".encode())  # one write, so that processes don't split each other's lines
+    os.write(2, f"{line}\n".encode())  # one write, and safe on any thread
 
 
 def _layer(name: str) -> Any:

@@ -23,7 +23,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Sequence, TextIO
 
 from .errors import Error
 
@@ -35,6 +35,11 @@ STEADY_AFTER = 30.0  # seconds of service that end a row of deaths
 EXIT_WAIT = 3.0  # seconds beyond the drain, before a child is killed
 
 _READY = b"\0"
+
+
+def print_line(line: str, file: TextIO | None = None) -> None:
+    """In one write, so that processes which share a terminal don't split each other's lines."""
+    print(f"{line}\n", end="", file=file, flush=True)
 
 
 class Stop:

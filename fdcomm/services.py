@@ -25,7 +25,7 @@ from typing import Any, Callable, Iterator
 from .engine.runner import Runner
 from .errors import ConfigError, Error
 from .flags import limits_in
-from .launch import Child, Stop
+from .launch import Child, Stop, print_line
 from .limits import Limits
 from .transport.client import Backend
 from .tuning import OneCore, collect_garbage_less
@@ -102,7 +102,7 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
             for tend in tended:
                 tend()
             if greeting and all(child.has_served for child in engines + workers) and _is_up(args, client):
-                print(greeting, flush=True)
+                print_line(greeting)
                 greeting = ""
             stop.asked.wait(
                 TEND_INTERVAL if all(child.is_ready for child in engines + workers) and not greeting else POLL_INTERVAL

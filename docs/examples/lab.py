@@ -22,9 +22,13 @@ def address():
         yield f"ipc://{directory}/engine"
 
 
+def _show(line):
+    print(f"{line}\n", end="", flush=True)  # one write, as the lock can't keep another process out
+
+
 def say(text):
     with _lock:
-        print(f"* {text}", flush=True)
+        _show(f"* {text}")
 
 
 def trace(line):
@@ -36,7 +40,7 @@ def trace(line):
             is_repeat = kind in ("sync", "status") and _latest.get((sender, receiver, kind)) == details
             _latest[sender, receiver, kind] = details
             if not (is_repeat or _hushed):
-                print(f"    {sender:>7} -> {receiver:7}  {kind:7} {details}".rstrip(), flush=True)
+                _show(f"    {sender:>7} -> {receiver:7}  {kind:7} {details}".rstrip())
 
 
 def _short(name):

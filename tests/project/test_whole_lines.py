@@ -1,0 +1,44 @@
+"""Processes that share a terminal write each line at once. Two writes would let another's line in between."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ..support import PATIENCE, ROOT
+from .common import EXAMPLES, IMPORTABLE
+
+
+def writes_until(words, *arguments):
+    """A datagram socket keeps writes apart, and -u makes `print` write each of its parts alone."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+    ours.settimeout(PATIENCE)
+    command, env, writes = [sys.executable, "-u", *map(str, arguments)], {**os.environ, **IMPORTABLE}, []
+    with ours, theirs, subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env) as process:
+        try:
+            while not writes or words not in writes[-1]:
+                writes.append(ours.recv(65536).decode())
+        finally:
+            process.terminate()
+    return list(filter(None, writes))
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("serving on", "serve --port 0 --trace"),
+        ("is ready at", "engine --bind {ipc}"),
+        ("fdcomm:", "engine --bind nonsense"),
+    ],
+)
+def test_a_command_writes_whole_lines(words, arguments, ipc):
+    writes = writes_until(words, "-m", "fdcomm", *arguments.format(ipc=ipc).split())
+    assert [write for write in writes if not write.endswith("\n")] == []
+
+
+def test_the_lesson_with_two_processes_writes_whole_lines():
+    *story, _ = writes_until("Read, in fdcomm/", EXAMPLES / "lesson_6_dead_engine.py")
+    assert any(" -> " in write for write in story) and any(write.startswith("* ") for write in story)
+    assert [write for write in story if not write.endswith("\n")] == []
