@@ -85,10 +85,10 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
         if args.command == "serve":
             stack.callback(Child.stop_all, engines, 0, stop.at_once)
             engines += _start_engines(args)
-        client, tended = None, []
+        client, one_core = None, None
         if args.workers == 1:
             client = stack.enter_context(_serving(args, connect, listener, stop))
-            tended.append(OneCore(args.pin).tend)
+            one_core = OneCore(args.pin)
         else:
             stack.callback(Child.stop_all, workers, _drain_timeout(args), stop.at_once)
             stack.callback(listener.close)  # or callers would queue at a port that nobody serves
@@ -97,16 +97,17 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
                 Child("worker", "http", {**settings, "listener": fd, "slot": slot}, [fd])
                 for slot in range(args.workers)
             )
-        tended += [child.tend for child in engines + workers]
+        children = engines + workers
         while not stop.asked.is_set():
-            for tend in tended:
-                tend()
-            if greeting and all(child.has_served for child in engines + workers) and _is_up(args, client):
+            if one_core:
+                one_core.tend()
+            for child in children:
+                child.tend()
+            if greeting and all(child.has_served for child in children) and _is_up(args, client):
                 print_line(greeting)
                 greeting = ""
-            stop.asked.wait(
-                TEND_INTERVAL if all(child.is_ready for child in engines + workers) and not greeting else POLL_INTERVAL
-            )
+            settled = not greeting and all(child.is_ready for child in children)
+            stop.asked.wait(TEND_INTERVAL if settled else POLL_INTERVAL)
 
 
 def run_worker(args: Args, connect: Connect, stop: Stop, say_ready: Callable[[], None]) -> None:

@@ -265,6 +265,7 @@ class Connection:
         self._links.redial(now)
         self._changed.notify_all()  # deadlines pass without any message
         interval = self._limits.sync_interval
+        # Idle, rest more, unless the lease is so short that a late sync could let it lapse.
         return 2 * interval if not busy and self._health.lease >= 16 * interval else interval
 
     def _deliver(self, members: list[Subscriptions]) -> None:

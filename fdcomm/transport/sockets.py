@@ -68,11 +68,6 @@ def check_may_bind(endpoint: Endpoint, secret: str | None, insecure: bool) -> No
         raise ConfigError(f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure")
 
 
-def _quiet(endpoint: Endpoint) -> dict[int, Any]:
-    """A Unix socket can't be partitioned, so only the end that watches it pings. That halves idle CPU."""
-    return {zmq.HEARTBEAT_IVL: 0} if endpoint.path else {}
-
-
 class Sockets:
     """Makes and closes one party's sockets, in a context of its own: the host program's is left alone."""
 
@@ -94,7 +89,7 @@ class Sockets:
             endpoint = endpoint._replace(host=resolve(endpoint.host))
         elif claim:
             self._claims.append(PathClaim(endpoint.path))
-        channel = self._make(kind, endpoint, {**_quiet(endpoint), **(options or {})})
+        channel = self._make(kind, endpoint, options)
         if self._secret:
             channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "binder")
             channel.socket.curve_server = True
@@ -111,9 +106,7 @@ class Sockets:
         self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None = None, monitored: bool = False
     ) -> Channel:
         # IMMEDIATE: while the link is down a send fails, rather than waiting in a queue unseen.
-        channel = self._make(
-            kind, endpoint, {zmq.IMMEDIATE: 1, **({} if monitored else _quiet(endpoint)), **(options or {})}
-        )
+        channel = self._make(kind, endpoint, {zmq.IMMEDIATE: 1, **(options or {})}, monitored)
         if self._secret:
             channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "connector")
             channel.socket.curve_serverkey = _key_pair(self._secret, "binder")[0]
@@ -125,12 +118,16 @@ class Sockets:
             raise ConfigError(f"can't connect to {endpoint}: {error}") from None
         return channel
 
-    def _make(self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None) -> Channel:
+    def _make(self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None, monitored: bool = False) -> Channel:
         try:
             channel = Channel(self._context.socket(kind), endpoint)
         except zmq.ZMQError as error:
             raise ConfigError(f"can't make a socket for {endpoint}: {error}") from None
-        every = {**_OPTIONS, zmq.MAXMSGSIZE: self._largest, zmq.IPV6: int(":" in endpoint.host), **(options or {})}
+        every = {**_OPTIONS, zmq.MAXMSGSIZE: self._largest, zmq.IPV6: int(":" in endpoint.host)}
+        # A Unix socket can't be partitioned, so only the end that watches it pings. That halves idle CPU.
+        if endpoint.path and not monitored:
+            every[zmq.HEARTBEAT_IVL] = 0
+        every.update(options or {})
         if kind == zmq.ROUTER:  # report a missing peer, and let one that reconnects replace its old self
             every.update({zmq.ROUTER_MANDATORY: 1, zmq.ROUTER_HANDOVER: 1})
         for option, value in every.items():
