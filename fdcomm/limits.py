@@ -13,7 +13,6 @@ from .errors import ConfigError
 
 KIB = 1024
 MIB = 1024 * KIB
-DAY = 86400.0
 
 
 def _limit(default: float, used_by: str, meaning: str) -> Any:
@@ -57,7 +56,7 @@ class Limits:
             kinds = (int,) if limit.type == "int" else (int, float)
             if type(value) not in kinds or not abs(value) < 2**63:
                 raise ConfigError(f"{limit.name} must be a finite {limit.type}, not {value!r}")
-            if limit.type == "float" and value > 10 * DAY:  # poll() counts milliseconds in 31 bits
+            if limit.type == "float" and value > LONGEST_TIME:
                 raise ConfigError(f"{limit.name} must be at most 10 days, not {value!r} s")
             may_be_zero = limit.name in ("grace", "result_ttl", "drain_timeout")
             if limit.name != "max_waiting_time" and (value < 0 or (value == 0 and not may_be_zero)):
@@ -77,6 +76,7 @@ HEADROOM_BYTES = 4 * MIB  # above message_bytes, for the envelope and for long s
 META_BYTES = 16 * KIB  # the meta of a kept request, which travels in statuses
 REMEMBERED_IDS = 16384  # tombstones, and cancellations that the engine hasn't collected
 RUNNING_COMMANDS = 16  # the user's control handlers at once; each has a thread
+LONGEST_TIME = 864_000.0  # 10 days, for any limit in seconds: poll() counts milliseconds in 31 bits
 ID_CHARS = 256
 JSON_DEPTH = 64  # far below the recursion limit, so what one side encodes the other can decode
 STOP_STRINGS = 64

@@ -1,7 +1,7 @@
 """Several engines behind one endpoint, and prefill and decode on separate nodes.
 
 `link` has the rules of delivery between nodes, and `connector` gives them sockets and a thread.
-`role`, `prefill` and `decode` run the hand-off on a node. `nodes` is the front end's part.
+`role`, `prefill` and `decode` run a `handoff` on a node. `nodes` is the front end's part.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from typing import Any, Callable, Sequence
 import zmq
 
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, copy_of
-from ..limits import DAY, HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, Limits
+from ..limits import HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, LONGEST_TIME, Limits
 from ..messages import is_number, is_shallow, require
 from ..metrics import Metrics, Samples
 from ..transport import wire
@@ -63,7 +63,7 @@ class Connector:
         **limits: Any,
     ) -> None:
         """`on_message` is called on the connector's thread and must not block. A send has `timeout` seconds."""
-        if not is_number(timeout, 0.001, 10 * DAY):
+        if not is_number(timeout, 0.001, LONGEST_TIME):
             raise ConfigError(f"timeout must be above zero and at most 10 days, not {timeout!r}")
         self._on_message = on_message
         self._timeout = timeout

@@ -10,9 +10,10 @@ from ..errors import Unavailable
 from ..limits import REMEMBERED_IDS
 from ..messages import Output, Prompt, Request, is_integer
 from ..transport import wire
+from .handoff import Handoff, blocks_in, goes_on, reading
 from .limits import SPARE_BLOCKS
 from .link import Message
-from .role import Handoff, Role, blocks_in, goes_on, reading
+from .role import Role
 
 
 class Decode(Role):

@@ -17,8 +17,9 @@ from ..errors import EngineError, InvalidRequest
 from ..messages import Output, Prompt, Request
 from ..transport import wire
 from ..transport.server import Server
+from .handoff import Handoff, blocks_in, goes_on
 from .link import Message
-from .role import Handoff, Role, blocks_in, goes_on
+from .role import Role
 
 
 class Prefill(Role):

@@ -15,20 +15,20 @@ import queue
 import time
 from collections import OrderedDict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, ClassVar, Iterable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
 
 from .. import errors
 from ..engine.base import Engine
 from ..engine.generator import blame_engine
 from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
-from ..limits import DAY
-from ..messages import Output, Request, is_list_of, is_number
+from ..limits import LONGEST_TIME
+from ..messages import Output, Request, is_number
 from ..transport.result_cache import LOG_OVERHEAD
 from ..transport.server import Server
 from .blocks import BlockPool
 from .connector import Connector
+from .handoff import Handoff, reading
 from .limits import BLOCK_SIZE, HANDOFF_TIMEOUT, KV_BLOCKS, KV_WAIT
 from .link import Message
 
@@ -36,49 +36,6 @@ LOOK_INTERVAL = 0.002  # seconds between looks for new requests, while others wa
 EXPIRY_INTERVAL = 0.05  # seconds between looks at deadlines
 
 R = TypeVar("R", bound="Role")
-
-
-@dataclass(eq=False)
-class Handoff:
-    """One request on this node, from its arrival to its end."""
-
-    request: Request
-    ticket: str  # tells it from an earlier request of the same id
-    size: int  # bytes that it counts for while it waits
-    peer: str | None = None  # the other node, for as long as that one should hear of a failure
-    blocks: list[int] = field(default_factory=list)
-    peer_blocks: list[int] | None = None
-    needs: int = 0  # blocks
-    prompt_tokens: int = 0
-    deadline: float = math.inf
-    awaited: str = ""  # what the deadline is for
-    result: dict[str, Any] | None = None  # the body of its `decode` message
-    buffers: Sequence[Any] = ()
-    sending: Future[None] | None = None
-
-
-@contextlib.contextmanager
-def reading(message: Message) -> Iterator[None]:
-    """Blames a body of the wrong shape on its sender, not on this node's engine."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise Unavailable(f"the other node sent a damaged {message.kind} message") from None
-
-
-def blocks_in(message: Message) -> list[int]:
-    with reading(message):
-        blocks: list[int] = message.body["blocks"]
-        if not is_list_of(blocks, int):
-            raise TypeError
-    return blocks
-
-
-def goes_on(request: Request, tokens: list[Output]) -> bool:
-    """Whether a request outlasts its first tokens, so that its state has to move."""
-    if any(token.finish_reason is not None or token.error is not None for token in tokens):
-        return False
-    return request.max_tokens is None or sum(len(token.token_ids) or 1 for token in tokens) < request.max_tokens
 
 
 class Role(Engine):
@@ -101,7 +58,7 @@ class Role(Engine):
         inherited = getattr(Engine, self.needs_method)
         if getattr(type(engine), self.needs_method, inherited) is inherited:
             raise ConfigError(f"this engine can't be a {self.name} node: it has no {self.needs_method} method")
-        if not (is_number(kv_wait, 0, 10 * DAY) and is_number(handoff_timeout, 0.001, 10 * DAY)):
+        if not (is_number(kv_wait, 0, LONGEST_TIME) and is_number(handoff_timeout, 0.001, LONGEST_TIME)):
             raise ConfigError(
                 f"kv_wait must be 0 or more and handoff_timeout above zero, not {kv_wait!r} and {handoff_timeout!r}"
             )

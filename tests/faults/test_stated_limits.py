@@ -15,7 +15,5 @@ def test_the_tables_of_limits_match_the_code():
     rows = re.findall(r"^\| `(\w+)` \| ([\d,.]+) ?(\w*) \|", section, re.MULTILINE)
     stated = {name: float(number.replace(",", "")) * UNITS[unit] for name, number, unit in rows}
     defaults = {limit.name: limit.default for limit in fields(limits.Limits)}
-    fixed = {
-        name: value for name, value in vars(limits).items() if name.isupper() and name not in ("KIB", "MIB", "DAY")
-    }
+    fixed = {name: value for name, value in vars(limits).items() if name.isupper() and name not in ("KIB", "MIB")}
     assert stated == {**defaults, **fixed}
