@@ -34,7 +34,9 @@ def _escape(text):
 
 
 def redraw(found):
-    lesson = subprocess.run([sys.executable, DOCS / found[1]], stdout=subprocess.PIPE, text=True, check=True)
+    lesson = subprocess.run(
+        [sys.executable, DOCS / found[1]], stdout=subprocess.PIPE, text=True, check=True
+    )
     return f"<!-- drawn by diagrams.py from {found[1]} -->\n```mermaid\n{mermaid(lesson.stdout)}```"
 
 

@@ -24,7 +24,7 @@ PARTS = {
     "compat": ["transport", "engine"],
 }
 # These need both engine and web.
-COMMANDS = {"__main__.py", "cli.py", "flags.py", "launch.py", "services.py", "tuning.py"}
+COMMANDS = {"__main__.py", "cli.py", "commands"}
 
 
 class Refusal(Exception):
@@ -41,14 +41,18 @@ def choose(names):
 
 def files_in(directory):
     """Maps each file's name within the directory to its path."""
-    paths = (path for path in sorted(directory.rglob("*")) if path.is_symlink() or not path.is_dir())
+    paths = (
+        path for path in sorted(directory.rglob("*")) if path.is_symlink() or not path.is_dir()
+    )
     names = {path.relative_to(directory).as_posix(): path for path in paths}
     return {name: path for name, path in names.items() if "__pycache__" not in name.split("/")}
 
 
 def sources(parts):
     left_out = (PARTS.keys() - parts) | (set() if {"engine", "web"} <= set(parts) else COMMANDS)
-    files = {name: path for name, path in files_in(PACKAGE).items() if path.suffix in (".py", ".typed")}
+    files = {
+        name: path for name, path in files_in(PACKAGE).items() if path.suffix in (".py", ".typed")
+    }
     kept = {name: path for name, path in files.items() if name.split("/")[0] not in left_out}
     return {**kept, "LICENSE": ROOT / "LICENSE"}
 
@@ -65,15 +69,21 @@ def check_replaceable(dest):
     try:
         recorded = dict(json.loads((dest / RECORD).read_bytes())["fdcomm_files"])
     except (OSError, ValueError, LookupError, TypeError):
-        raise Refusal(f"{dest} exists and is not a vendored copy: name the new package, as in {dest}/fdcomm") from None
+        raise Refusal(
+            f"{dest} exists and is not a vendored copy: name the new package, as in {dest}/fdcomm"
+        ) from None
     for name, path in files_in(dest).items():
         if name != RECORD and (path.is_symlink() or recorded.get(name) != checksum(path)):
-            raise Refusal(f"{path} was changed or added since the copy was made: save it, delete it, and try again")
+            raise Refusal(
+                f"{path} was changed or added since the copy was made: save it, delete it, and try again"
+            )
 
 
 def vendor(dest, parts):
     check_replaceable(dest)
-    version = re.search(r'^__version__ = "(.+)"', (PACKAGE / "__init__.py").read_text("utf-8"), re.M)[1]
+    version = re.search(
+        r'^__version__ = "(.+)"', (PACKAGE / "__init__.py").read_text("utf-8"), re.M
+    )[1]
     dest.parent.mkdir(parents=True, exist_ok=True)
     # Build it aside, so that a failure leaves the old copy whole.
     with tempfile.TemporaryDirectory(prefix=".vendor-", dir=dest.parent) as scratch:
@@ -94,7 +104,10 @@ def main(arguments):
     try:
         if not arguments or not arguments[0] or arguments[0].startswith("-"):
             raise Refusal("usage: python docs/vendor.py DEST [PART ...]")
-        vendor(Path(arguments[0]).expanduser().resolve(), choose(" ".join(arguments[1:]).replace(",", " ").split()))
+        vendor(
+            Path(arguments[0]).expanduser().resolve(),
+            choose(" ".join(arguments[1:]).replace(",", " ").split()),
+        )
     except (Refusal, OSError) as error:
         sys.exit(f"vendor: {error}")
 

@@ -20,9 +20,9 @@ from .errors import (
     UnknownRequest,
 )
 from .messages import Output, Request
-from .transport.client import Client
-from .transport.server import Server
-from .transport.stream import Stream
+from .transport.caller_side.client import Client
+from .transport.caller_side.stream import Stream
+from .transport.engine_side.server import Server
 
 __version__ = "1.0.0"
 

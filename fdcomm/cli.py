@@ -16,14 +16,14 @@ import sys
 from argparse import Namespace as Args
 from typing import Any, Callable, Sequence
 
-from .engine.loading import load_engine
+from .commands.flags import check_combination, limits_in, make_parser
+from .commands.launch import Parent, Stop, print_line
+from .commands.loading import load_engine
+from .commands.services import run_endpoint, run_engine, run_worker
 from .errors import Busy, ConfigError, Error
-from .flags import check_combination, limits_in, make_parser
-from .launch import Parent, Stop, print_line
 from .limits import Limits
-from .services import run_endpoint, run_engine, run_worker
-from .transport.client import Client
-from .transport.server import Server
+from .transport.caller_side.client import Client
+from .transport.engine_side.server import Server
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv[1:] == ["--supervised"]:  # started by `serve` or `--workers`
             parent = Parent(stop)
-            (_engine if argv[0] == "engine" else _worker)(Args(**parent.settings), stop, parent.say_ready)
+            (_engine if argv[0] == "engine" else _worker)(
+                Args(**parent.settings), stop, parent.say_ready
+            )
         else:
             _run_command(argv, stop)
     except Error as error:
@@ -71,7 +73,9 @@ def _run_command(argv: list[str], stop: Stop) -> None:
 
 
 def _complete(args: Args) -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that the request is aborted
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # unwind, so that the request is aborted
     fields = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     with contextlib.closing(_make_backend(args)) as client:
         ending = ""
@@ -90,7 +94,9 @@ def _engine(args: Args, stop: Stop, say_ready: Callable[[], None]) -> None:
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(_make_server(args))
         if args.role:
-            engine = stack.enter_context(_require("splitwise").play_role(engine, server, args, **_link(args)))
+            engine = stack.enter_context(
+                _require("splitwise").play_role(engine, server, args, **_link(args))
+            )
         run_engine(args, server, engine, stop, say_ready)
 
 
@@ -116,8 +122,16 @@ def _make_backend(args: Args) -> Any:
     def connect(address: str) -> Any:
         if args.dialect == "fastdeploy":
             return _require("compat").make_client(address, args, **link)
-        given = {name: getattr(args, name, None) for name in ("connections", "reply_bind", "reply_address")}
-        return Client(address, args.mode, **{name: value for name, value in given.items() if value is not None}, **link)
+        given = {
+            name: getattr(args, name, None)
+            for name in ("connections", "reply_bind", "reply_address")
+        }
+        return Client(
+            address,
+            args.mode,
+            **{name: value for name, value in given.items() if value is not None},
+            **link,
+        )
 
     if args.connect and len(args.connect) == 1:
         return connect(args.connect[0])
@@ -139,7 +153,11 @@ def _refuse_per_step_engines(args: Args) -> None:
 
 def _link(args: Args) -> dict[str, Any]:
     """The arguments that both ends of any link take."""
-    return {"insecure": args.insecure, "trace": _print_trace if args.trace else None, **limits_in(args)}
+    return {
+        "insecure": args.insecure,
+        "trace": _print_trace if args.trace else None,
+        **limits_in(args),
+    }
 
 
 def _print_trace(line: str) -> None:

@@ -21,17 +21,27 @@ def _limit(default: float, used_by: str, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
-    grace: float = _limit(2.0, "engine client", "seconds a link may be down before its requests fail")
+    grace: float = _limit(
+        2.0, "engine client", "seconds a link may be down before its requests fail"
+    )
     message_bytes: int = _limit(32 * MIB, "engine client", "bytes in one request or one output")
-    sync_interval: float = _limit(0.25, "engine client", "seconds between syncs and checks of timers, unless idle")
+    sync_interval: float = _limit(
+        0.25, "engine client", "seconds between syncs and checks of timers, unless idle"
+    )
 
     lease: float = _limit(30.0, "engine", "seconds a silent client keeps its requests running")
     result_ttl: float = _limit(300.0, "engine", "seconds a kept result stays after its end")
-    cache_bytes: int = _limit(256 * MIB, "engine", "bytes of queued requests and unread or kept outputs")
-    max_clients: int = _limit(512, "engine", "result connections at once; libzmq allows 1,023 sockets")
+    cache_bytes: int = _limit(
+        256 * MIB, "engine", "bytes of queued requests and unread or kept outputs"
+    )
+    max_clients: int = _limit(
+        512, "engine", "result connections at once; libzmq allows 1,023 sockets"
+    )
 
     connect_timeout: float = _limit(5.0, "client", "seconds the first call waits for an engine")
-    stall_timeout: float = _limit(300.0, "client", "seconds without progress before a request fails")
+    stall_timeout: float = _limit(
+        300.0, "client", "seconds without progress before a request fails"
+    )
     window: int = _limit(256, "client", "outputs of one request sent ahead of its reader")
 
     max_concurrency: int = _limit(1024, "http", "API calls served at once")
@@ -39,16 +49,24 @@ class Limits:
         60.0, "http", "seconds a call waits for its turn; 0 refuses at once, negative never does"
     )
     max_choices: int = _limit(2048, "http", "choices or inputs in one call")
-    max_resumable_choices: int = _limit(16, "http", "choices in a resumable call; each event id lists them")
-    max_connections: int = _limit(4096, "http", "open HTTP connections in a worker; each has a thread")
+    max_resumable_choices: int = _limit(
+        16, "http", "choices in a resumable call; each event id lists them"
+    )
+    max_connections: int = _limit(
+        4096, "http", "open HTTP connections in a worker; each has a thread"
+    )
     body_bytes: int = _limit(16 * MIB, "http", "bytes in a request body")
     header_bytes: int = _limit(64 * KIB, "http", "bytes in a request line and its headers")
     reply_bytes: int = _limit(256 * MIB, "http", "bytes of memory for a reply that is not streamed")
     request_timeout: float = _limit(30.0, "http", "seconds for a whole HTTP request to arrive")
-    idle_timeout: float = _limit(75.0, "http", "seconds a connection may idle; proxies often wait 60")
+    idle_timeout: float = _limit(
+        75.0, "http", "seconds a connection may idle; proxies often wait 60"
+    )
     write_timeout: float = _limit(300.0, "http", "seconds an HTTP client may go without reading")
 
-    drain_timeout: float = _limit(10.0, "engine http", "seconds open requests get to finish after SIGTERM")
+    drain_timeout: float = _limit(
+        10.0, "engine http", "seconds open requests get to finish after SIGTERM"
+    )
 
     def __post_init__(self) -> None:
         for limit in fields(self):

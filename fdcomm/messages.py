@@ -74,19 +74,45 @@ class Request:
 
     def check(self) -> None:
         """Raise InvalidRequest, naming the first field that an engine could trip over."""
-        require(type(self.id) is str and 0 < len(self.id) <= ID_CHARS, "id", f"1 to {ID_CHARS} characters")
+        require(
+            type(self.id) is str and 0 < len(self.id) <= ID_CHARS,
+            "id",
+            f"1 to {ID_CHARS} characters",
+        )
         require(isinstance(self.prompt, str), "prompt", "a string or a list of token ids")
         ids, messages = self.prompt_token_ids, self.messages
-        require(ids is None or (is_list_of(ids, int) and min(ids) >= 0), "prompt", "a list of token ids, 0 or more")
-        require(messages is None or (is_list_of(messages, dict) and is_shallow(messages)), "messages", "objects")
-        require(self.max_tokens is None or is_integer(self.max_tokens, 0), "max_tokens", "an integer, 0 or more")
+        require(
+            ids is None or (is_list_of(ids, int) and min(ids) >= 0),
+            "prompt",
+            "a list of token ids, 0 or more",
+        )
+        require(
+            messages is None or (is_list_of(messages, dict) and is_shallow(messages)),
+            "messages",
+            "objects",
+        )
+        require(
+            self.max_tokens is None or is_integer(self.max_tokens, 0),
+            "max_tokens",
+            "an integer, 0 or more",
+        )
         require(is_number(self.temperature, 0, 1e6), "temperature", "a number, 0 or more")
         require(is_number(self.top_p, 0, 1), "top_p", "a number from 0 to 1")
-        require(self.seed is None or is_integer(self.seed, -(2**63), 2**64), "seed", "a 64-bit integer")
-        require(self.stop == [] or is_list_of(self.stop, str), "stop", "a string or a list of strings")
+        require(
+            self.seed is None or is_integer(self.seed, -(2**63), 2**64), "seed", "a 64-bit integer"
+        )
+        require(
+            self.stop == [] or is_list_of(self.stop, str), "stop", "a string or a list of strings"
+        )
         if len(self.stop) > STOP_STRINGS or any(len(stop) > STOP_CHARS for stop in self.stop):
-            raise InvalidRequest(f"stop takes {STOP_STRINGS} strings of {STOP_CHARS} characters at most", "stop")
-        require(self.logprobs is None or is_integer(self.logprobs, 0, 20), "logprobs", "an integer from 0 to 20")
+            raise InvalidRequest(
+                f"stop takes {STOP_STRINGS} strings of {STOP_CHARS} characters at most", "stop"
+            )
+        require(
+            self.logprobs is None or is_integer(self.logprobs, 0, 20),
+            "logprobs",
+            "an integer from 0 to 20",
+        )
         require(type(self.echo) is bool, "echo", "true or false")
         require(type(self.embed) is bool, "embed", "true or false")
         require(self.handoff is None or type(self.handoff) is dict, "handoff", "an object")

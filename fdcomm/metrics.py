@@ -27,7 +27,9 @@ class Metrics:
         """The counters named here show as 0 before their first event."""
         self._lock = threading.Lock()
         self._counters: Samples = dict.fromkeys(counters, 0)
-        self._histograms: dict[tuple[str, str], list[float]] = {}  # a count per bucket, then the sum
+        self._histograms: dict[
+            tuple[str, str], list[float]
+        ] = {}  # a count per bucket, then the sum
 
     def add(self, name: str, amount: float = 1) -> None:
         with self._lock:
@@ -82,4 +84,7 @@ def prometheus_text(samples: Samples) -> str:
     families: dict[tuple[str, str], list[str]] = {}
     for sample, value in samples.items():
         families.setdefault(family(sample), []).append(f"{sample} {value}\n")
-    return "".join(f"# TYPE {name} {kind}\n" + "".join(lines) for (name, kind), lines in sorted(families.items()))
+    return "".join(
+        f"# TYPE {name} {kind}\n" + "".join(lines)
+        for (name, kind), lines in sorted(families.items())
+    )

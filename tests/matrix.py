@@ -45,9 +45,16 @@ def find_pythons():
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     directories = [*map(Path, os.get_exec_path()), *sorted(pyenv.glob("versions/*/bin"))]
     # pyenv's shims are slow, and only lead to its versions.
-    paths = [path for directory in directories if directory != pyenv / "shims" for path in directory.glob("python3*")]
+    paths = [
+        path
+        for directory in directories
+        if directory != pyenv / "shims"
+        for path in directory.glob("python3*")
+    ]
     pythons = set()
-    for path in {os.path.realpath(path) for path in paths if re.fullmatch(r"python3(\.\d+)?t?", path.name)}:
+    for path in {
+        os.path.realpath(path) for path in paths if re.fullmatch(r"python3(\.\d+)?t?", path.name)
+    }:
         try:
             probe = subprocess.run([path, "-c", PROBE], capture_output=True, timeout=60, check=True)
             executable, version, free_threaded = json.loads(probe.stdout)
@@ -59,11 +66,23 @@ def find_pythons():
 
 def choose(pythons):
     def newest(fits):
-        return max(filter(fits, pythons), key=lambda python: (python.version, python.path), default=None)
+        return max(
+            filter(fits, pythons), key=lambda python: (python.version, python.path), default=None
+        )
 
     return [
-        Row("oldest", "Python 3.8", "pyzmq==18.1.*", newest(lambda python: python.version[:2] == (3, 8))),
-        Row("newest", "Python 3.8 or later", "pyzmq", newest(lambda py: py.version >= (3, 8) and not py.free_threaded)),
+        Row(
+            "oldest",
+            "Python 3.8",
+            "pyzmq==18.1.*",
+            newest(lambda python: python.version[:2] == (3, 8)),
+        ),
+        Row(
+            "newest",
+            "Python 3.8 or later",
+            "pyzmq",
+            newest(lambda py: py.version >= (3, 8) and not py.free_threaded),
+        ),
         Row("nogil", "free-threaded Python", "pyzmq", newest(lambda python: python.free_threaded)),
     ]
 
@@ -75,7 +94,14 @@ def prepare(row):
     if not (python.exists() and stamp.exists() and stamp.read_text() == recipe):
         shutil.rmtree(home, ignore_errors=True)
         subprocess.run([row.python.path, "-m", "venv", home], check=True)
-        install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--prefer-binary"]
+        install = [
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            "--prefer-binary",
+        ]
         subprocess.run([python, *install, row.pyzmq, *TOOLS], check=True)
         stamp.write_text(recipe)
     return python
@@ -90,7 +116,9 @@ def run(row, arguments):
     env = {**os.environ, "PYTHON_GIL": "0"} if row.python.free_threaded else None
     try:
         python = prepare(row)
-        versions = subprocess.run([python, "-c", VERSIONS], env=env, stdout=subprocess.PIPE, text=True, check=True)
+        versions = subprocess.run(
+            [python, "-c", VERSIONS], env=env, stdout=subprocess.PIPE, text=True, check=True
+        )
     except subprocess.CalledProcessError:
         return "FAILED", f"couldn't set up {row.pyzmq} for {row.python.path}"
     tests = subprocess.run([python, "-m", "pytest", "-q", "-n", "4", *arguments], cwd=ROOT, env=env)

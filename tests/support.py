@@ -95,7 +95,11 @@ class Process:
 
     def __init__(self, *arguments, program=(sys.executable, "-m", "fdcomm"), env=None, cwd=ROOT):
         self._log = tempfile.NamedTemporaryFile("ab", prefix="fdcomm-test-")  # noqa: SIM115
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FDCOMM_", "FD_"))}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("FDCOMM_", "FD_"))
+        }
         self.popen = subprocess.Popen(
             [*program, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
@@ -188,7 +192,9 @@ class Http:
 
     def metrics(self):
         with self.open("GET", "/metrics") as response:
-            lines = [line for line in response.read().decode().splitlines() if not line.startswith("#")]
+            lines = [
+                line for line in response.read().decode().splitlines() if not line.startswith("#")
+            ]
         return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines)}
 
 
@@ -206,6 +212,11 @@ def events(response):
 
 def streamed_text(chunks, index=0):
     """The text of one choice of a completion or chat stream."""
-    choices = [choice for chunk in chunks if isinstance(chunk, dict) for choice in chunk.get("choices", ())]
+    choices = [
+        choice for chunk in chunks if isinstance(chunk, dict) for choice in chunk.get("choices", ())
+    ]
     mine = [choice for choice in choices if choice["index"] == index]
-    return "".join(choice["text"] if "text" in choice else choice["delta"].get("content", "") for choice in mine)
+    return "".join(
+        choice["text"] if "text" in choice else choice["delta"].get("content", "")
+        for choice in mine
+    )

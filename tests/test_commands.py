@@ -13,7 +13,7 @@ import tempfile
 import pytest
 
 import fdcomm
-from fdcomm.flags import COMMANDS, make_parser
+from fdcomm.commands.flags import COMMANDS, make_parser
 
 from .engines import count, counted
 from .support import ROOT, Process, free_port, running, streamed_text, wait_until
@@ -75,20 +75,41 @@ def test_bad_grammar_gives_one_line_and_status_2(capsys, line, cause):
         ("serve --port 70000", "65535"),
         ("serve --port 0 --grace nan", "grace"),
         ("serve --port 0 --workers 2 --mode per-step", "one client at a time"),
-        ("http --port 0 --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1", "share one --reply-address"),
+        (
+            "http --port 0 --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1",
+            "share one --reply-address",
+        ),
         ("serve --port 0 --engine no_such_module:engine", "No module named 'no_such_module'"),
-        ("serve --port 0 --workers 2 --engine {tmp}/raises.py:engine", "ValueError: no weights here"),
-        ("serve --port 0 --engine {tmp}/exits.py:engine", "exited with status 3 before it was ready"),
+        (
+            "serve --port 0 --workers 2 --engine {tmp}/raises.py:engine",
+            "ValueError: no weights here",
+        ),
+        (
+            "serve --port 0 --engine {tmp}/exits.py:engine",
+            "exited with status 3 before it was ready",
+        ),
         ("serve --port 0 --corpus {tmp}/missing.txt", "missing.txt"),
         ("engine --engine tests.engines:count --bind tcp://127.0.0.1:{taken}", "already in use"),
-        ("engine --engine tests.engines:count --bind localhost:5555", "ipc://PATH or tcp://HOST:PORT"),
-        ("engine --engine tests.engines:count --bind ipc:///no/such/directory/engine", "No such file"),
+        (
+            "engine --engine tests.engines:count --bind localhost:5555",
+            "ipc://PATH or tcp://HOST:PORT",
+        ),
+        (
+            "engine --engine tests.engines:count --bind ipc:///no/such/directory/engine",
+            "No such file",
+        ),
         ("engine --engine tests.engines:count --bind tcp://0.0.0.0:{free}", "FDCOMM_SECRET"),
         ("engine --engine tests.engines:nothing --bind tcp://127.0.0.1:{free}", "nothing"),
         ("http --port 0", "--connect"),
-        ("http --port 0 --connect tcp://127.0.0.1:{free} --reply-bind tcp://0.0.0.0:*", "FDCOMM_SECRET"),
+        (
+            "http --port 0 --connect tcp://127.0.0.1:{free} --reply-bind tcp://0.0.0.0:*",
+            "FDCOMM_SECRET",
+        ),
         ("http --port 0 --workers 2 --connect nonsense", "bad address 'nonsense'"),
-        ("complete --connect tcp://127.0.0.1:{free} --connect-timeout 0.1 hello", "no engine is reachable"),
+        (
+            "complete --connect tcp://127.0.0.1:{free} --connect-timeout 0.1 hello",
+            "no engine is reachable",
+        ),
     ],
 )
 def test_mistake_gives_one_clear_line_and_status_1(tmp_path, ipc_directory, line, cause):
@@ -96,14 +117,24 @@ def test_mistake_gives_one_clear_line_and_status_1(tmp_path, ipc_directory, line
     (tmp_path / "exits.py").write_text("raise SystemExit(3)")
     with socket.create_server(("127.0.0.1", free_port())) as taken:
         places = {"taken": taken.getsockname()[1], "free": free_port(), "tmp": tmp_path}
-        status, output = run(*[word.format(**places) for word in line.split()], env={"TMPDIR": ipc_directory})
-    assert status == 1 and output.startswith("fdcomm: ") and cause in output and output.count("\n") == 1, output
+        status, output = run(
+            *[word.format(**places) for word in line.split()], env={"TMPDIR": ipc_directory}
+        )
+    assert (
+        status == 1
+        and output.startswith("fdcomm: ")
+        and cause in output
+        and output.count("\n") == 1
+    ), output
     assert os.listdir(ipc_directory) == []
 
 
 def test_complete_prints_the_text_in_whatever_mode_the_engine_has(ipc, mode):
     with running(count, ipc, mode):
-        assert run("complete", "--connect", ipc, "--max-tokens", 3, "é") == (0, counted("é", 3) + "\n")
+        assert run("complete", "--connect", ipc, "--max-tokens", 3, "é") == (
+            0,
+            counted("é", 3) + "\n",
+        )
 
 
 def test_complete_puts_an_error_on_a_line_after_the_text_that_came(ipc):
@@ -115,11 +146,25 @@ def test_complete_puts_an_error_on_a_line_after_the_text_that_came(ipc):
         assert run("complete", "--connect", ipc, "hello") == (1, "so far\nfdcomm: no further\n")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGPIPE], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGPIPE], ids=lambda how: how.name
+)
 def test_complete_that_is_cut_short_aborts_its_request_and_says_nothing(ipc, how):
-    command = [sys.executable, "-m", "fdcomm", "complete", "--connect", ipc, "--max-tokens", "1000000000", "x"]
+    command = [
+        sys.executable,
+        "-m",
+        "fdcomm",
+        "complete",
+        "--connect",
+        ipc,
+        "--max-tokens",
+        "1000000000",
+        "x",
+    ]
     with running(count, ipc, step_ms=5, lease=600) as server:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT
+        ) as process:
             assert process.stdout.read(3) == b"x0 "
             process.stdout.close() if how == signal.SIGPIPE else process.send_signal(how)
             assert (process.stderr.read(), process.wait()) == (b"", 128 + how)
@@ -148,13 +193,17 @@ def served():
 def test_serving_imports_only_the_standard_library_and_pyzmq_and_never_asyncio(served):
     with Process("-c", "import zmq", program=[sys.executable], env={"PYTHONVERBOSE": "1"}) as bare:
         assert bare.wait() == 0
-        anyway = set(re.findall(r"import '(\w+)", bare.output))  # pyzmq's own, and this environment's .pth files
+        anyway = set(
+            re.findall(r"import '(\w+)", bare.output)
+        )  # pyzmq's own, and this environment's .pth files
     imported = set(re.findall(r"import '([\w.]+)' #", served))
     assert {"fdcomm.engine.ngram", "fdcomm.web.sse"} <= imported  # so both processes are covered
     assert not [name for name in imported if "asyncio" in name]
     others = sorted({name.partition(".")[0] for name in imported} - anyway - {"fdcomm"})
     # With -S and -I, only the standard library is on the path.
-    finder = f"import importlib.util as u; print([name for name in {others} if not u.find_spec(name)])"
+    finder = (
+        f"import importlib.util as u; print([name for name in {others} if not u.find_spec(name)])"
+    )
     assert run("-I", "-S", "-c", finder, program=[sys.executable]) == (0, "[]\n")
 
 
@@ -165,7 +214,12 @@ def test_prompts_are_not_logged_even_in_a_trace(served):
 
 def test_prompts_are_not_logged_when_the_engine_raises_with_one():
     with tempfile.TemporaryDirectory() as directory:
-        puppet = ("--engine", "tests.faults.puppet:Puppet", "--engine-arg", f"directory={directory}")
+        puppet = (
+            "--engine",
+            "tests.faults.puppet:Puppet",
+            "--engine-arg",
+            f"directory={directory}",
+        )
         with Process("serve", "--port", 0, "--trace", *puppet) as process:
             for trick in ("raise in add", "raise in step"):
                 status, body = process.http().complete(prompt="my-private-words", trick=trick)

@@ -6,13 +6,15 @@ import sys
 
 import pytest
 
-from fdcomm import tuning
+from fdcomm.commands import tuning
 
 from .faults import proc
 from .support import HAS_GIL, Process, wait_until
 
 CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-pytestmark = pytest.mark.skipif(len(CORES) < 2 or not HAS_GIL, reason="needs Linux, two cores and a GIL")
+pytestmark = pytest.mark.skipif(
+    len(CORES) < 2 or not HAS_GIL, reason="needs Linux, two cores and a GIL"
+)
 
 
 def confined(pid):
@@ -40,10 +42,17 @@ def test_no_pin_leaves_every_thread_free():
 
 @pytest.mark.parametrize(
     ("ours", "idle_here", "idle_there", "moves"),
-    [(0.5, 0.0, 1.0, True), (0.5, 0.0, 0.7, False), (1.0, 0.0, 1.0, False), (0.01, 0.0, 1.0, False)],
+    [
+        (0.5, 0.0, 1.0, True),
+        (0.5, 0.0, 0.7, False),
+        (1.0, 0.0, 1.0, False),
+        (0.01, 0.0, 1.0, False),
+    ],
     ids=["crowded", "little to gain", "busy with itself", "idle"],
 )
-def test_threads_move_only_to_a_core_with_much_more_room(monkeypatch, ours, idle_here, idle_there, moves):
+def test_threads_move_only_to_a_core_with_much_more_room(
+    monkeypatch, ours, idle_here, idle_there, moves
+):
     class Machine(tuning.OneCore):
         seconds, visited = 0, []  # noqa: RUF012
 
@@ -53,7 +62,10 @@ def test_threads_move_only_to_a_core_with_much_more_room(monkeypatch, ours, idle
 
         def _idle_seconds(self):
             home = self.visited[0] if self.visited else None
-            return {core: Machine.seconds * (idle_here if core == home else idle_there) for core in self._cores}
+            return {
+                core: Machine.seconds * (idle_here if core == home else idle_there)
+                for core in self._cores
+            }
 
     class Clock:
         monotonic = staticmethod(lambda: Machine.seconds)

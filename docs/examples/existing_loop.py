@@ -48,7 +48,11 @@ def serve(server, engine):
         for request_id in server.cancelled():
             engine.jobs.pop(request_id, None)
         server.send(
-            fdcomm.Output(name, f"{number} ", finish_reason="stop" if number == 0 else "length" if last else None)
+            fdcomm.Output(
+                name,
+                f"{number} ",
+                finish_reason="stop" if number == 0 else "length" if last else None,
+            )
             for name, number, last in engine.step()
         )
 

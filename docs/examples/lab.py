@@ -18,7 +18,9 @@ _hushed = False
 
 @contextlib.contextmanager
 def address():
-    with tempfile.TemporaryDirectory(prefix="lesson-", dir="/tmp") as directory:  # a socket's path must be short
+    with tempfile.TemporaryDirectory(
+        prefix="lesson-", dir="/tmp"
+    ) as directory:  # a socket's path must be short
         yield f"ipc://{directory}/engine"
 
 
@@ -37,14 +39,20 @@ def trace(line):
     if found:
         with _lock:
             sender, receiver, kind, details = _short(found[1]), _short(found[2]), found[3], found[4]
-            is_repeat = kind in ("sync", "status") and _latest.get((sender, receiver, kind)) == details
+            is_repeat = (
+                kind in ("sync", "status") and _latest.get((sender, receiver, kind)) == details
+            )
             _latest[sender, receiver, kind] = details
             if not (is_repeat or _hushed):
                 _show(f"    {sender:>7} -> {receiver:7}  {kind:7} {details}".rstrip())
 
 
 def _short(name):
-    return _clients.setdefault(name, f"client{len(_clients) + 1}") if name.startswith("client-") else name
+    return (
+        _clients.setdefault(name, f"client{len(_clients) + 1}")
+        if name.startswith("client-")
+        else name
+    )
 
 
 @contextlib.contextmanager

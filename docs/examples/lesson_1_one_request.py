@@ -20,7 +20,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
         first = next(stream)
         server.send([fdcomm.Output("a", "!", finish_reason="stop")])
         last = next(stream)
-        lab.say(f"The caller read {first.text!r}, then {last.text!r} with the finish reason {last.finish_reason!r}.")
+        lab.say(
+            f"The caller read {first.text!r}, then {last.text!r} with the finish reason {last.finish_reason!r}."
+        )
         assert (first.text, last.text, list(stream)) == ("Hello", "!", [])
 
     lab.wait_until(lambda: server.metrics()["fdcomm_cache_bytes"] == 0)
@@ -28,10 +30,10 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 
 lab.finish(
     read={
-        "transport/subscriptions.py:Subscriptions.add": "names the stream and sends the submit",
-        "transport/dispatcher.py:Dispatcher._submit": "opens a log for the request, with a cursor for its reader",
-        "transport/dispatcher.py:Dispatcher.publish": "appends a step's outputs to their logs",
-        "transport/subscriptions.py:Subscriptions.on_out": "accepts only the output that comes next",
+        "transport/caller_side/receiver.py:Subscriptions.add": "names the stream and sends the submit",
+        "transport/engine_side/dispatcher.py:Dispatcher._submit": "opens a log for the request, with a cursor for its reader",
+        "transport/engine_side/dispatcher.py:Dispatcher.publish": "appends a step's outputs to their logs",
+        "transport/caller_side/receiver.py:Subscriptions.on_out": "accepts only the output that comes next",
     },
     exercise="Close the stream after its first output. Which message goes up, and what does server.cancelled() give?",
 )

@@ -20,7 +20,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
         replayed = [next(stream).text for _ in range(3)]
         server.send([fdcomm.Output("a", "four", finish_reason="stop")])
         live = [output.text for output in stream]
-        lab.say(f"The late client read {''.join(replayed)!r} from the cache and {''.join(live)!r} live.")
+        lab.say(
+            f"The late client read {''.join(replayed)!r} from the cache and {''.join(live)!r} live."
+        )
         assert replayed + live == ["one ", "two ", "three ", "four"]
 
         tail = "".join(output.text for output in late.attach(request_id, start=2))
@@ -29,9 +31,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 
 lab.finish(
     read={
-        "transport/dispatcher.py:Dispatcher._attach": "a late reader is one more cursor in the log",
-        "transport/result_cache.py:ResultCache.trim": "a kept log is never trimmed",
-        "transport/result_cache.py:ResultCache.expire": "it goes result_ttl seconds after its end",
+        "transport/engine_side/dispatcher.py:Dispatcher._attach": "a late reader is one more cursor in the log",
+        "transport/engine_side/result_cache.py:ResultCache.trim": "a kept log is never trimmed",
+        "transport/engine_side/result_cache.py:ResultCache.expire": "it goes result_ttl seconds after its end",
     },
     exercise="Give the Server result_ttl=0.5 and sleep a second before the last attach. Compare the error with "
     "that for an id which never existed. What does the engine remember, to tell them apart?",

@@ -17,11 +17,15 @@ def cable(near_path, far_path):
 
     def relay(listener):
         while True:
-            with contextlib.suppress(OSError), listener.accept()[0] as near, socket.socket(socket.AF_UNIX) as far:
+            with contextlib.suppress(OSError), listener.accept()[0] as near, socket.socket(
+                socket.AF_UNIX
+            ) as far:
                 far.connect(far_path)
                 carry(near, far)
 
-    threading.Thread(target=relay, args=[socket.create_server(near_path, family=socket.AF_UNIX)], daemon=True).start()
+    threading.Thread(
+        target=relay, args=[socket.create_server(near_path, family=socket.AF_UNIX)], daemon=True
+    ).start()
 
 
 def carry(near, far):
@@ -56,9 +60,9 @@ with lab.address() as address, fdcomm.Server(address, "per-step", trace=lab.trac
 
 lab.finish(
     read={
-        "transport/connection.py:Connection._on_new_links": "a link that comes back causes a sync",
-        "transport/subscriptions.py:Subscriptions.on_status": "sent > next means a loss, so the client asks for a redo",
-        "transport/dispatcher.py:Dispatcher._sync": "the engine moves the cursor back",
+        "transport/caller_side/session.py:Connection._on_new_links": "a link that comes back causes a sync",
+        "transport/caller_side/receiver.py:Subscriptions.on_status": "sent > next means a loss, so the client asks for a redo",
+        "transport/engine_side/dispatcher.py:Dispatcher._sync": "the engine moves the cursor back",
     },
     exercise="Make the cable lose the submit, by looking for the prompt. Which field of the status repairs that, "
     "and why can't the request run twice?",

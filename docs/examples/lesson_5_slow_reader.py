@@ -6,7 +6,10 @@ import fdcomm
 
 
 def eight_outputs(request_id):
-    return [fdcomm.Output(request_id, str(at), finish_reason="stop" if at == 7 else None) for at in range(8)]
+    return [
+        fdcomm.Output(request_id, str(at), finish_reason="stop" if at == 7 else None)
+        for at in range(8)
+    ]
 
 
 with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server:
@@ -29,9 +32,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 
 lab.finish(
     read={
-        "transport/subscriptions.py:Subscriptions.sync": "limit is what the reader has consumed, plus the window",
-        "transport/subscriber.py:Subscriber._send_outputs": "nothing at or past the limit is sent",
-        "transport/result_cache.py:ResultCache.make_room": "over budget, the request with the most unread fails",
+        "transport/caller_side/receiver.py:Subscriptions.sync": "limit is what the reader has consumed, plus the window",
+        "transport/engine_side/sender.py:Subscriber._send_outputs": "nothing at or past the limit is sent",
+        "transport/engine_side/result_cache.py:ResultCache.make_room": "over budget, the request with the most unread fails",
     },
     exercise="Give the Server cache_bytes=20000, and send the slow request 1,000 outputs. Who gets which error, "
     "and how does the engine learn that it can stop?",

@@ -59,8 +59,8 @@ with lab.address() as address, fdcomm.Client(address, grace=1.0, trace=lab.trace
 lab.finish(
     read={
         "transport/sockets.py:Monitor.update": "libzmq reports that the link is down",
-        "transport/health.py:Health.outage": "after the grace, that is an error",
-        "transport/subscriptions.py:Subscriptions.on_status": "a new epoch fails what is open, even within the grace",
+        "transport/caller_side/health.py:Health.outage": "after the grace, that is an error",
+        "transport/caller_side/receiver.py:Subscriptions.on_status": "a new epoch fails what is open, even within the grace",
     },
     exercise="Set grace=10, and start the new engine before reading on. How soon does the stream fail now, and with "
     "what message? Then freeze the engine with SIGSTOP: the socket stays open, so what notices?",

@@ -20,7 +20,11 @@ class Speller(fdcomm.Engine):
         self.left[request.id] = bytearray(request.prompt.encode())
 
     def step(self):
-        return [] if self.paused else [fdcomm.Output(name, chr(left.pop(0))) for name, left in self.left.items()]
+        return (
+            []
+            if self.paused
+            else [fdcomm.Output(name, chr(left.pop(0))) for name, left in self.left.items()]
+        )
 
     def remove(self, request_id):
         del self.left[request_id]
@@ -38,7 +42,9 @@ def node(make_role, engine):
 
     def trace(line):
         if "  ack  " not in line:
-            lab.trace(line.replace("engine", make_role.name).replace("node -> node", "prefill -> decode"))
+            lab.trace(
+                line.replace("engine", make_role.name).replace("node -> node", "prefill -> decode")
+            )
 
     with lab.address() as address, fdcomm.Server(address, trace=trace) as server:
         role = make_role(engine, server, block_size=2, trace=trace)
@@ -59,18 +65,28 @@ def node(make_role, engine):
 decoder = Speller()
 decoder.paused = True  # so that the hand-off can be seen on its own
 
-with node(Prefill, Speller()) as (prefill, to_prefill), node(Decode, decoder) as (decode, to_decode):
+with node(Prefill, Speller()) as (prefill, to_prefill), node(Decode, decoder) as (
+    decode,
+    to_decode,
+):
     lab.say("The front end has a client for each node, and submits the request to both.")
     stream = SplitNodes([to_prefill], [to_decode]).generate("abcd", id="a", max_tokens=3)
     first = next(stream).text
     lab.wait_until(lambda: prefill.metrics()["fdcomm_cache_bytes"] == 0)
     blocks = [server.metrics()["fdcomm_kv_blocks_used"] for server in (prefill, decode)]
-    lab.say(f"The caller has {first!r}. Prefill now holds {blocks[0]} blocks, and decode {blocks[1]}.")
+    lab.say(
+        f"The caller has {first!r}. Prefill now holds {blocks[0]} blocks, and decode {blocks[1]}."
+    )
 
     decoder.paused = False
     rest = "".join(output.text for output in stream)
     lab.say(f"Decode made {rest!r} from the state that it was sent.")
-    assert (first, rest, blocks, decode.metrics()["fdcomm_kv_blocks_used"]) == ("a", "bc", [0, 2], 0)
+    assert (first, rest, blocks, decode.metrics()["fdcomm_kv_blocks_used"]) == (
+        "a",
+        "bc",
+        [0, 2],
+        0,
+    )
 
 lab.finish(
     read={

@@ -40,14 +40,18 @@ class TransformersEngine(Engine):
         if self._batch < 1:
             raise ValueError("batch must be 1 or more")
         self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32
+        ).requires_grad_(False)
         self._context = self._model.config.max_position_embeddings
         self._vocabulary = self._model.config.vocab_size
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._lead = self._tokenizer.encode(".", add_special_tokens=False)
         ends = self._model.generation_config.eos_token_id
         self._ends = ends if isinstance(ends, list) else [ends]
-        self._empty_cache = self._prefill(self._lead)[0][..., :0, :]  # a trial run tells the cache's shape
+        self._empty_cache = self._prefill(self._lead)[0][
+            ..., :0, :
+        ]  # a trial run tells the cache's shape
         self._sequences: dict[str, _Sequence] = {}
 
     # The Engine interface
@@ -67,7 +71,9 @@ class TransformersEngine(Engine):
             prompt["logprobs"] = [{"token": self._decode(tokens[:1]), "logprob": None, "top": []}]
             if len(tokens) > 1:  # the logits at one position predict the token at the next
                 sequence.cache, logits = self._prefill(tokens[:-1], all_logits=True)
-                prompt["logprobs"] += [self._logprob(row, token, request) for row, token in zip(logits, tokens[1:])]
+                prompt["logprobs"] += [
+                    self._logprob(row, token, request) for row, token in zip(logits, tokens[1:])
+                ]
         self._sequences[request.id] = sequence
         return prompt
 
@@ -76,28 +82,38 @@ class TransformersEngine(Engine):
         for sequence in batch:
             if sequence.cache.shape[-2] < len(sequence.tokens) - 1:
                 sequence.cache, _ = self._prefill(sequence.tokens[:-1])
-        return [self._advance(sequence, logits) for sequence, logits in zip(batch, self._forward(batch))]
+        return [
+            self._advance(sequence, logits) for sequence, logits in zip(batch, self._forward(batch))
+        ]
 
     def remove(self, request_id: str) -> None:
         del self._sequences[request_id]
 
     def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
         sequence = self._sequences[request_id]
-        state = {name: getattr(sequence, name) for name in ("tokens", "prompt_length", "seed", "sent")}
+        state = {
+            name: getattr(sequence, name) for name in ("tokens", "prompt_length", "seed", "sent")
+        }
         return state, [sequence.cache.flatten().numpy()]
 
     def adopt(self, request: Request, state: Any, buffers: Sequence[memoryview]) -> None:
         shape = list(self._empty_cache.shape)
         shape[-2] = len(state["tokens"]) - 1
-        cache = torch.frombuffer(buffers[0], dtype=torch.float32).view(shape)  # fails for another model's sizes
+        cache = torch.frombuffer(buffers[0], dtype=torch.float32).view(
+            shape
+        )  # fails for another model's sizes
         self._sequences[request.id] = _Sequence(request, cache, **state)
 
     # The model
 
-    def _prefill(self, tokens: list[int], all_logits: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    def _prefill(
+        self, tokens: list[int], all_logits: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The cache of these tokens, and their logits: only the last one's unless asked, as they are large."""
         past = DynamicCache()
-        result = self._model(torch.tensor([tokens]), cache=past, logits_to_keep=0 if all_logits else 1)
+        result = self._model(
+            torch.tensor([tokens]), cache=past, logits_to_keep=0 if all_logits else 1
+        )
         return _gather(past, slice(None))[0], result.logits[0]
 
     def _forward(self, batch: list[_Sequence]) -> torch.Tensor:
@@ -142,7 +158,9 @@ class TransformersEngine(Engine):
         # A token's text depends on its neighbours, so decode the whole reply and send what is new.
         text = self._decode(reply, skip_special_tokens=True)
         if output.finish_reason is None:
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character, which the next token may complete
+            text = text.rstrip(
+                "\N{REPLACEMENT CHARACTER}"
+            )  # half a character, which the next token may complete
         output.text = text[sequence.sent :]
         sequence.sent += len(output.text)
         return output
@@ -157,23 +175,33 @@ class TransformersEngine(Engine):
 
     def _decode(self, tokens: list[int], **how: bool) -> str:
         """Some tokenizers drop a text's leading space. Decoding behind a full stop keeps it."""
-        text = self._tokenizer.decode(self._lead + tokens, clean_up_tokenization_spaces=False, **how)
+        text = self._tokenizer.decode(
+            self._lead + tokens, clean_up_tokenization_spaces=False, **how
+        )
         return text.partition(".")[2]
 
     def _read_prompt(self, request: Request) -> tuple[str, list[int]]:
         param = "messages" if request.messages else "prompt"
         # Without a template, the runner's plain rendering of the chat stands as the prompt.
-        templated = request.messages and (request.options.get("chat_template") or self._tokenizer.chat_template)
+        templated = request.messages and (
+            request.options.get("chat_template") or self._tokenizer.chat_template
+        )
         text = self._render_chat(request) if templated else request.prompt
         # Reading no more than could fit refuses a huge prompt without holding up the batch.
         readable = text[: self._context * self._longest_token].encode(errors="replace").decode()
-        tokens = request.prompt_token_ids or self._tokenizer.encode(readable, add_special_tokens=not templated)
+        tokens = request.prompt_token_ids or self._tokenizer.encode(
+            readable, add_special_tokens=not templated
+        )
         tokens = tokens or [self._tokenizer.bos_token_id]
         if len(tokens) + (request.max_tokens or 0) > self._context or len(readable) < len(text):
             limit = f"this model's maximum context length is {self._context} tokens"
-            raise InvalidRequest(f"{limit}, for the prompt and max_tokens together", param, "context_length_exceeded")
+            raise InvalidRequest(
+                f"{limit}, for the prompt and max_tokens together", param, "context_length_exceeded"
+            )
         require(None not in tokens, param, "at least one token long")
-        require(max(tokens) < self._vocabulary, param, f"made of token ids below {self._vocabulary}")
+        require(
+            max(tokens) < self._vocabulary, param, f"made of token ids below {self._vocabulary}"
+        )
         if request.prompt_token_ids:
             text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text, tokens
@@ -181,7 +209,10 @@ class TransformersEngine(Engine):
     def _render_chat(self, request: Request) -> str:
         options = request.options
         try:
-            arguments = {"add_generation_prompt": True, **(options.get("chat_template_kwargs") or {})}
+            arguments = {
+                "add_generation_prompt": True,
+                **(options.get("chat_template_kwargs") or {}),
+            }
             # Set last, so that the kwargs can't bring in a template which the endpoint didn't allow.
             arguments.update(chat_template=options.get("chat_template"), tokenize=False)
             return self._tokenizer.apply_chat_template(request.messages, **arguments)
@@ -203,6 +234,8 @@ def _sample(logits: torch.Tensor, request: Request, seed: str) -> int:
     chances = ((ranked - ranked[0]) / request.temperature).softmax(-1)
     kept = 1 + int((chances.cumsum(-1)[:-1] < request.top_p).sum())
     # Back in the vocabulary's order: a batch's rounding can swap two ranks, which must not change the draw.
-    weights = torch.zeros_like(logits, dtype=chances.dtype).scatter(0, tokens[:kept], chances[:kept])
+    weights = torch.zeros_like(logits, dtype=chances.dtype).scatter(
+        0, tokens[:kept], chances[:kept]
+    )
     dice = torch.Generator().manual_seed(random.Random(seed).getrandbits(63))
     return int(torch.multinomial(weights, 1, generator=dice))

@@ -7,7 +7,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-_CODES = dict(zip(["b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"], "?bBhHiIqQefd"))
+_CODES = dict(
+    zip(["b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"], "?bBhHiIqQefd")
+)
 
 
 @dataclass
@@ -27,7 +29,10 @@ class Array:
         strides = self.shape if self.strides is None else self.strides
         if not (_are_sizes(self.shape) and _are_sizes(strides) and len(strides) == len(self.shape)):
             raise ValueError("an array's shape and strides must be sizes, one for each axis")
-        if type(self.buffer) not in (bytes, bytearray) or len(self.buffer) != math.prod(self.shape) * self.itemsize:
+        if (
+            type(self.buffer) not in (bytes, bytearray)
+            or len(self.buffer) != math.prod(self.shape) * self.itemsize
+        ):
             raise ValueError("an array's buffer doesn't match its shape")
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides or ()))
         if self.buffer and last + self.itemsize > len(self.buffer):
@@ -46,7 +51,9 @@ class Array:
     def transposed(self, axes: tuple[int, ...]) -> Array:
         if not _are_sizes(axes) or sorted(axes) != list(range(len(self.shape))):
             raise ValueError("an array's axes don't match its shape")
-        shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self._strides()))
+        shape, strides = (
+            tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self._strides())
+        )
         return Array(self.dtype, shape, self.buffer, strides)
 
     def tolist(self) -> Any:
@@ -61,9 +68,15 @@ class Array:
         return part(0, 0)
 
     def _strides(self) -> tuple[int, ...]:
-        in_order = (math.prod(self.shape[axis + 1 :]) * self.itemsize for axis in range(len(self.shape)))
+        in_order = (
+            math.prod(self.shape[axis + 1 :]) * self.itemsize for axis in range(len(self.shape))
+        )
         return self.strides or tuple(in_order)
 
 
 def _are_sizes(sizes: Any) -> bool:
-    return type(sizes) is tuple and len(sizes) <= 32 and all(type(size) is int and size >= 0 for size in sizes)
+    return (
+        type(sizes) is tuple
+        and len(sizes) <= 32
+        and all(type(size) is int and size >= 0 for size in sizes)
+    )

@@ -13,8 +13,8 @@ from ..errors import Aborted, Closed, ConfigError, InvalidRequest, UnknownReques
 from ..limits import ID_CHARS, Limits
 from ..messages import Request, is_integer, new_id, require
 from ..metrics import Samples
-from ..transport import client as native
-from ..transport.stream import Callback, Reader, Stream
+from ..transport.caller_side import client as native
+from ..transport.caller_side.stream import Callback, Reader, Stream
 from ..transport.trace import Trace
 from ..transport.wire import Message
 from . import frames, requests
@@ -27,7 +27,9 @@ from .settings import ABORT_STATUS, Tokenizer, check_choice, check_shared, layou
 METHODS = ("pause", "resume", "is_paused", "update_weights", "sleep", "wakeup", "abort_requests")
 NO_WINDOW = 2**62
 
-_CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # as the endpoint makes them
+_CHOICE_ID = re.compile(
+    r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)"
+)  # as the endpoint makes them
 
 
 class Client(native.Client):
@@ -56,9 +58,15 @@ class Client(native.Client):
         if not is_integer(connections, 1, 256):
             raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
         if not (isinstance(id_separator, str) and re.fullmatch(r"[!-~]{1,16}", id_separator)):
-            raise ConfigError(f"id_separator must be 1 to 16 visible ASCII characters, not {id_separator!r}")
+            raise ConfigError(
+                f"id_separator must be 1 to 16 visible ASCII characters, not {id_separator!r}"
+            )
         self.address, self.mode, self.limits = layout.address, layout.mode, Limits.of(limits)
-        self._tokenizer, self._abort_status, self._id_separator = tokenizer, abort_status, id_separator
+        self._tokenizer, self._abort_status, self._id_separator = (
+            tokenizer,
+            abort_status,
+            id_separator,
+        )
         settings = Settings(layout, connections, frames.watcher(trace, "client"), self.limits)
         encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
         self._new_connection = partial(Connection, settings, encode)
@@ -77,13 +85,21 @@ class Client(native.Client):
         **fields: Any,
     ) -> Stream:
         """Start a request and read it. Closing the stream aborts it."""
-        require(not resumable, "resumable", "false in FastDeploy's dialect, where a result is sent only once")
+        require(
+            not resumable,
+            "resumable",
+            "false in FastDeploy's dialect, where a result is sent only once",
+        )
         request = Request.of(prompt, fields)
         message = requests.to_dict(request, self._wire_id(request.id), self._tokenizer)
         wants_ids = isinstance(prompt, (list, tuple)) or request.options.get("return_token_ids")
         needs_text = bool(request.stop) or not wants_ids
-        results = ResultReader(request, message.get("prompt_token_ids", []), self._tokenizer, needs_text)
-        return self._open(request.id, message, results, timeout, on_outputs, self._abort_message(request.id))
+        results = ResultReader(
+            request, message.get("prompt_token_ids", []), self._tokenizer, needs_text
+        )
+        return self._open(
+            request.id, message, results, timeout, on_outputs, self._abort_message(request.id)
+        )
 
     def submit(
         self,
@@ -95,28 +111,45 @@ class Client(native.Client):
     ) -> str:
         """Start a request that nobody reads yet, and return its id. Nothing confirms that it arrived."""
         if self.mode != "per-query" or meta is not None:
-            raise InvalidRequest("in FastDeploy's dialect, submit needs per-query mode and takes no meta")
+            raise InvalidRequest(
+                "in FastDeploy's dialect, submit needs per-query mode and takes no meta"
+            )
         request = Request.of(prompt, fields)
         # Whoever attaches knows only the id, so can't apply these, or tell that the engine did not.
         for name in ("stop", "echo", "logprobs", "stop_token_ids"):
             given = getattr(request, name, request.options.get(name))
-            require(given is None or given is False or given == [], name, "left out of submit in FastDeploy's dialect")
+            require(
+                given is None or given is False or given == [],
+                name,
+                "left out of submit in FastDeploy's dialect",
+            )
         requests.refuse_ignored(request, self._tokenizer)
-        self._send(None, requests.to_dict(request, self._wire_id(request.id), self._tokenizer), timeout)
+        self._send(
+            None, requests.to_dict(request, self._wire_id(request.id), self._tokenizer), timeout
+        )
         return request.id
 
     def attach(
-        self, request_id: str, start: int = 0, timeout: float | None = None, *, on_outputs: Callback | None = None
+        self,
+        request_id: str,
+        start: int = 0,
+        timeout: float | None = None,
+        *,
+        on_outputs: Callback | None = None,
     ) -> Stream:
         """Read a submitted request: replay, then live."""
         if self.mode != "per-query" or start != 0:
-            raise UnknownRequest("in FastDeploy's dialect a result is read once, from its start, in per-query mode")
+            raise UnknownRequest(
+                "in FastDeploy's dialect a result is read once, from its start, in per-query mode"
+            )
         results = ResultReader(Request(request_id), [], self._tokenizer, needs_text=True)
         return self._open(request_id, None, results, timeout, on_outputs)
 
     def abort(self, request_id: str) -> bool:
         """Ask the engine to stop a request. Returns whether this client was reading it, as no answer comes."""
-        was_open = self._connection().fail(self._wire_id(request_id), Aborted("the request was aborted"), abort=False)
+        was_open = self._connection().fail(
+            self._wire_id(request_id), Aborted("the request was aborted"), abort=False
+        )
         self._send(None, self._abort_message(request_id), None)
         return was_open
 
@@ -136,20 +169,28 @@ class Client(native.Client):
 
     def _connection(self) -> Connection:  # type: ignore[override]
         pid, connections = os.getpid(), self._connections
-        connection: Connection = connections.get(pid) or connections.setdefault(pid, self._new_connection())
+        connection: Connection = connections.get(pid) or connections.setdefault(
+            pid, self._new_connection()
+        )
         if self._closed:  # checked last, so that close() either sees the connection or is seen here
             raise Closed("the client is closed")
         return connection
 
     def _wire_id(self, request_id: str) -> str:
-        valid = isinstance(request_id, str) and 0 < len(request_id) <= ID_CHARS and request_id.isprintable()
+        valid = (
+            isinstance(request_id, str)
+            and 0 < len(request_id) <= ID_CHARS
+            and request_id.isprintable()
+        )
         require(valid, "id", f"1 to {ID_CHARS} printable characters")
         choice = _CHOICE_ID.fullmatch(request_id)
         return self._id_separator.join(choice.groups()) if choice else request_id
 
     def _abort_message(self, request_id: str) -> Message | None:
         status = self._abort_status
-        return None if status is None else {"request_id": self._wire_id(request_id), "status": status}
+        return (
+            None if status is None else {"request_id": self._wire_id(request_id), "status": status}
+        )
 
     def _send(self, call: Call | None, message: Message | None, timeout: float | None) -> None:
         try:
@@ -177,7 +218,9 @@ class Client(native.Client):
 def _samples_in(text: Any) -> Samples:
     """Prometheus text, in the form that the native `get_metrics` has."""
     samples: Samples = {}
-    for name, value in re.findall(r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", str(text), re.MULTILINE | re.ASCII):
+    for name, value in re.findall(
+        r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", str(text), re.MULTILINE | re.ASCII
+    ):
         with contextlib.suppress(ValueError):
             samples[name] = float(value)
     return samples

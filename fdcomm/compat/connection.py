@@ -17,11 +17,20 @@ from typing import Callable
 
 import zmq
 
-from ..errors import Closed, EngineError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, copy_of
+from ..errors import (
+    Closed,
+    EngineError,
+    Error,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    copy_of,
+)
 from ..messages import Output
 from ..metrics import Samples
+from ..transport.caller_side.stream import Reader
 from ..transport.sockets import Waker
-from ..transport.stream import Reader
 from ..transport.wire import Message
 from . import frames, packing
 from .links import Link, Links, Settings
@@ -50,14 +59,18 @@ class Connection:
     def __init__(self, settings: Settings, encode: Callable[[Message], bytes]) -> None:
         self.pid = os.getpid()
         self.engine_is_fdcomm = False
-        self.abandoned = False  # its Client was collected, perhaps on a thread that can't take the lock
+        self.abandoned = (
+            False  # its Client was collected, perhaps on a thread that can't take the lock
+        )
         self._settings, self._limits, self._encode = settings, settings.limits, encode
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._calls: dict[str, Call] = {}
         self._arrived: dict[Reader, list[Output]] = {}
         self._was_up = self._closed = False
-        self._dropped = Unavailable(f"the link to {settings.layout.address} dropped, so outputs may be lost")
+        self._dropped = Unavailable(
+            f"the link to {settings.layout.address} dropped, so outputs may be lost"
+        )
         self._thread: threading.Thread | None = None
 
     # For any thread
@@ -65,16 +78,30 @@ class Connection:
     def send(self, call: Call | None, message: Message | None, timeout: float) -> None:
         """Read `call` and send `message`. A submit has only the second, and an attach only the first."""
         if call is not None and call.results is None and threading.current_thread() is self._thread:
-            raise Error("a callback can't wait for the engine, whose answer would come on this very thread")
+            raise Error(
+                "a callback can't wait for the engine, whose answer would come on this very thread"
+            )
         with self._lock:
-            links, is_command = self._links_when_up(timeout), message is not None and "cmd" in message
-            frame = None if message is None else packing.pack(message) if is_command else self._frame(message)
+            links, is_command = (
+                self._links_when_up(timeout),
+                message is not None and "cmd" in message,
+            )
+            frame = (
+                None
+                if message is None
+                else packing.pack(message)
+                if is_command
+                else self._frame(message)
+            )
             outlet = links.control if is_command and links.control else links.requests
             if frame and len(frame) > self._limits.message_bytes:
                 raise InvalidRequest(
                     f"the request has {len(frame)} bytes: message_bytes is {self._limits.message_bytes}"
                 )
-            if frame and sum(len(parts[-1]) for parts in outlet.backlog) > self._limits.message_bytes:
+            if (
+                frame
+                and sum(len(parts[-1]) for parts in outlet.backlog) > self._limits.message_bytes
+            ):
                 raise Overloaded("the engine is not reading its requests")
             if call is not None:
                 if call.wire_id in self._calls:
@@ -105,7 +132,9 @@ class Connection:
         if threading.current_thread() is self._thread:
             timeout = 0  # a callback would keep the links from coming up
         if not self._changed.wait_for(self._is_up, timeout):
-            raise Timeout(f"the engine at {self._settings.layout.address} gave no answer in {timeout} s")
+            raise Timeout(
+                f"the engine at {self._settings.layout.address} gave no answer in {timeout} s"
+            )
         return self._links
 
     def _is_up(self) -> bool:
@@ -113,9 +142,13 @@ class Connection:
         if self._closed:
             raise Closed("the client is closed")
         now, since = time.monotonic(), self._links.down_since()
-        if since is not None and now - since > (self._limits.grace if self._was_up else self._limits.connect_timeout):
+        if since is not None and now - since > (
+            self._limits.grace if self._was_up else self._limits.connect_timeout
+        ):
             layout = self._settings.layout
-            raise Unavailable(f"no FastDeploy engine in {layout.mode} mode is reachable at {layout.address}")
+            raise Unavailable(
+                f"no FastDeploy engine in {layout.mode} mode is reachable at {layout.address}"
+            )
         return since is None and now >= self._links.ready_at
 
     def fail(self, wire_id: str, error: Error, abort: bool = True) -> bool:
@@ -180,7 +213,9 @@ class Connection:
     def _on_frame(self, link: Link, frame: bytes, now: float) -> None:
         try:
             for result in frames.results_in(frames.decode(frame)):
-                call = self._calls.get(result["task_id" if link is self._links.control else "request_id"])
+                call = self._calls.get(
+                    result["task_id" if link is self._links.control else "request_id"]
+                )
                 if call is not None:
                     call.heard_at = now
                     self._on_result(call, result)
@@ -188,7 +223,9 @@ class Connection:
             link.channel.reject(ValueError(f"{error!r:.200}"))
             # Every codec spells ids out, so even this frame shows whose outputs it held.
             for call in [call for call in self._calls.values() if call.wire_id.encode() in frame]:
-                self._fail(call, EngineError(f"the engine sent a frame that can't be read: {error}"))
+                self._fail(
+                    call, EngineError(f"the engine sent a frame that can't be read: {error}")
+                )
 
     def _on_result(self, call: Call, result: Message) -> None:
         reader, running = call.reader, not result.get("finished", True)
@@ -197,7 +234,9 @@ class Connection:
             if error is not None:
                 raise error
             if call.results is None:
-                outputs = [Output(reader.request_id, extra=result.get("result"), finish_reason="stop")]
+                outputs = [
+                    Output(reader.request_id, extra=result.get("result"), finish_reason="stop")
+                ]
             else:
                 outputs = call.results.read(result)
                 self.engine_is_fdcomm = call.results.from_fdcomm
@@ -221,12 +260,17 @@ class Connection:
             elif call.reader.timeout is not None and now - call.heard_at > call.reader.timeout:
                 self._fail(call, Timeout(f"the engine sent no output for {call.reader.timeout} s"))
         # The engine can't be told to wait, so what a slow reader leaves piles up here.
-        unread = {call.wire_id: call.reader.next - call.reader.consumed for call in self._calls.values()}
+        unread = {
+            call.wire_id: call.reader.next - call.reader.consumed for call in self._calls.values()
+        }
         while sum(unread.values()) * OUTPUT_BYTES > self._limits.cache_bytes:
             slowest = max(unread, key=unread.__getitem__)
             del unread[slowest]
             self.fail(
-                slowest, Overloaded(f"too much output was left unread: cache_bytes is {self._limits.cache_bytes}")
+                slowest,
+                Overloaded(
+                    f"too much output was left unread: cache_bytes is {self._limits.cache_bytes}"
+                ),
             )
 
     # The I/O thread

@@ -43,7 +43,9 @@ class Connector:
         self._pid = os.getpid()
         self._sockets = Sockets("node", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
         try:
-            self._router = self._sockets.bind(zmq.ROUTER, parse_endpoint(address), frames.NO_HEARTBEATS)
+            self._router = self._sockets.bind(
+                zmq.ROUTER, parse_endpoint(address), frames.NO_HEARTBEATS
+            )
         except BaseException:
             self._sockets.close()
             raise
@@ -100,7 +102,11 @@ class Connector:
         self._send(_peer(request, "prefill"), "cache_sync", answer)
 
     def refuse(self, request: Message, reason: str) -> None:
-        self._send(_peer(request, "prefill"), "cache_sync", {"request_id": request["request_id"], "error_msg": reason})
+        self._send(
+            _peer(request, "prefill"),
+            "cache_sync",
+            {"request_id": request["request_id"], "error_msg": reason},
+        )
 
     # Both
 
@@ -148,7 +154,9 @@ class Connector:
 
     def _dealer(self, peer: Endpoint) -> Channel:
         self._check_open()
-        channel = self._peers.pop(peer, None) or self._sockets.connect(zmq.DEALER, peer, frames.NO_HEARTBEATS)
+        channel = self._peers.pop(peer, None) or self._sockets.connect(
+            zmq.DEALER, peer, frames.NO_HEARTBEATS
+        )
         self._peers[peer] = channel
         if len(self._peers) > self.limits.max_clients:
             self._sockets.close_channel(self._peers.pop(next(iter(self._peers))))
@@ -185,10 +193,14 @@ class Connector:
             self._changed.notify_all()
             for item in items:
                 if kind == "cache_sync":
-                    if item["request_id"] in self._answers:  # or else it is late, and nobody is waiting
+                    if (
+                        item["request_id"] in self._answers
+                    ):  # or else it is late, and nobody is waiting
                         self._answers[item["request_id"]] = item
                 elif self._inbox_bytes > self.limits.cache_bytes:
-                    raise Overloaded(f"messages are not being received: cache_bytes is {self.limits.cache_bytes}")
+                    raise Overloaded(
+                        f"messages are not being received: cache_bytes is {self.limits.cache_bytes}"
+                    )
                 else:
                     self._inbox.append((kind, item, size // len(items)))
                     self._inbox_bytes += size // len(items)
@@ -197,7 +209,9 @@ class Connector:
 def _peer(request: Message, role: str) -> Endpoint:
     try:
         info = request["disaggregate_info"]
-        return parse_endpoint(str(Endpoint(host=info[f"{role}_ip"], port=info[f"{role}_connector_port"])))
+        return parse_endpoint(
+            str(Endpoint(host=info[f"{role}_ip"], port=info[f"{role}_connector_port"]))
+        )
     except (LookupError, TypeError, ValueError):
         raise InvalidRequest(
             f"disaggregate_info needs {role}_ip and {role}_connector_port", "disaggregate_info"

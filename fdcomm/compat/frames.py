@@ -58,7 +58,9 @@ def results_in(value: Any, depth: int = 2) -> Iterator[Any]:
 def send(channel: Channel, *frames: bytes) -> int:
     """Returns 0 if the message was taken, or else why not: EAGAIN, or on a ROUTER, EHOSTUNREACH."""
     try:
-        channel.socket.getsockopt(zmq.EVENTS)  # makes the socket take note of new and lost connections
+        channel.socket.getsockopt(
+            zmq.EVENTS
+        )  # makes the socket take note of new and lost connections
         channel.socket.send_multipart(frames, zmq.DONTWAIT)
     except zmq.ZMQError as error:
         channel.sends_failed += 1
@@ -112,7 +114,13 @@ def watcher(trace: Trace | None, side: str) -> Watcher | None:
 
 def _describe(message: Message) -> str:
     message = message.get("data", message)
-    kinds = {"method": "control", "cmd": "control", "status": "abort", "result": "reply", "finished": "result"}
+    kinds = {
+        "method": "control",
+        "cmd": "control",
+        "status": "abort",
+        "result": "reply",
+        "finished": "result",
+    }
     kind = next((name for key, name in kinds.items() if key in message), "request")
     name = str(message.get("request_id") or message.get("task_id"))[-10:]
     return f"{kind} {name}" + (" (finished)" if message.get("finished") is True else "")

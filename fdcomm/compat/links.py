@@ -12,7 +12,7 @@ import zmq
 from ..errors import ConfigError
 from ..limits import HEADROOM_BYTES, Limits
 from ..transport.addresses import Endpoint
-from ..transport.links import REDIAL_INTERVAL
+from ..transport.caller_side.links import REDIAL_INTERVAL
 from ..transport.sockets import Channel, Monitor, Sockets, Watcher
 from . import frames
 from .settings import Layout
@@ -20,7 +20,9 @@ from .settings import Layout
 # Nothing acknowledges a per-step subscription. Until FastDeploy has read it, at a 1 ms poll, it sends
 # results to the previous subscriber.
 SETTLE = 0.05  # seconds
-PIDS = 2**22  # above every real pid, so that a second client in one process can add it and have a file of its own
+PIDS = (
+    2**22
+)  # above every real pid, so that a second client in one process can add it and have a file of its own
 
 
 class Settings(NamedTuple):
@@ -34,14 +36,18 @@ class Link:
     def __init__(self, channel: Channel, now: float) -> None:
         self.channel = channel
         self.down_since: float | None = now
-        self.backlog: deque[tuple[bytes, ...]] = deque()  # any thread may append, under the connection's lock
+        self.backlog: deque[tuple[bytes, ...]] = (
+            deque()
+        )  # any thread may append, under the connection's lock
         self.load = 0  # the open requests whose results come this way
 
 
 class Links:
     def __init__(self, settings: Settings, now: float) -> None:
         self._settings, layout, limits = settings, settings.layout, settings.limits
-        self.sockets = Sockets("client", max(limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES, "", False)
+        self.sockets = Sockets(
+            "client", max(limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES, "", False
+        )
         self.poller = zmq.Poller()
         self.every: list[Link] = []
         self.worker_pid: int | None = None
@@ -53,12 +59,18 @@ class Links:
         try:
             self.requests = self._dial(zmq.PUSH, layout.requests, frames.NO_HEARTBEATS, now)
             if layout.mode == "per-worker":
-                self._dial(zmq.PUSH, layout.requests, beating, now)  # sends nothing: it shows a frozen engine
+                self._dial(
+                    zmq.PUSH, layout.requests, beating, now
+                )  # sends nothing: it shows a frozen engine
                 self.vital = list(self.every)
-                self.results = [self._add(self._bind_as_worker(), now)]  # down until the engine has a result
+                self.results = [
+                    self._add(self._bind_as_worker(), now)
+                ]  # down until the engine has a result
             else:
                 count = settings.connections if layout.mode == "per-query" else 1
-                self.results = [self._dial(zmq.DEALER, layout.results, reading, now) for _ in range(count)]
+                self.results = [
+                    self._dial(zmq.DEALER, layout.results, reading, now) for _ in range(count)
+                ]
                 self.vital = list(self.every)
             self.control = layout.control and self._dial(zmq.DEALER, layout.control, reading, now)
         except BaseException:
@@ -74,7 +86,9 @@ class Links:
     def _bind_as_worker(self) -> Channel:
         for pid in range(os.getpid(), 64 * PIDS, PIDS):
             with contextlib.suppress(ConfigError):
-                channel = self.sockets.bind(zmq.PULL, self._settings.layout.worker(pid), frames.NO_HEARTBEATS)
+                channel = self.sockets.bind(
+                    zmq.PULL, self._settings.layout.worker(pid), frames.NO_HEARTBEATS
+                )
                 self.worker_pid, channel.monitor = pid, Monitor(channel.socket)
                 return channel
         raise ConfigError(f"can't bind {self._settings.layout.worker(os.getpid())}")
@@ -87,7 +101,9 @@ class Links:
         return self.every[-1]
 
     def down_since(self) -> float | None:
-        return min((link.down_since for link in self.vital if link.down_since is not None), default=None)
+        return min(
+            (link.down_since for link in self.vital if link.down_since is not None), default=None
+        )
 
     def watch(self, now: float) -> list[Link]:
         """Returns the links that dropped since the last call."""
@@ -111,7 +127,11 @@ class Links:
     def flush(self) -> bool:
         """Returns whether a link that is up is too full to take its backlog."""
         for link in (*self.inlets, self.requests):  # a subscription leaves ahead of its request
-            while link.backlog and link.down_since is None and not frames.send(link.channel, *link.backlog[0]):
+            while (
+                link.backlog
+                and link.down_since is None
+                and not frames.send(link.channel, *link.backlog[0])
+            ):
                 link.backlog.popleft()
         return any(link.backlog and link.down_since is None for link in self.every)
 

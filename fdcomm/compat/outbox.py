@@ -14,7 +14,7 @@ from ..limits import BATCH_BYTES, REMEMBERED_IDS, Limits
 from ..messages import Output
 from ..metrics import Metrics
 from ..transport import wire
-from ..transport.result_cache import EVICTED, EXPIRED, Log, ResultCache
+from ..transport.engine_side.result_cache import EVICTED, EXPIRED, Log, ResultCache
 from ..transport.wire import Message
 from .results import ResultWriter
 
@@ -48,7 +48,9 @@ class Outbox:
             if output.error is not None and output.text:  # the reader gets the text, then the error
                 self.append(log, replace(output, error=None, finish_reason=None), now)
                 output = Output(log.id, error=output.error)
-            if output.embedding is not None and output.finish_reason is None:  # a pooling result stands alone
+            if (
+                output.embedding is not None and output.finish_reason is None
+            ):  # a pooling result stands alone
                 self.cache.cancel(log)
                 output = replace(output, finish_reason="stop")
             self.append(log, output, now)
@@ -60,7 +62,9 @@ class Outbox:
         try:
             row = wire.encode_row(output)
             if len(row) > self._limits.message_bytes:
-                raise ValueError(f"it has {len(row)} bytes: message_bytes is {self._limits.message_bytes}")
+                raise ValueError(
+                    f"it has {len(row)} bytes: message_bytes is {self._limits.message_bytes}"
+                )
         except Exception as error:
             self.cache.cancel(log)
             output = Output(log.id, error=EngineError(f"an output can't be sent: {error}"))
@@ -104,7 +108,12 @@ class Outbox:
         """Its link dropped, perhaps with results in it. Requests that have had none can go on."""
         begun = [log for log in self.cache.logs.values() if log.owner == reader and log.meta.sent]
         for log in begun:
-            self.fail(log, Unavailable("the link for results dropped or was taken over, so outputs may be lost"))
+            self.fail(
+                log,
+                Unavailable(
+                    "the link for results dropped or was taken over, so outputs may be lost"
+                ),
+            )
         return begun
 
     def forget(self, reader: Hashable) -> None:
@@ -113,15 +122,25 @@ class Outbox:
         for log in [log for log in self.cache.logs.values() if log.owner == reader]:
             self.cache.remove(log, None)
 
-    def flush(self, reader: Hashable, send: Callable[[Batch], bool], most_logs: int, most_rows: int) -> bool:
+    def flush(
+        self, reader: Hashable, send: Callable[[Batch], bool], most_logs: int, most_rows: int
+    ) -> bool:
         """Send a message's worth of what the reader is owed. If `send` says no, it all stays."""
         owed = self.owed[reader]
         taken = _take(owed, most_logs, most_rows)
-        writers = {log: replace(log.meta.writer) for log in taken}  # copies, as writing counts tokens
+        writers = {
+            log: replace(log.meta.writer) for log in taken
+        }  # copies, as writing counts tokens
         try:
-            if taken and not send([self._results(log, rows, writers[log]) for log, rows in taken.items()]):
+            if taken and not send(
+                [self._results(log, rows, writers[log]) for log, rows in taken.items()]
+            ):
                 return False
-        except (ValueError, TypeError, LookupError) as error:  # such as an integer too large for MessagePack
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+        ) as error:  # such as an integer too large for MessagePack
             if len(taken) > 1:  # halve the batch until the one at fault stands alone
                 return self.flush(reader, send, len(taken) // 2, most_rows)
             self.fail(next(iter(taken)), EngineError(f"an output can't be sent: {error!r}"))
@@ -140,7 +159,10 @@ class Outbox:
 
     def _results(self, log: Log, rows: list[str], writer: ResultWriter) -> list[Message]:
         rows = wire.merge_rows(rows) if self._aggregate and len(rows) > 1 else rows
-        outputs = (wire.decode_row(log.id, seq, wire.from_json(row)) for seq, row in enumerate(rows, log.meta.sent))
+        outputs = (
+            wire.decode_row(log.id, seq, wire.from_json(row))
+            for seq, row in enumerate(rows, log.meta.sent)
+        )
         return [writer.write(output) for output in outputs]
 
 

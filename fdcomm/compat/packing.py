@@ -21,8 +21,14 @@ _HEADS: dict[type, tuple[int, int, dict[int, Struct]]] = {
     list: (0x90, 16, {0xDC: Struct(">H"), 0xDD: Struct(">I")}),
     dict: (0x80, 16, {0xDE: Struct(">H"), 0xDF: Struct(">I")}),
 }
-_SHORT = {first + length: (kind, length) for kind, (first, count, _) in _HEADS.items() for length in range(count)}
-_LONG = {code: (kind, layout) for kind, (_, _, forms) in _HEADS.items() for code, layout in forms.items()}
+_SHORT = {
+    first + length: (kind, length)
+    for kind, (first, count, _) in _HEADS.items()
+    for length in range(count)
+}
+_LONG = {
+    code: (kind, layout) for kind, (_, _, forms) in _HEADS.items() for code, layout in forms.items()
+}
 
 
 def simplify(value: Any) -> Any:
@@ -44,7 +50,9 @@ def _write(out: bytearray, value: Any, depth: int) -> None:
     if depth < 0:
         raise ValueError(f"nested more than {DEPTH} deep")
     if isinstance(value, str):
-        data = value.encode(errors="replace")  # a lone surrogate would make the reader drop the whole frame
+        data = value.encode(
+            errors="replace"
+        )  # a lone surrogate would make the reader drop the whole frame
         out += _head(str, len(data)) + data
     elif value is None or isinstance(value, bool):
         out.append(0xC0 if value is None else 0xC2 + value)

@@ -85,7 +85,9 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "fastdeploy.worker.output.Logprob": _empty,
     "fastdeploy.engine.request.ImagePosition": _empty,
     "numpy.dtype": lambda code, align=False, copy=False: _Dtype(code),
-    "numpy.ndarray": lambda shape, dtype, buffer, offset, strides: Array(dtype, shape, buffer, strides),
+    "numpy.ndarray": lambda shape, dtype, buffer, offset, strides: Array(
+        dtype, shape, buffer, strides
+    ),
     "numpy.core.numeric._frombuffer": _array,
     "numpy.core.multiarray._reconstruct": lambda kind, shape, code: Array("|u1", (0,), b""),
     "numpy.core.multiarray.scalar": lambda dtype, buffer: _array(buffer, dtype, ()).tolist(),
@@ -142,7 +144,9 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
         elif code == op.STOP:
             return stack.pop()
         elif code not in (op.PROTO, op.FRAME, op.READONLY_BUFFER):
-            raise ValueError(f"the pickle instruction {code!r} is refused" if code else "the pickle is cut short")
+            raise ValueError(
+                f"the pickle instruction {code!r} is refused" if code else "the pickle is cut short"
+            )
 
 
 def _apply(code: bytes, taken: list[Any], stack: list[Any]) -> None:
@@ -195,7 +199,10 @@ def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple
     if kind not in (list, tuple, dict):
         raise ValueError("the pickle holds a class where data should be")
     if id(value) not in known and depth > 0:
-        parts = [_measure(item, depth - 1, known) for item in ([*value, *value.values()] if kind is dict else value)]
+        parts = [
+            _measure(item, depth - 1, known)
+            for item in ([*value, *value.values()] if kind is dict else value)
+        ]
         sizes, heights = zip((1, 0), *parts)
         known[id(value)] = sum(sizes), 1 + max(heights)
     if id(value) not in known or known[id(value)][1] > depth:
@@ -205,7 +212,9 @@ def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple
 
 def dumps(value: Any, buffers: list[bytes] | None = None) -> bytes:
     """A pickle of built-in types and arrays. Given `buffers`, the arrays' bytes go there, out of band."""
-    return op.PROTO + (b"\4" if buffers is None else b"\5") + _write(value, buffers, DEPTH) + op.STOP
+    return (
+        op.PROTO + (b"\4" if buffers is None else b"\5") + _write(value, buffers, DEPTH) + op.STOP
+    )
 
 
 def _write(value: Any, buffers: list[bytes] | None, depth: int) -> bytes:
@@ -219,7 +228,11 @@ def _write(value: Any, buffers: list[bytes] | None, depth: int) -> bytes:
     if isinstance(value, dict):
         return op.EMPTY_DICT + marked(part for pair in value.items() for part in pair) + op.SETITEMS
     if isinstance(value, (list, tuple)):
-        return marked(value) + op.TUPLE if isinstance(value, tuple) else op.EMPTY_LIST + marked(value) + op.APPENDS
+        return (
+            marked(value) + op.TUPLE
+            if isinstance(value, tuple)
+            else op.EMPTY_LIST + marked(value) + op.APPENDS
+        )
     if not isinstance(value, Array):
         is_array = hasattr(value, "__array_interface__") and value.shape != ()
         return _write(Array.of(value) if is_array else simplify(value), buffers, depth - 1)
@@ -227,5 +240,7 @@ def _write(value: Any, buffers: list[bytes] | None, depth: int) -> bytes:
         buffers.append(bytes(value.buffer))
     buffer = _write(bytes(value.buffer), None, 0) if buffers is None else op.NEXT_BUFFER
     # The constructor has one name in NumPy 1 and 2, which NumPy's own helpers don't.
-    arguments = marked([value.shape, value.dtype]) + buffer + marked([0, value.strides])[1:] + op.TUPLE
+    arguments = (
+        marked([value.shape, value.dtype]) + buffer + marked([0, value.strides])[1:] + op.TUPLE
+    )
     return op.GLOBAL + b"numpy\nndarray\n" + arguments + op.REDUCE

@@ -22,7 +22,14 @@ _NUMBERS: dict[str, tuple[float, float, float]] = {
     "repetition_penalty": (1.0, 1e-6, 1e6), "frequency_penalty": (0.0, -2, 2), "presence_penalty": (0.0, -2, 2),
     "min_p": (0.0, 0, 1), "top_k": (0, -1, 2**31), "min_tokens": (1, 0, 2**31),
 }  # fmt: skip
-_GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_json_object", "structural_tag")
+_GUIDES = (
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json_object",
+    "structural_tag",
+)
 _PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
 # These change the answer, and would have no effect on a FastDeploy engine. Each has the values that ask for nothing.
 _IGNORED: dict[str, tuple[Any, ...]] = {
@@ -34,7 +41,16 @@ _IGNORED: dict[str, tuple[Any, ...]] = {
     ), (False, "", [], {})),
 }  # fmt: skip
 _SEEDS = 922337203685477581
-_FIELDS = ("prompt_token_ids", "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "logprobs")
+_FIELDS = (
+    "prompt_token_ids",
+    "messages",
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "logprobs",
+)
 # FastDeploy's API server acts on these itself, or they only steer the message.
 _NOT_OPTIONS = (
     "request_id", "zmq_worker_pid", "prompt", "prompt_token_ids_len", "metrics", "arrival_time", "n", "echo",
@@ -45,7 +61,9 @@ _NOT_OPTIONS = (
 def token_ids(tokenizer: Any, text: str, bare: bool = False) -> list[int]:
     """`bare` leaves out the start token that a Hugging Face tokenizer puts before every text."""
     try:
-        encoded = tokenizer.encode(text, add_special_tokens=False) if bare else tokenizer.encode(text)
+        encoded = (
+            tokenizer.encode(text, add_special_tokens=False) if bare else tokenizer.encode(text)
+        )
     except TypeError:
         encoded = tokenizer.encode(text)
     return [int(token) for token in getattr(encoded, "ids", encoded)]
@@ -63,7 +81,9 @@ def refuse_ignored(request: Request, tokenizer: Tokenizer | None) -> None:
         if name in _IGNORED and value is not None and value not in _IGNORED[name] and not honoured:
             raise InvalidRequest(f"a FastDeploy engine can't honour {name}", name)
     if request.echo and request.logprobs is not None:
-        raise InvalidRequest("a FastDeploy engine can't honour echo with logprobs: the prompt's are not read", "echo")
+        raise InvalidRequest(
+            "a FastDeploy engine can't honour echo with logprobs: the prompt's are not read", "echo"
+        )
     if request.echo and request.prompt_token_ids and not (request.prompt or tokenizer):
         raise InvalidRequest("echo of token ids needs a tokenizer (--tokenizer)", "echo")
 
@@ -77,11 +97,25 @@ def to_dict(request: Request, wire_id: str, tokenizer: Tokenizer | None) -> Mess
     message["seed"] = request.seed and request.seed % _SEEDS
     for name, (default, least, most) in _NUMBERS.items():
         value = message[name] = options.pop(name, default)
-        valid = is_integer(value, int(least), int(most)) if type(default) is int else is_number(value, least, most)
-        require(valid, name, f"{'an integer' if type(default) is int else 'a number'} from {least} to {most}")
-    require(message["min_tokens"] <= (request.max_tokens or 2**31), "min_tokens", "at most max_tokens")
+        valid = (
+            is_integer(value, int(least), int(most))
+            if type(default) is int
+            else is_number(value, least, most)
+        )
+        require(
+            valid,
+            name,
+            f"{'an integer' if type(default) is int else 'a number'} from {least} to {most}",
+        )
+    require(
+        message["min_tokens"] <= (request.max_tokens or 2**31), "min_tokens", "at most max_tokens"
+    )
     reasoning = options.get("reasoning_max_tokens", 0)
-    require(is_integer(reasoning, 0, request.max_tokens or 2**31), "reasoning_max_tokens", "from 0 to max_tokens")
+    require(
+        is_integer(reasoning, 0, request.max_tokens or 2**31),
+        "reasoning_max_tokens",
+        "from 0 to max_tokens",
+    )
     guides = [name for name in _GUIDES if name in options]
     if len(guides) > 1:
         raise InvalidRequest(f"{guides[1]} can't be used with {guides[0]}", guides[1])
@@ -101,7 +135,9 @@ def to_dict(request: Request, wire_id: str, tokenizer: Tokenizer | None) -> Mess
         eos_token_ids=eos_ids(tokenizer) or None,
     )
     message[OURS] = {"echo": request.echo, "options": options}
-    return {name: value for name, value in message.items() if value is not None}  # some nulls make it raise
+    return {
+        name: value for name, value in message.items() if value is not None
+    }  # some nulls make it raise
 
 
 def _tokenize(request: Request, tokenizer: Any) -> list[int]:
@@ -109,12 +145,16 @@ def _tokenize(request: Request, tokenizer: Any) -> list[int]:
         if request.prompt or not request.messages:
             ids = token_ids(tokenizer, request.prompt)
         elif getattr(tokenizer, "chat_template", None):  # as a Hugging Face tokenizer has
-            text = tokenizer.apply_chat_template(request.messages, tokenize=False, add_generation_prompt=True)
+            text = tokenizer.apply_chat_template(
+                request.messages, tokenize=False, add_generation_prompt=True
+            )
             ids = token_ids(tokenizer, text, bare=True)
         else:
             ids = token_ids(tokenizer, plain_chat(request.messages))
     except Exception as error:
-        raise InvalidRequest(f"the tokenizer raised {type(error).__name__}: {error}", "prompt") from None
+        raise InvalidRequest(
+            f"the tokenizer raised {type(error).__name__}: {error}", "prompt"
+        ) from None
     require(bool(ids), "prompt", "at least one token in FastDeploy's dialect")
     return ids
 
@@ -127,13 +167,21 @@ def from_dict(message: Message, tokenizer: Tokenizer | None) -> Request:
     given = {name: message[name] for name in _FIELDS if message.get(name, []) != []}
     if isinstance(given.get("logprobs"), bool):  # as in a chat request
         given["logprobs"] = message.get("top_logprobs", 0) if given["logprobs"] else None
-    if "stop_seqs_len" in message:  # a padded row for each stop token, then one for each stop string
+    if (
+        "stop_seqs_len" in message
+    ):  # a padded row for each stop token, then one for each stop string
         rows, stop = options.get("stop_token_ids", []), given.get("stop", [])
         strings = 1 if isinstance(stop, str) else len(stop)
         options["stop_token_ids"] = [row[0] for row in rows[: max(len(rows) - strings, 0)]]
     if "pooling_params" in message:
-        options.update({name: value for name, value in message["pooling_params"].items() if value is not None})
-        require(options.get("task", "embed") == "embed", "task", "embed: fdcomm's engines give no other pooling")
+        options.update(
+            {name: value for name, value in message["pooling_params"].items() if value is not None}
+        )
+        require(
+            options.get("task", "embed") == "embed",
+            "task",
+            "embed: fdcomm's engines give no other pooling",
+        )
     for name in ("guided_json_object", "structural_tag"):  # under the name that the runner checks
         if options.get(name):
             options.setdefault("response_format", {"type": name.replace("guided_", "")})

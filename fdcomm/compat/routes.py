@@ -42,15 +42,28 @@ class Commander(NamedTuple):
 
 class Routes:
     def __init__(
-        self, sockets: Sockets, layout: Layout, outbox: Outbox, codec: str, limits: Limits, watcher: Watcher | None
+        self,
+        sockets: Sockets,
+        layout: Layout,
+        outbox: Outbox,
+        codec: str,
+        limits: Limits,
+        watcher: Watcher | None,
     ) -> None:
         self._sockets, self._layout, self._outbox = sockets, layout, outbox
         self._codec, self._limits, self._watcher = codec, limits, watcher
-        self._options: dict[int, Any] = {**frames.NO_HEARTBEATS, zmq.SNDHWM: variable("FD_ZMQ_SNDHWM") or 4096}
+        self._options: dict[int, Any] = {
+            **frames.NO_HEARTBEATS,
+            zmq.SNDHWM: variable("FD_ZMQ_SNDHWM") or 4096,
+        }
         self.requests = self._bind(zmq.PULL, layout.requests)
-        self.results = None if layout.mode == "per-worker" else self._bind(zmq.ROUTER, layout.results)
+        self.results = (
+            None if layout.mode == "per-worker" else self._bind(zmq.ROUTER, layout.results)
+        )
         self.control = layout.control and self._bind(zmq.ROUTER, layout.control)
-        self._early: dict[str, tuple[bytes, float]] = {}  # subscriptions ahead of their requests, and when each came
+        self._early: dict[
+            str, tuple[bytes, float]
+        ] = {}  # subscriptions ahead of their requests, and when each came
         self._holder: bytes | None = None  # of the per-step stream
         self._workers: dict[int, Channel] = {}
         self._seen_up: dict[int, float] = {}  # when each worker's link last was
@@ -77,8 +90,12 @@ class Routes:
             raise ValueError("zmq_worker_pid is missing, which per-worker mode needs")
         if pid not in self._workers:
             if len(self._workers) >= self._limits.max_clients:
-                raise Overloaded(f"the engine has too many clients: max_clients is {self._limits.max_clients}")
-            self._workers[pid] = self._sockets.connect(zmq.PUSH, self._layout.worker(pid), self._options, True)
+                raise Overloaded(
+                    f"the engine has too many clients: max_clients is {self._limits.max_clients}"
+                )
+            self._workers[pid] = self._sockets.connect(
+                zmq.PUSH, self._layout.worker(pid), self._options, True
+            )
             self._workers[pid].watcher, self._seen_up[pid] = self._watcher, now
         self._watch_worker(pid)  # a drop before this request is no concern of its
         return int(pid)
@@ -90,18 +107,27 @@ class Routes:
         request_id = name.decode()
         if len(request_id) > ID_CHARS:
             raise ValueError("a subscription's id is too long")
-        log, why = self._outbox.cache.logs.get(request_id), self._outbox.cache.why_missing(request_id)
+        log, why = (
+            self._outbox.cache.logs.get(request_id),
+            self._outbox.cache.why_missing(request_id),
+        )
         if log is not None and log.owner in (None, identity):
             log.owner = identity
             self._outbox.owe(log)
         elif log is not None:  # it would get only the tail
-            self._refuse(identity, request_id, InvalidRequest(f"{request_id!r} already has a reader"))
+            self._refuse(
+                identity, request_id, InvalidRequest(f"{request_id!r} already has a reader")
+            )
         elif type(why) is not UnknownRequest:
             self._refuse(identity, request_id, why)
         elif len(self._early) < REMEMBERED_IDS:
             self._early.setdefault(request_id, (identity, now))
         else:
-            self._refuse(identity, request_id, Overloaded("too many subscriptions are waiting for their requests"))
+            self._refuse(
+                identity,
+                request_id,
+                Overloaded("too many subscriptions are waiting for their requests"),
+            )
 
     def _refuse(self, identity: bytes, request_id: str, error: Error) -> None:
         self._outbox.refuse(identity, ResultWriter(request_id), error)
@@ -110,7 +136,10 @@ class Routes:
         """As in FastDeploy the latest subscriber gets the stream, but both hear of the requests that this splits."""
         if self._holder not in (None, identity):
             error = Unavailable("another client took over this per-step engine")
-            split = [log.meta.writer.write(Output(log.id, error=error)) for log in self._outbox.interrupt(STEP)]
+            split = [
+                log.meta.writer.write(Output(log.id, error=error))
+                for log in self._outbox.interrupt(STEP)
+            ]
             if split and self._send(STEP, [[result] for result in split]):
                 logger.warning("%s, which failed %d requests", error, len(split))
         self._holder = identity
@@ -132,11 +161,15 @@ class Routes:
         while self._gone:
             reader = self._gone.pop()
             (self._outbox.interrupt if reader == STEP else self._outbox.forget)(reader)
-        waits = self._holder is None and list(self._outbox.owed) == [STEP]  # for a subscription, not for time
+        waits = self._holder is None and list(self._outbox.owed) == [
+            STEP
+        ]  # for a subscription, not for time
         return None if waits or not self._outbox.owed else 0 if sent else 0.01
 
     def owes_a_live_reader(self) -> bool:
-        absent: set[Hashable] = {pid for pid, channel in self._workers.items() if not frames.is_up(channel)}
+        absent: set[Hashable] = {
+            pid for pid, channel in self._workers.items() if not frames.is_up(channel)
+        }
         return bool(self._outbox.owed.keys() - absent - ({STEP} if self._holder is None else set()))
 
     def _send(self, reader: Hashable, batch: Batch) -> bool:
@@ -167,7 +200,11 @@ class Routes:
         for request_id, (identity, since) in list(self._early.items()):
             if now - since > self._limits.lease:
                 del self._early[request_id]
-                self._refuse(identity, request_id, UnknownRequest(f"no request {request_id!r} came to the engine"))
+                self._refuse(
+                    identity,
+                    request_id,
+                    UnknownRequest(f"no request {request_id!r} came to the engine"),
+                )
         for pid, channel in list(self._workers.items()):
             self._watch_worker(pid)
             if frames.is_up(channel):

@@ -20,8 +20,8 @@ from ..errors import Aborted, Closed, Error, InvalidRequest, Overloaded, Unavail
 from ..limits import HEADROOM_BYTES, ID_CHARS, RUNNING_COMMANDS, Limits
 from ..messages import Output, new_id
 from ..metrics import Samples, prometheus_text
-from ..transport import server as native
-from ..transport.result_cache import Log
+from ..transport.engine_side import server as native
+from ..transport.engine_side.result_cache import Log
 from ..transport.sockets import Channel, Sockets, Waker
 from ..transport.trace import Trace
 from ..transport.wire import Message
@@ -29,7 +29,15 @@ from . import frames, requests
 from .outbox import Outbox, Ticket
 from .results import ResultWriter
 from .routes import ENCODERS, Commander, Routes
-from .settings import ABORT_STATUS, Tokenizer, check_choice, check_exposure, check_shared, layout_of, variable
+from .settings import (
+    ABORT_STATUS,
+    Tokenizer,
+    check_choice,
+    check_exposure,
+    check_shared,
+    layout_of,
+    variable,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +111,9 @@ class Server(native.Server):
             return {
                 "fdcomm_requests_running": len(self._cache.running),
                 "fdcomm_requests_waiting": len(self._cache.queue),
-                "fdcomm_cached_requests": sum(not log.is_command for log in self._cache.logs.values()),
+                "fdcomm_cached_requests": sum(
+                    not log.is_command for log in self._cache.logs.values()
+                ),
                 "fdcomm_cache_bytes": self._cache.size,
                 "fdcomm_kv_blocks_used": self._reported.get("kv_blocks_used", 0),
                 **self._outbox.metrics.samples(),
@@ -114,7 +124,9 @@ class Server(native.Server):
         """Refuse new requests from now on. Returns whether those taken are all finished and sent."""
         with self._lock:
             self._draining = True
-            return not (self._cache.queue or self._cache.running or self._outlets.owes_a_live_reader())
+            return not (
+                self._cache.queue or self._cache.running or self._outlets.owes_a_live_reader()
+            )
 
     def close(self) -> None:
         """Stop within two seconds. Unfinished requests end with an error, as their readers have no other sign."""
@@ -124,7 +136,9 @@ class Server(native.Server):
             if self._close_by is None:
                 self._close_by, self._draining = time.monotonic() + native.CLOSE_WAIT, True
                 for log in list(self._cache.logs.values()):
-                    farewell = Output(log.id, error=Unavailable("the engine shut down before the request's end"))
+                    farewell = Output(
+                        log.id, error=Unavailable("the engine shut down before the request's end")
+                    )
                     self._outbox.append(log, farewell, time.monotonic())
                 self._changed.notify_all()
                 self._waker.wake()
@@ -139,13 +153,30 @@ class Server(native.Server):
         return time.monotonic()
 
     def _payload(self) -> dict[str, Any]:
-        running, waiting, batch = len(self._cache.running), len(self._cache.queue), self._reported.get("max_batch", 0)
+        running, waiting, batch = (
+            len(self._cache.running),
+            len(self._cache.queue),
+            self._reported.get("max_batch", 0),
+        )
         theirs = {"splitwise_role": "mixed", "unhandled_request_num": waiting}
-        room = {"max_batch_size": batch, "available_batch": max(batch - running, 0)} if batch else {}
-        return {"mode": self.mode, "running": running, "waiting": waiting, **theirs, **room, **self._reported}
+        room = (
+            {"max_batch_size": batch, "available_batch": max(batch - running, 0)} if batch else {}
+        )
+        return {
+            "mode": self.mode,
+            "running": running,
+            "waiting": waiting,
+            **theirs,
+            **room,
+            **self._reported,
+        }
 
     def _abort(self, req_ids: Sequence[str] = (), abort_all: bool = False) -> dict[str, list[str]]:
-        logs = {log.id: log for log in self._cache.logs.values() if not log.is_command} if abort_all else {}
+        logs = (
+            {log.id: log for log in self._cache.logs.values() if not log.is_command}
+            if abort_all
+            else {}
+        )
         logs.update({name: self._cache.logs[name] for name in req_ids if name in self._cache.logs})
         for log in logs.values():
             self._outbox.fail(log, Aborted("the request was aborted"))
@@ -155,14 +186,21 @@ class Server(native.Server):
         message = frames.decode_request(parts[-1])
         if message.get("status") is not None:
             if message["status"] != self._abort_status:
-                raise ValueError(f"status {message['status']!r:.20} is not abort_status, {self._abort_status}")
-            self._abort(message.get("req_ids") or [message.get("request_id", "")], bool(message.get("abort_all")))
+                raise ValueError(
+                    f"status {message['status']!r:.20} is not abort_status, {self._abort_status}"
+                )
+            self._abort(
+                message.get("req_ids") or [message.get("request_id", "")],
+                bool(message.get("abort_all")),
+            )
             return
         writer = ResultWriter(_id_in(message, "request_id"), tokenizer=self._tokenizer)
         reader = self._outlets.reader_of(message, now)
         if message.get("method") is not None:
             writer.reply_key = "request_id"
-            self._begin_command(Log(writer.id, reader, meta=Ticket(writer)), message["method"], message.get("args"))
+            self._begin_command(
+                Log(writer.id, reader, meta=Ticket(writer)), message["method"], message.get("args")
+            )
             return
         log = Log(writer.id, reader, meta=Ticket(writer))
         if log.id in self._cache.logs:  # an error would reach the first caller, who is not at fault
@@ -175,7 +213,11 @@ class Server(native.Server):
             self._cache.add(log, request, len(parts[-1]), meta_size=len(writer.prompt))
             self._changed.notify()
         except Exception as error:
-            refusal = error if isinstance(error, Error) else InvalidRequest(f"the request is malformed: {error!r}")
+            refusal = (
+                error
+                if isinstance(error, Error)
+                else InvalidRequest(f"the request is malformed: {error!r}")
+            )
             if reader is None:  # it waits for its subscriber like any result
                 self._cache.add(log, None)
                 self._outbox.append(log, Output(log.id, error=refusal), now)
@@ -192,7 +234,9 @@ class Server(native.Server):
         ticket = Ticket(ResultWriter(_id_in(message, "task_id"), reply_key="task_id"))
         args = {name: value for name, value in message.items() if name not in ("task_id", "cmd")}
         # Under an id of our own, since two clients may choose the same.
-        self._begin_command(Log(new_id(), Commander(identity), meta=ticket), message.get("cmd"), args)
+        self._begin_command(
+            Log(new_id(), Commander(identity), meta=ticket), message.get("cmd"), args
+        )
 
     def _begin_command(self, log: Log, name: Any, args: Any) -> None:
         """A command is a request with one output, so its reply is delivered like any other."""
@@ -201,14 +245,23 @@ class Server(native.Server):
         self._cache.add(log, None)
         self._handler_threads = [thread for thread in self._handler_threads if thread.is_alive()]
         if handler is None:
-            self._reply(log, Output(log.id, error=InvalidRequest(f"there is no command {name!r:.100}")))
+            self._reply(
+                log, Output(log.id, error=InvalidRequest(f"there is no command {name!r:.100}"))
+            )
         elif name in self._built_in:
             self._answer(log, handler, args)
         elif len(self._handler_threads) >= RUNNING_COMMANDS:
-            self._reply(log, Output(log.id, error=Overloaded(f"{RUNNING_COMMANDS} commands are running already")))
+            self._reply(
+                log,
+                Output(
+                    log.id, error=Overloaded(f"{RUNNING_COMMANDS} commands are running already")
+                ),
+            )
         else:
             work = (log, handler, args)
-            thread = threading.Thread(target=self._answer, args=work, name="fdcomm-command", daemon=True)
+            thread = threading.Thread(
+                target=self._answer, args=work, name="fdcomm-command", daemon=True
+            )
             self._handler_threads.append(thread)
             thread.start()
 
@@ -254,10 +307,14 @@ class Server(native.Server):
                         routes.tidy(now)
                     retry = routes.flush()
                     wait = tidy_at - now if retry is None else retry
-                    if self._close_by is not None and (now >= self._close_by or not routes.owes_a_live_reader()):
+                    if self._close_by is not None and (
+                        now >= self._close_by or not routes.owes_a_live_reader()
+                    ):
                         return
         except Exception:
-            logger.exception("the server's I/O thread failed")  # closing tells the engine and the clients
+            logger.exception(
+                "the server's I/O thread failed"
+            )  # closing tells the engine and the clients
         finally:
             with self._lock:
                 self._close_by = time.monotonic()
@@ -266,7 +323,9 @@ class Server(native.Server):
             self._sockets.close()
             atexit.unregister(self.close)
 
-    def _take_in(self, channel: Channel, handler: Callable[[list[bytes], float], None], now: float) -> None:
+    def _take_in(
+        self, channel: Channel, handler: Callable[[list[bytes], float], None], now: float
+    ) -> None:
         for parts in frames.receive(channel):
             try:
                 handler(parts, now)

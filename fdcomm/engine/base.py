@@ -87,5 +87,10 @@ def check_capabilities(request: Request, capabilities: Collection[str]) -> None:
     if request.embed and "embeddings" not in capabilities:
         raise InvalidRequest("this engine can't give embeddings", "input")
     for name, value in request.options.items():
-        if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name] and name not in capabilities:
+        if (
+            name in _NEUTRAL
+            and value is not None
+            and value not in _NEUTRAL[name]
+            and name not in capabilities
+        ):
             raise InvalidRequest(f"this engine can't honour {name}", name)

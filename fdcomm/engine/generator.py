@@ -37,7 +37,9 @@ class GeneratorEngine(Engine):
                 elif isinstance(token, Output):
                     outputs.append(Output(**{**vars(token), "request_id": request_id}))
                 else:
-                    raise EngineError(f"the engine yielded {type(token).__name__}, not str, bytes or Output")
+                    raise EngineError(
+                        f"the engine yielded {type(token).__name__}, not str, bytes or Output"
+                    )
             except StopIteration:
                 outputs.append(Output(request_id, finish_reason="stop"))
             except Exception as error:
@@ -54,7 +56,9 @@ def as_engine(engine: Engine | GeneratorFunction) -> Engine:
     if isinstance(engine, Engine):
         return engine
     if not callable(engine) or isinstance(engine, type):
-        raise ConfigError(f"an engine is an instance of Engine or a generator function, not {engine!r}")
+        raise ConfigError(
+            f"an engine is an instance of Engine or a generator function, not {engine!r}"
+        )
     return GeneratorEngine(engine)
 
 

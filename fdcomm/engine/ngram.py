@@ -44,7 +44,9 @@ class NgramEngine(Engine):
         """Learn from `corpus`, whose paragraphs end at blank lines, or from Python's own help topics."""
         self._pieces = [bytes([byte]) for byte in range(256)] + [b""]
         self._ids = {chr(byte): byte for byte in range(128)}
-        self._next: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)  # context -> token -> count
+        self._next: dict[tuple[int, ...], dict[int, int]] = defaultdict(
+            dict
+        )  # context -> token -> count
         self._spaced: dict[int, int] = {}
         self._sequences: dict[str, _Sequence] = {}
         for paragraph in re.split(r"\n\s*\n", _help_topics() if corpus is None else corpus):
@@ -58,7 +60,9 @@ class NgramEngine(Engine):
         if word not in self._ids:
             self._ids[word] = len(self._pieces)
             self._pieces.append(word.encode(errors="replace"))
-            if word.startswith(" "):  # a prompt's first word has no space, but should lead to the same text
+            if word.startswith(
+                " "
+            ):  # a prompt's first word has no space, but should lead to the same text
                 self._spaced[self._learn_word(word[1:])] = self._ids[word]
         return self._ids[word]
 
@@ -93,10 +97,14 @@ class NgramEngine(Engine):
         total = sum(counts.values())
 
         def score(candidate: int) -> float:
-            return math.log((1 - SMOOTHING) * counts.get(candidate, 0) / total + SMOOTHING / len(self._pieces))
+            return math.log(
+                (1 - SMOOTHING) * counts.get(candidate, 0) / total + SMOOTHING / len(self._pieces)
+            )
 
         top = heapq.nlargest(alternatives, counts, key=counts.__getitem__)
-        top += [other for other in range(32, 32 + alternatives) if other not in counts][: alternatives - len(top)]
+        top += [other for other in range(32, 32 + alternatives) if other not in counts][
+            : alternatives - len(top)
+        ]
         pairs = [[self.decode([other]), score(other)] for other in top]
         return {"token": self.decode([token]), "logprob": score(token), "top": pairs}
 
@@ -104,15 +112,24 @@ class NgramEngine(Engine):
         request, options, said = sequence.request, sequence.request.options, sequence.said
         counts = self._counts(sequence.tokens)
         if options.get("ignore_eos") and END in counts:
-            counts = {token: count for token, count in counts.items() if token != END} or self._next[END, END]
-        frequency, presence = options.get("frequency_penalty") or 0, options.get("presence_penalty") or 0
+            counts = {
+                token: count for token, count in counts.items() if token != END
+            } or self._next[END, END]
+        frequency, presence = (
+            options.get("frequency_penalty") or 0,
+            options.get("presence_penalty") or 0,
+        )
         logits = {token: math.log(count) for token, count in counts.items()}
         for token in logits.keys() & said.keys() if frequency or presence else ():
             logits[token] -= frequency * said[token] + presence
-        ranked = sorted(logits, key=logits.__getitem__, reverse=True)[: max(options.get("top_k") or 0, 0) or None]
+        ranked = sorted(logits, key=logits.__getitem__, reverse=True)[
+            : max(options.get("top_k") or 0, 0) or None
+        ]
         if request.temperature == 0 or len(ranked) == 1:
             return ranked[0]
-        weights = [math.exp((logits[token] - logits[ranked[0]]) / request.temperature) for token in ranked]
+        weights = [
+            math.exp((logits[token] - logits[ranked[0]]) / request.temperature) for token in ranked
+        ]
         enough, mass, kept = request.top_p * sum(weights), weights[0], 1
         while kept < len(weights) and mass < enough:
             mass, kept = mass + weights[kept], kept + 1
@@ -139,7 +156,9 @@ class NgramEngine(Engine):
         if request.echo and request.logprobs is not None and tokens:
             prompt["logprobs"] = [{"token": self.decode(tokens[:1]), "logprob": None, "top": []}]
             for at in range(1, len(tokens)):
-                prompt["logprobs"].append(self._logprob(tokens[max(at - 2, 0) : at], tokens[at], request.logprobs))
+                prompt["logprobs"].append(
+                    self._logprob(tokens[max(at - 2, 0) : at], tokens[at], request.logprobs)
+                )
         self._sequences[request.id] = _Sequence(request, list(tokens), len(tokens), seed)
         return prompt
 
@@ -154,7 +173,11 @@ class NgramEngine(Engine):
         if len(tokens) + (request.max_tokens or 0) > CONTEXT or len(request.prompt) > CONTEXT * 32:
             message = f"this model's maximum context length is {CONTEXT} tokens, for the prompt and max_tokens together"
             raise InvalidRequest(message, param, "context_length_exceeded")
-        require(max(tokens, default=0) < len(self._pieces), param, f"made of token ids below {len(self._pieces)}")
+        require(
+            max(tokens, default=0) < len(self._pieces),
+            param,
+            f"made of token ids below {len(self._pieces)}",
+        )
         return tokens
 
     def step(self) -> list[Output]:
@@ -179,11 +202,15 @@ class NgramEngine(Engine):
 
     def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
         sequence = self._sequences[request_id]
-        return {"seed": sequence.seed, "prompt_length": sequence.prompt_length}, [array("i", sequence.tokens)]
+        return {"seed": sequence.seed, "prompt_length": sequence.prompt_length}, [
+            array("i", sequence.tokens)
+        ]
 
     def adopt(self, request: Request, state: Any, buffers: Sequence[memoryview]) -> None:
         tokens, length = list(buffers[0].cast("B").cast("i")), state["prompt_length"]
-        self._sequences[request.id] = _Sequence(request, tokens, length, state["seed"], Counter(tokens[length:]))
+        self._sequences[request.id] = _Sequence(
+            request, tokens, length, state["seed"], Counter(tokens[length:])
+        )
 
 
 def _help_topics() -> str:
@@ -191,6 +218,8 @@ def _help_topics() -> str:
     try:
         from pydoc_data.topics import topics  # type: ignore[import-not-found, unused-ignore]
     except ImportError:
-        raise ConfigError("this Python has no pydoc_data to learn from: pass --corpus FILE") from None
+        raise ConfigError(
+            "this Python has no pydoc_data to learn from: pass --corpus FILE"
+        ) from None
     paragraphs = dict.fromkeys(re.split(r"\n\s*\n", "\n\n".join(topics.values())))
     return "\n\n".join(text for text in paragraphs if re.fullmatch(r"\s*[A-Z][^=|*>]{60,}\.", text))

@@ -18,7 +18,9 @@ from .generator import GeneratorFunction, as_engine, blame_engine
 from .text import TextFilter, plain_chat
 
 IDLE_WAIT = 0.5  # seconds between looks at the stop deadline while there is no work
-FIRST_TOKEN_PAUSE = 0.0002  # seconds; or the threads that carry it wait milliseconds for the engine's core
+FIRST_TOKEN_PAUSE = (
+    0.0002  # seconds; or the threads that carry it wait milliseconds for the engine's core
+)
 EMPTY_STEP_WAIT = 0.001  # seconds of rest after a step that gave nothing
 
 
@@ -42,7 +44,11 @@ class Job:
         if request.echo and request.prompt_token_ids and "text" not in (prompt or {}):
             raise InvalidRequest("this engine has no tokenizer, so it can't echo token ids", "echo")
         if request.echo or request.options.get("return_token_ids"):
-            self._prompt = {"text": request.prompt, "token_ids": request.prompt_token_ids or [], **(prompt or {})}
+            self._prompt = {
+                "text": request.prompt,
+                "token_ids": request.prompt_token_ids or [],
+                **(prompt or {}),
+            }
         self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
         self._tokens = 0
         self._text = TextFilter(request.stop)
@@ -56,7 +62,9 @@ class Job:
             elif self._text.transparent and self._prompt is None and type(token.text) is str:
                 return token  # most tokens need no change, and this saves copying them
         else:
-            self._tokens += len(token.token_ids) or (1 if token.text or token.reasoning else 0)  # an ending may be bare
+            self._tokens += len(token.token_ids) or (
+                1 if token.text or token.reasoning else 0
+            )  # an ending may be bare
         output = Output(**vars(token))
         output.text = self._text.feed(token.text, last=reason is not None or failed)
         output.prompt, self._prompt = self._prompt, None
@@ -72,10 +80,17 @@ class Runner:
     """Continuous batching: a request joins the batch at the next step, and leaves it when it ends."""
 
     def __init__(
-        self, server: Frontend, engine: Engine | GeneratorFunction, *, max_batch: int = 1024, step_ms: float = 0
+        self,
+        server: Frontend,
+        engine: Engine | GeneratorFunction,
+        *,
+        max_batch: int = 1024,
+        step_ms: float = 0,
     ) -> None:
         if not is_integer(max_batch, 1) or not is_number(step_ms, 0, 3_600_000):
-            raise ConfigError(f"max_batch must be 1 or more and step_ms 0 or more, not {max_batch} and {step_ms}")
+            raise ConfigError(
+                f"max_batch must be 1 or more and step_ms 0 or more, not {max_batch} and {step_ms}"
+            )
         self._server = server
         self._engine = as_engine(engine)
         self._max_batch = max_batch
@@ -90,7 +105,9 @@ class Runner:
     def run(self) -> None:
         """Serve until `stop` is called or the server is closed."""
         try:
-            while self._stop_by is None or (not self._server.drain() and time.monotonic() < self._stop_by):
+            while self._stop_by is None or (
+                not self._server.drain() and time.monotonic() < self._stop_by
+            ):
                 self._drop_cancelled()
                 self._admit()
                 if self._jobs:
@@ -100,7 +117,9 @@ class Runner:
         finally:  # also if the engine's code calls sys.exit()
             farewell = Unavailable("the engine shut down before the request's end")
             with contextlib.suppress(Closed):
-                self._server.send([self._fail(request_id, farewell) for request_id in self._unfinished()])
+                self._server.send(
+                    [self._fail(request_id, farewell) for request_id in self._unfinished()]
+                )
             for request_id in list(self._jobs):
                 self._remove(request_id)
 
@@ -166,7 +185,10 @@ class Runner:
                 try:
                     output = job.advance(token)
                 except Exception as error:
-                    output = Output(token.request_id, error=EngineError(f"the engine gave a bad output: {error}"))
+                    output = Output(
+                        token.request_id,
+                        error=EngineError(f"the engine gave a bad output: {error}"),
+                    )
                 outputs.append(output)
                 if output.finish_reason is not None or output.error is not None:
                     self._remove(output.request_id)

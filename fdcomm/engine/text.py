@@ -33,19 +33,27 @@ class TextFilter:
 
     def _decode(self, token: str | bytes, last: bool) -> str:
         if isinstance(token, str):
-            return self._decoder.decode(b"", final=bool(token) or last) + token if self._decoder else token
+            return (
+                self._decoder.decode(b"", final=bool(token) or last) + token
+                if self._decoder
+                else token
+            )
         if self._decoder is None:
             self._decoder, self.transparent = _Utf8Decoder("replace"), False
         return self._decoder.decode(token, last)
 
     def _first_doubt(self, text: str) -> int:
         for at in range(max(len(text) - self._longest + 1, 0), len(text)):
-            if text[at] in self._openers and any(stop.startswith(text[at:]) for stop in self._stops):
+            if text[at] in self._openers and any(
+                stop.startswith(text[at:]) for stop in self._stops
+            ):
                 return at
         return len(text)
 
 
 def plain_chat(messages: Sequence[dict[str, Any]]) -> str:
     """Chat messages as a prompt, for engines that have no template."""
-    lines = [f"{message.get('role', 'user')}: {message.get('content') or ''}\n" for message in messages]
+    lines = [
+        f"{message.get('role', 'user')}: {message.get('content') or ''}\n" for message in messages
+    ]
     return "".join(lines) + "assistant:"

@@ -9,11 +9,15 @@ from ..messages import is_integer
 class BlockPool:
     def __init__(self, size: int, block_size: int) -> None:
         if not (is_integer(size, 1) and is_integer(block_size, 1)):
-            raise ConfigError(f"kv_blocks and block_size must be 1 or more, not {size!r} and {block_size!r}")
+            raise ConfigError(
+                f"kv_blocks and block_size must be 1 or more, not {size!r} and {block_size!r}"
+            )
         self.size = size
         self.block_size = block_size
         self.used = 0
-        self._returned: list[int] = []  # beyond these and the used ones, numbers have never been given out
+        self._returned: list[
+            int
+        ] = []  # beyond these and the used ones, numbers have never been given out
 
     def blocks_for(self, tokens: int) -> int:
         return max(-(-tokens // self.block_size), 1)

@@ -10,8 +10,8 @@ from .limits import BLOCK_SIZE, HANDOFF_TIMEOUT, KV_BLOCKS, KV_WAIT
 
 if TYPE_CHECKING:
     from ..engine.base import Engine
-    from ..transport.client import Client
-    from ..transport.server import Server
+    from ..transport.caller_side.client import Client
+    from ..transport.engine_side.server import Server
     from .nodes import Nodes
     from .role import Role
 
@@ -28,8 +28,18 @@ def add_flags(command: argparse.ArgumentParser, name: str) -> None:
         add = command.add_argument_group("prefill and decode").add_argument
         for setting, (default, meaning) in _SETTINGS.items():
             flag = "--" + setting.replace("_", "-")
-            add(flag, type=type(default), default=default, metavar="N", help=f"{meaning} (default {default})")
-        add("--cache-task", action="store_true", help="let prefill compute before decode has granted blocks")
+            add(
+                flag,
+                type=type(default),
+                default=default,
+                metavar="N",
+                help=f"{meaning} (default {default})",
+            )
+        add(
+            "--cache-task",
+            action="store_true",
+            help="let prefill compute before decode has granted blocks",
+        )
 
 
 def play_role(engine: Engine, server: Server, args: argparse.Namespace, **link: Any) -> Role:
@@ -54,12 +64,19 @@ def make_backend(args: argparse.Namespace, connect: Callable[[str], Client]) -> 
         raise ConfigError("a node's address is given twice")
     for name in ("bind", "address"):
         if not (getattr(args, f"reply_{name}", None) or "*").endswith("*"):
-            raise ConfigError(f"several nodes can't share one --reply-{name}: use tcp://HOST:* to give each a port")
+            raise ConfigError(
+                f"several nodes can't share one --reply-{name}: use tcp://HOST:* to give each a port"
+            )
     if args.connect:
         return Nodes([connect(address) for address in args.connect])
-    return SplitNodes([connect(address) for address in args.prefill], [connect(address) for address in args.decode])
+    return SplitNodes(
+        [connect(address) for address in args.prefill],
+        [connect(address) for address in args.decode],
+    )
 
 
 def _need_native_dialect(args: argparse.Namespace) -> None:
     if args.dialect != "native":
-        raise ConfigError(f"the {args.dialect} dialect has one engine: no roles, and no second address")
+        raise ConfigError(
+            f"the {args.dialect} dialect has one engine: no roles, and no second address"
+        )

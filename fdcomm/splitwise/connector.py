@@ -16,7 +16,16 @@ from typing import Any, Callable, Sequence
 
 import zmq
 
-from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, copy_of
+from ..errors import (
+    Closed,
+    ConfigError,
+    Error,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    copy_of,
+)
 from ..limits import HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, LONGEST_TIME, Limits
 from ..messages import is_number, is_shallow, require
 from ..metrics import Metrics, Samples
@@ -35,7 +44,10 @@ DELIVERED = "fdcomm_node_messages_delivered_total"
 FAILED = "fdcomm_node_messages_failed_total"
 
 CLOSE_WAIT = 0.25  # seconds that close() gives last words to leave
-ACK_PACKETS, ACK_BYTES = 256, 2 * CHUNK_BYTES  # read between acks: well within a window, so the sender never idles
+ACK_PACKETS, ACK_BYTES = (
+    256,
+    2 * CHUNK_BYTES,
+)  # read between acks: well within a window, so the sender never idles
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
@@ -91,7 +103,12 @@ class Connector:
         self._thread.start()
 
     def send(
-        self, peer: str, kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any] = ()
+        self,
+        peer: str,
+        kind: str,
+        request_id: str,
+        body: dict[str, Any],
+        buffers: Sequence[Any] = (),
     ) -> Future[None]:
         """Send to the node whose address is `peer`, after any earlier messages of this request. Never blocks.
 
@@ -100,15 +117,23 @@ class Connector:
         """
         require(isinstance(peer, str), "peer", "an address")
         require(kind in KINDS, "kind", " or ".join(KINDS))
-        require(type(request_id) is str and len(request_id) <= ID_CHARS, "request_id", "a request's id")
+        require(
+            type(request_id) is str and len(request_id) <= ID_CHARS, "request_id", "a request's id"
+        )
         require(type(body) is dict, "body", "an object")
         try:
             transfer = Transfer(kind, request_id, body, buffers)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"the message can't be sent: {error}") from None
-        require(len(transfer.head) <= self._limits.message_bytes, "body", "no larger than message_bytes")
-        brackets = transfer.head.count("[") + transfer.head.count("{")  # far cheaper than a walk over token ids
-        require(brackets <= JSON_DEPTH or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep")
+        require(
+            len(transfer.head) <= self._limits.message_bytes, "body", "no larger than message_bytes"
+        )
+        brackets = transfer.head.count("[") + transfer.head.count(
+            "{"
+        )  # far cheaper than a walk over token ids
+        require(
+            brackets <= JSON_DEPTH or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep"
+        )
         transfer.deadline = self._clock.now() + self._timeout
         transfer.future.add_done_callback(self._count)
         refusal: Error
@@ -117,7 +142,9 @@ class Connector:
             if self._closed:
                 refusal = Closed("the connector is closed")
             elif self._unfinished > UNFINISHED_SENDS:
-                refusal = Overloaded(f"{UNFINISHED_SENDS} messages to other nodes are on their way already")
+                refusal = Overloaded(
+                    f"{UNFINISHED_SENDS} messages to other nodes are on their way already"
+                )
             else:
                 self._new.append((peer, transfer))
                 if len(self._new) == 1:
@@ -162,7 +189,9 @@ class Connector:
         tidy_at = 0.0
         try:
             while not self._closed:
-                ready = dict(self._poller.poll(math.ceil(max(tidy_at - self._clock.now(), 0) * 1000)))
+                ready = dict(
+                    self._poller.poll(math.ceil(max(tidy_at - self._clock.now(), 0) * 1000))
+                )
                 now = self._clock.tick()
                 if self._router.socket in ready:
                     self._read(now)
@@ -215,7 +244,9 @@ class Connector:
                 break
         router.bytes_received += size
         for route, inbox in owed.items():
-            router.send(inbox.ack(), route)  # if that connection is gone, the sender will send again on the next
+            router.send(
+                inbox.ack(), route
+            )  # if that connection is gone, the sender will send again on the next
 
     def _inbox(self, link: str, now: float) -> Inbox:
         inbox = self._inboxes[link] = self._inboxes.get(link) or Inbox()
@@ -235,8 +266,12 @@ class Connector:
                 transfer.finish(error)
 
     def _dial(self, address: str, now: float) -> _Peer:
-        with self._lock:  # without IMMEDIATE, as the monitor may say "up" just before a send could succeed
-            channel = self._sockets.connect(zmq.DEALER, channel_of(address, "nodes"), {zmq.IMMEDIATE: 0}, True)
+        with (
+            self._lock
+        ):  # without IMMEDIATE, as the monitor may say "up" just before a send could succeed
+            channel = self._sockets.connect(
+                zmq.DEALER, channel_of(address, "nodes"), {zmq.IMMEDIATE: 0}, True
+            )
         channel.watcher = self._router.watcher
         peer = self._peers[address] = _Peer(channel, now)
         self._poller.register(channel.socket, zmq.POLLIN)
@@ -270,12 +305,18 @@ class Connector:
             transfers = peer.outbox.transfers()
             for transfer in transfers:
                 if now > transfer.deadline:
-                    transfer.finish(Timeout(f"a message to the node at {address} took over {self._timeout} s"))
+                    transfer.finish(
+                        Timeout(f"a message to the node at {address} took over {self._timeout} s")
+                    )
             peer.heard_at = peer.heard_at if transfers else now
             patience = self._limits.grace if peer.was_up else self._limits.connect_timeout
             down = not peer.monitor.up and (not transfers or now - peer.changed_at > patience)
             if down or now - peer.heard_at > 2 * self._timeout:
-                hint = ": it is frozen, or its secret (FDCOMM_SECRET) differs" if peer.monitor.handshake_failed else ""
+                hint = (
+                    ": it is frozen, or its secret (FDCOMM_SECRET) differs"
+                    if peer.monitor.handshake_failed
+                    else ""
+                )
                 self._hang_up(address, Unavailable(f"no node answers at {address}{hint}"))
         for inbox in self._inboxes.values():
             if now - inbox.heard_at > self._limits.lease:
@@ -292,7 +333,9 @@ class Connector:
             transfer.finish(copy_of(error))
 
 
-def _decode(channel: Channel, frame: bytes, types: dict[str, dict[str, type]]) -> wire.Message | None:
+def _decode(
+    channel: Channel, frame: bytes, types: dict[str, dict[str, type]]
+) -> wire.Message | None:
     try:
         message = wire.decode(frame, types)
         if message["v"] != wire.VERSION:

@@ -22,10 +22,14 @@ class Decode(Role):
     failure_kind = "cache_sync"
 
     def _prepare(self) -> None:
-        self._early: OrderedDict[str, Message] = OrderedDict()  # by ticket; they hold no blocks and no buffers
+        self._early: OrderedDict[str, Message] = (
+            OrderedDict()
+        )  # by ticket; they hold no blocks and no buffers
         self._first_tokens: dict[str, list[Output]] = {}
         self._adopted: set[str] = set()
-        self._room: dict[str, int] = {}  # tokens that fit in the blocks of each request without max_tokens
+        self._room: dict[
+            str, int
+        ] = {}  # tokens that fit in the blocks of each request without max_tokens
         self._server.register("prefill_failed", self._prefill_failed)
 
     def _prefill_failed(self, request_id: str, ticket: str, error: dict[str, Any]) -> None:
@@ -85,7 +89,9 @@ class Decode(Role):
             self._engine.adopt(request, result["state"], buffers)
             self._adopted.add(request.id)
             if request.max_tokens is None:
-                self._room[request.id] = len(handoff.blocks) * self._pool.block_size - handoff.prompt_tokens
+                self._room[request.id] = (
+                    len(handoff.blocks) * self._pool.block_size - handoff.prompt_tokens
+                )
         self._first_tokens[request.id] = result["outputs"]
         return prompt
 
@@ -99,12 +105,22 @@ class Decode(Role):
     def _house(self, token: Output) -> Output:
         """A reply of no stated length takes blocks as it grows, and fails if there are none."""
         request_id = token.request_id
-        if request_id in self._room and request_id in self._handoffs and token.finish_reason is None:
+        if (
+            request_id in self._room
+            and request_id in self._handoffs
+            and token.finish_reason is None
+        ):
             self._room[request_id] -= len(token.token_ids) or 1
             if self._room[request_id] < 0:
-                handoff, count = self._handoffs[request_id], self._pool.blocks_for(-self._room[request_id])
+                handoff, count = (
+                    self._handoffs[request_id],
+                    self._pool.blocks_for(-self._room[request_id]),
+                )
                 if not self._take_blocks(handoff, count):
-                    return Output(request_id, error=Unavailable("the decode node ran out of KV blocks: set max_tokens"))
+                    return Output(
+                        request_id,
+                        error=Unavailable("the decode node ran out of KV blocks: set max_tokens"),
+                    )
                 self._room[request_id] += count * self._pool.block_size
                 self._attempt(self._tell_engine, handoff, handoff.peer_blocks or (), handoff.blocks)
         return token
@@ -119,14 +135,18 @@ class Decode(Role):
     def send(self, outputs: Iterable[Output]) -> None:
         outputs = list(outputs)
         for output in outputs:  # first, so that whoever sees the end also sees the blocks free
-            if (output.finish_reason is not None or output.error is not None) and output.request_id in self._handoffs:
+            if (
+                output.finish_reason is not None or output.error is not None
+            ) and output.request_id in self._handoffs:
                 self._release(self._handoffs[output.request_id])
         self._server.send(outputs)
 
 
 def _unpack(request_id: str, packed: dict[str, Any]) -> Output:
     token = wire.decode_row(request_id, 0, packed["row"])
-    wire.encode_row(token)  # a part of the wrong type raises here, and not in a step, which would fail the whole batch
+    wire.encode_row(
+        token
+    )  # a part of the wrong type raises here, and not in a step, which would fail the whole batch
     if "bytes" in packed:
         token.text = bytes.fromhex(packed["bytes"])  # type: ignore[assignment]  # the runner decodes bytes
     return token

@@ -53,4 +53,7 @@ def goes_on(request: Request, tokens: list[Output]) -> bool:
     """Whether a request outlasts its first tokens, so that its state has to move."""
     if any(token.finish_reason is not None or token.error is not None for token in tokens):
         return False
-    return request.max_tokens is None or sum(len(token.token_ids) or 1 for token in tokens) < request.max_tokens
+    return (
+        request.max_tokens is None
+        or sum(len(token.token_ids) or 1 for token in tokens) < request.max_tokens
+    )

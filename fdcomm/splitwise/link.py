@@ -40,13 +40,19 @@ class Message(NamedTuple):
 
 def _chunks(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Each chunk's buffer and offset, in the order of sending."""
-    return ((index, offset) for index, size in enumerate(sizes) for offset in range(0, size, CHUNK_BYTES))
+    return (
+        (index, offset)
+        for index, size in enumerate(sizes)
+        for offset in range(0, size, CHUNK_BYTES)
+    )
 
 
 class Transfer:
     """One message on its way out."""
 
-    def __init__(self, kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any]) -> None:
+    def __init__(
+        self, kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any]
+    ) -> None:
         """Raises whatever a body that is not JSON, or a buffer that is not contiguous, causes."""
         self.request_id = request_id
         self.future: Future[None] = Future()
@@ -67,12 +73,18 @@ class Transfer:
             self.begun = True
             return Packet(self, self.head, None, not self._chunks)
         index, offset = self._chunks.popleft()
-        fields = wire.to_json({"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset})
-        return Packet(self, fields, self._buffers[index][offset : offset + CHUNK_BYTES], not self._chunks)
+        fields = wire.to_json(
+            {"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset}
+        )
+        return Packet(
+            self, fields, self._buffers[index][offset : offset + CHUNK_BYTES], not self._chunks
+        )
 
     def finish(self, error: Error | None) -> None:
         self._buffers = []
-        with contextlib.suppress(InvalidStateError):  # it has failed already, or the caller cancelled it
+        with contextlib.suppress(
+            InvalidStateError
+        ):  # it has failed already, or the caller cancelled it
             if error is None:
                 self.future.set_result(None)
             else:
@@ -98,7 +110,9 @@ class Outbox:
         self._queues: dict[str, deque[Transfer]] = {}  # by request
         self._turns: deque[str] = deque()
         self._large: set[str] = set()  # the requests that have a large transfer under way
-        self._held_back: deque[str] = deque()  # those whose large transfer waits for one of these to end
+        self._held_back: deque[str] = (
+            deque()
+        )  # those whose large transfer waits for one of these to end
         self._unacknowledged: deque[Packet] = deque()
         self._bytes = 0  # theirs
         self._first = 0  # the number of the oldest
@@ -130,7 +144,11 @@ class Outbox:
         self._sent = 0
 
     def _cut_another(self) -> bool:
-        while self._turns and self._bytes + CHUNK_BYTES <= WINDOW_BYTES and len(self._unacknowledged) < WINDOW_PACKETS:
+        while (
+            self._turns
+            and self._bytes + CHUNK_BYTES <= WINDOW_BYTES
+            and len(self._unacknowledged) < WINDOW_PACKETS
+        ):
             packet = self._take_turn(self._turns.popleft())
             if packet is not None:
                 self._unacknowledged.append(packet)
@@ -161,7 +179,11 @@ class Outbox:
     def on_ack(self, ack: wire.Message) -> None:
         while self._unacknowledged and self._first < ack["next"]:
             packet, refusal = self._unacknowledged.popleft(), ack["refused"].get(str(self._first))
-            self._first, self._sent, self._bytes = self._first + 1, max(self._sent - 1, 0), self._bytes - packet.size
+            self._first, self._sent, self._bytes = (
+                self._first + 1,
+                max(self._sent - 1, 0),
+                self._bytes - packet.size,
+            )
             if refusal is not None:
                 packet.transfer.finish(Unavailable(f"the other node refused a transfer: {refusal}"))
             elif packet.last:
@@ -175,14 +197,18 @@ class Inbox:
         self.heard_at = 0.0
         self.partial: dict[str, _Assembly] = {}  # by request
         self._next = 0
-        self._refused: dict[int, str] = {}  # repeated in every ack, until the sender is known to be past them
+        self._refused: dict[
+            int, str
+        ] = {}  # repeated in every ack, until the sender is known to be past them
 
     def take(self, packet: wire.Message, data: memoryview | None) -> Message | None:
         """Returns the message that this packet completes, if it does."""
         # All before `first` was acknowledged, if not by this process then by an earlier one.
         self._next = max(self._next, packet["first"])
         if self._refused:
-            self._refused = {seq: why for seq, why in self._refused.items() if seq >= packet["first"]}
+            self._refused = {
+                seq: why for seq, why in self._refused.items() if seq >= packet["first"]
+            }
         if packet["seq"] != self._next:
             return None  # a repeat, or ahead of the sender's rewind
         self._next += 1
@@ -215,12 +241,16 @@ class _Assembly:
         self._sizes = head["sizes"]
         if not all(is_integer(size, 0) for size in self._sizes):
             raise ValueError("sizes must be integers, 0 or more")
-        self.message = Message(head["type"], head["id"], head["body"], [_allocate(0) for _ in self._sizes])
+        self.message = Message(
+            head["type"], head["id"], head["body"], [_allocate(0) for _ in self._sizes]
+        )
         self._chunks = _chunks(self._sizes)
         self.expected = next(self._chunks, None)
 
     def fill(self, index: int, offset: int, data: memoryview) -> None:
-        if (index, offset) != self.expected or len(data) != min(self._sizes[index] - offset, CHUNK_BYTES):
+        if (index, offset) != self.expected or len(data) != min(
+            self._sizes[index] - offset, CHUNK_BYTES
+        ):
             raise ValueError("it has a hole")
         if offset == 0:
             self.message.buffers[index] = _allocate(self._sizes[index])
@@ -233,6 +263,8 @@ def _allocate(size: int) -> memoryview:
     if size < 8 * MIB:
         return memoryview(bytearray(size))
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # fewer page faults, on a system that has them
+    with contextlib.suppress(
+        AttributeError, OSError
+    ):  # fewer page faults, on a system that has them
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)

@@ -17,17 +17,31 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 from .. import errors
-from ..errors import Aborted, Closed, ConfigError, Error, Expired, Timeout, Unavailable, UnknownRequest
+from ..errors import (
+    Aborted,
+    Closed,
+    ConfigError,
+    Error,
+    Expired,
+    Timeout,
+    Unavailable,
+    UnknownRequest,
+)
 from ..messages import Output, Request, new_id
 from ..metrics import Samples, total
 from ..transport.addresses import parse_endpoint
-from ..transport.client import Client
-from ..transport.stream import Callback, Stream
+from ..transport.caller_side.client import Client
+from ..transport.caller_side.stream import Callback, Stream
 
 LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
 WATCH_INTERVAL = 0.1  # seconds between looks at unfinished hand-offs
 
-_NOT_FIELDS = {"timeout", "resumable", "meta", "on_outputs"}  # arguments of `generate` that are no part of the request
+_NOT_FIELDS = {
+    "timeout",
+    "resumable",
+    "meta",
+    "on_outputs",
+}  # arguments of `generate` that are no part of the request
 
 
 class Nodes:
@@ -48,7 +62,12 @@ class Nodes:
             return stream.id
 
     def attach(
-        self, request_id: str, start: int = 0, timeout: float | None = None, *, on_outputs: Callback | None = None
+        self,
+        request_id: str,
+        start: int = 0,
+        timeout: float | None = None,
+        *,
+        on_outputs: Callback | None = None,
     ) -> Stream:
         client = self._clients[0] if len(self._clients) == 1 else self._find(request_id, timeout)
         return client.attach(request_id, start, timeout, on_outputs=on_outputs)
@@ -71,7 +90,9 @@ class Nodes:
                     return client.check(min(max(deadline - time.monotonic(), 0), LOOK_INTERVAL))
                 except Error as error:
                     failures.append(error)
-            if time.monotonic() >= deadline or not any(isinstance(failure, Timeout) for failure in failures):
+            if time.monotonic() >= deadline or not any(
+                isinstance(failure, Timeout) for failure in failures
+            ):
                 raise failures[0]
 
     def metrics(self) -> Samples:
@@ -88,14 +109,20 @@ class Nodes:
         self.close()
 
     def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self._clients[0].limits.stall_timeout if timeout is None else timeout)
+        return time.monotonic() + (
+            self._clients[0].limits.stall_timeout if timeout is None else timeout
+        )
 
-    def _start(self, generate: Callable[[Client], Stream], arguments: dict[str, Any]) -> tuple[Client, Stream]:
+    def _start(
+        self, generate: Callable[[Client], Stream], arguments: dict[str, Any]
+    ) -> tuple[Client, Stream]:
         for _ in self._clients[1:]:
             client = self._choose(arguments.get("timeout"))
             try:
                 return client, generate(client)
-            except Unavailable:  # the node went just now. Only a resumable request may have been sent all the same
+            except (
+                Unavailable
+            ):  # the node went just now. Only a resumable request may have been sent all the same
                 if arguments.get("resumable"):
                     raise
         client = self._choose(arguments.get("timeout"))
@@ -106,11 +133,15 @@ class Nodes:
             return self._clients[0]
         deadline, turn = self._deadline(timeout), next(self._turn) % len(self._clients)
         while True:
-            loads = {client: client.load() for client in self._clients[turn:] + self._clients[:turn]}  # ties take turns
+            loads = {
+                client: client.load() for client in self._clients[turn:] + self._clients[:turn]
+            }  # ties take turns
             best = min(loads, key=loads.__getitem__)
             if loads[best] < math.inf:
                 if loads[self._clients[turn]] == math.inf:
-                    with contextlib.suppress(Error):  # a node that refused this client is asked again only by a call
+                    with contextlib.suppress(
+                        Error
+                    ):  # a node that refused this client is asked again only by a call
                         self._clients[turn].check(0)
                 return best
             self.check(max(deadline - time.monotonic(), 0))
@@ -120,9 +151,13 @@ class Nodes:
 
     def _find(self, request_id: str, timeout: float | None) -> Client:
         failures = []
-        for client in sorted(self._clients, key=lambda client: client.load()):  # the live ones first
+        for client in sorted(
+            self._clients, key=lambda client: client.load()
+        ):  # the live ones first
             try:
-                client.attach(request_id, 2**62, timeout).close()  # past every output, so none is sent
+                client.attach(
+                    request_id, 2**62, timeout
+                ).close()  # past every output, so none is sent
                 return client
             except (Aborted, Expired):  # it was here
                 raise
@@ -159,7 +194,11 @@ class _Pair:
     def is_unwanted(self) -> bool:
         """A kept request outlives its reader, and this process too."""
         failure = self.stream.failure
-        return (failure is not None and not isinstance(failure, Closed)) if self.kept else self.stream.ended
+        return (
+            (failure is not None and not isinstance(failure, Closed))
+            if self.kept
+            else self.stream.ended
+        )
 
 
 class SplitNodes(Nodes):
@@ -184,12 +223,21 @@ class SplitNodes(Nodes):
         def on_ending(outputs: list[Output]) -> None:
             last = outputs[-1]
             if not ending.done():
-                has_tokens = last.error is None and (last.finish_reason is None or last.usage is not None)
-                ending.set_result(ConfigError("a --prefill node lacks --role prefill") if has_tokens else last.error)
+                has_tokens = last.error is None and (
+                    last.finish_reason is None or last.usage is not None
+                )
+                ending.set_result(
+                    ConfigError("a --prefill node lacks --role prefill")
+                    if has_tokens
+                    else last.error
+                )
 
         def start_prefill(client: Client) -> Stream:
             # The nodes may have other working directories.
-            pair = {"prefill": str(parse_endpoint(client.address)), "decode": str(parse_endpoint(decode.address))}
+            pair = {
+                "prefill": str(parse_endpoint(client.address)),
+                "decode": str(parse_endpoint(decode.address)),
+            }
             for_prefill = replace(request, handoff={"role": "prefill", "ticket": ticket, **pair})
             return client.generate(for_prefill, resumable=kept, on_outputs=on_ending)
 
@@ -204,14 +252,18 @@ class SplitNodes(Nodes):
         with self._lock:
             self._pairs[ticket] = pair
             if self._thread is None or not self._thread.is_alive():  # also after a fork
-                self._thread = threading.Thread(target=self._watch, name="fdcomm-handoffs", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._watch, name="fdcomm-handoffs", daemon=True
+                )
                 self._thread.start()
         ending.add_done_callback(lambda done: self._endings.put((pair, done.result())))
         return stream
 
     def abort(self, request_id: str) -> bool:
         known = super().abort(request_id)
-        with contextlib.suppress(Error):  # the decode node may not know yet which prefill node to tell
+        with contextlib.suppress(
+            Error
+        ):  # the decode node may not know yet which prefill node to tell
             self._prefill.abort(request_id)
         return known
 
@@ -261,8 +313,16 @@ class SplitNodes(Nodes):
         pair.prefill_stream.close()
         if error is not None and not isinstance(error, Closed):
             with contextlib.suppress(Error):  # failing that, the decode node has its deadline
-                failure = {"request_id": pair.stream.id, "ticket": pair.ticket, "error": errors.to_dict(error)}
-                pair.decode.control("prefill_failed", timeout=pair.decode.limits.connect_timeout, **failure)
+                failure = {
+                    "request_id": pair.stream.id,
+                    "ticket": pair.ticket,
+                    "error": errors.to_dict(error),
+                }
+                pair.decode.control(
+                    "prefill_failed", timeout=pair.decode.limits.connect_timeout, **failure
+                )
         if pair.kept:  # it was kept only so that it would outlive this process
             with contextlib.suppress(Error):
-                pair.prefill.control("abort", timeout=pair.prefill.limits.connect_timeout, request_id=pair.stream.id)
+                pair.prefill.control(
+                    "abort", timeout=pair.prefill.limits.connect_timeout, request_id=pair.stream.id
+                )

@@ -16,7 +16,7 @@ from ..engine.text import plain_chat
 from ..errors import EngineError, InvalidRequest
 from ..messages import Output, Prompt, Request
 from ..transport import wire
-from ..transport.server import Server
+from ..transport.engine_side.server import Server
 from .handoff import Handoff, blocks_in, goes_on
 from .link import Message
 from .role import Role
@@ -27,7 +27,9 @@ class Prefill(Role):
     needs_method = "export"
     failure_kind = "decode"
 
-    def __init__(self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any) -> None:
+    def __init__(
+        self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any
+    ) -> None:
         """With `cache_task`, compute without waiting for the grant, and hold the state until it comes."""
         self._cache_task = cache_task
         super().__init__(engine, server, **settings)
@@ -66,9 +68,13 @@ class Prefill(Role):
         self._join_line(handoff, handoff.prompt_tokens)
 
     def _on_reserved(self, handoff: Handoff) -> None:
-        address = (handoff.request.handoff or {}).get("prefill")  # as the operator wrote it; ours may be 0.0.0.0
+        address = (handoff.request.handoff or {}).get(
+            "prefill"
+        )  # as the operator wrote it; ours may be 0.0.0.0
         self._tell_peer(
-            handoff, "prefill", {"from": address, "prompt_tokens": handoff.prompt_tokens, "blocks": handoff.blocks}
+            handoff,
+            "prefill",
+            {"from": address, "prompt_tokens": handoff.prompt_tokens, "blocks": handoff.blocks},
         )
         self._await(handoff, "the decode node's blocks", self._kv_wait + self._handoff_timeout)
         if self._cache_task:
@@ -121,7 +127,10 @@ class Prefill(Role):
     def _export(self, handoff: Handoff, tokens: list[Output]) -> None:
         """The tokens go as the engine gave them: stop strings and usage are for the decode node's runner."""
         request = handoff.request
-        result = {"prompt": self._prompts[request.id], "outputs": [_pack(token) for token in tokens]}
+        result = {
+            "prompt": self._prompts[request.id],
+            "outputs": [_pack(token) for token in tokens],
+        }
         if goes_on(request, tokens):
             result["state"], handoff.buffers = self._engine.export(request.id)
         handoff.result = result
@@ -144,5 +153,8 @@ def _pack(token: Output) -> dict[str, Any]:
     """A token may be half a character, so bytes travel as bytes."""
     text: Any = token.text
     if isinstance(text, bytes):
-        return {"row": wire.from_json(wire.encode_row(replace(token, text=""))), "bytes": text.hex()}
+        return {
+            "row": wire.from_json(wire.encode_row(replace(token, text=""))),
+            "bytes": text.hex(),
+        }
     return {"row": wire.from_json(wire.encode_row(token))}

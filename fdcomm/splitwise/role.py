@@ -24,15 +24,17 @@ from ..engine.generator import blame_engine
 from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import LONGEST_TIME
 from ..messages import Output, Request, is_number
-from ..transport.result_cache import LOG_OVERHEAD
-from ..transport.server import Server
+from ..transport.engine_side.result_cache import LOG_OVERHEAD
+from ..transport.engine_side.server import Server
 from .blocks import BlockPool
 from .connector import Connector
 from .handoff import Handoff, reading
 from .limits import BLOCK_SIZE, HANDOFF_TIMEOUT, KV_BLOCKS, KV_WAIT
 from .link import Message
 
-LOOK_INTERVAL = 0.002  # seconds between looks for new requests, while others wait for the other node
+LOOK_INTERVAL = (
+    0.002  # seconds between looks for new requests, while others wait for the other node
+)
 EXPIRY_INTERVAL = 0.05  # seconds between looks at deadlines
 
 R = TypeVar("R", bound="Role")
@@ -57,8 +59,12 @@ class Role(Engine):
         """`link` is for the `Connector`."""
         inherited = getattr(Engine, self.needs_method)
         if getattr(type(engine), self.needs_method, inherited) is inherited:
-            raise ConfigError(f"this engine can't be a {self.name} node: it has no {self.needs_method} method")
-        if not (is_number(kv_wait, 0, LONGEST_TIME) and is_number(handoff_timeout, 0.001, LONGEST_TIME)):
+            raise ConfigError(
+                f"this engine can't be a {self.name} node: it has no {self.needs_method} method"
+            )
+        if not (
+            is_number(kv_wait, 0, LONGEST_TIME) and is_number(handoff_timeout, 0.001, LONGEST_TIME)
+        ):
             raise ConfigError(
                 f"kv_wait must be 0 or more and handoff_timeout above zero, not {kv_wait!r} and {handoff_timeout!r}"
             )
@@ -84,7 +90,9 @@ class Role(Engine):
         """Call it once the runner has stopped."""
         for handoff in list(self._handoffs.values()):
             with contextlib.suppress(Closed):
-                self._end(handoff, Unavailable(f"the {self.name} node shut down before the request's end"))
+                self._end(
+                    handoff, Unavailable(f"the {self.name} node shut down before the request's end")
+                )
         self._connector.close()
 
     def __enter__(self: R) -> R:
@@ -122,7 +130,9 @@ class Role(Engine):
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=LOOK_INTERVAL)()
             self._tend()
-        if not self._ready or self._ended:  # an ended request must leave the engine before its blocks are used again
+        if (
+            not self._ready or self._ended
+        ):  # an ended request must leave the engine before its blocks are used again
             return None
         _, handoff = self._ready.popitem(last=False)
         self._waiting_bytes, handoff.size = self._waiting_bytes - handoff.size, 0
@@ -131,7 +141,9 @@ class Role(Engine):
     def cancelled(self) -> list[str]:
         for request_id in self._server.cancelled():
             if request_id in self._handoffs:
-                self._end(self._handoffs[request_id], Aborted("the request was aborted"), cancelled=True)
+                self._end(
+                    self._handoffs[request_id], Aborted("the request was aborted"), cancelled=True
+                )
         self._tend()
         ended, self._ended = self._ended, []
         return ended
@@ -183,7 +195,9 @@ class Role(Engine):
         if given.get("role") != self.name:
             refusal = ConfigError(f"this is a {self.name} node: give its address as --{self.name}")
         elif self._waiting_bytes + size > self._server.limits.cache_bytes // 2:
-            refusal = Overloaded(f"no room to queue the request: cache_bytes is {self._server.limits.cache_bytes}")
+            refusal = Overloaded(
+                f"no room to queue the request: cache_bytes is {self._server.limits.cache_bytes}"
+            )
         else:
             handoff = self._handoffs[request.id] = Handoff(request, str(given.get("ticket")), size)
             self._waiting_bytes += size
@@ -234,14 +248,24 @@ class Role(Engine):
             self._server.report(kv_blocks_used=self._pool.used)
         return blocks is not None
 
-    def _tell_engine(self, handoff: Handoff, source: Sequence[int], destination: Sequence[int]) -> None:
+    def _tell_engine(
+        self, handoff: Handoff, source: Sequence[int], destination: Sequence[int]
+    ) -> None:
         self._engine.on_blocks(handoff.request.id, tuple(source), tuple(destination))
 
     def _await(self, handoff: Handoff, what: str, seconds: float) -> None:
-        handoff.deadline, handoff.awaited = time.monotonic() + seconds, f"{seconds} s in vain for {what}"
+        handoff.deadline, handoff.awaited = (
+            time.monotonic() + seconds,
+            f"{seconds} s in vain for {what}",
+        )
 
     def _tell_peer(
-        self, handoff: Handoff, kind: str, body: dict[str, Any], buffers: Sequence[Any] = (), last: bool = False
+        self,
+        handoff: Handoff,
+        kind: str,
+        body: dict[str, Any],
+        buffers: Sequence[Any] = (),
+        last: bool = False,
     ) -> None:
         """The request fails if this message does. After the `last` one, it is done."""
 
@@ -253,7 +277,9 @@ class Role(Engine):
 
         assert handoff.peer is not None
         body = {"ticket": handoff.ticket, **body}
-        handoff.sending = self._connector.send(handoff.peer, kind, handoff.request.id, body, buffers)
+        handoff.sending = self._connector.send(
+            handoff.peer, kind, handoff.request.id, body, buffers
+        )
         handoff.sending.add_done_callback(lambda future: self._inbox.put(partial(settle, future)))
 
     def _end(self, handoff: Handoff, error: Error | None, cancelled: bool = False) -> None:
@@ -264,11 +290,17 @@ class Role(Engine):
         if error is not None:  # the runner has let go of one that succeeded
             self._ended.append(request_id)
         if error is not None and handoff.peer is not None:
-            told = Unavailable(f"the {self.name} node was told to give the request up") if cancelled else error
+            told = (
+                Unavailable(f"the {self.name} node was told to give the request up")
+                if cancelled
+                else error
+            )
             body = {"ticket": handoff.ticket, "error": errors.to_dict(told)}
             self._connector.send(handoff.peer, self.failure_kind, request_id, body)
         if not cancelled:
-            self._server.send([Output(request_id, error=error, finish_reason=None if error else "stop")])
+            self._server.send(
+                [Output(request_id, error=error, finish_reason=None if error else "stop")]
+            )
 
     def _release(self, handoff: Handoff) -> bool:
         """The only place where blocks are freed. Returns False if the request had ended already."""

@@ -41,7 +41,9 @@ def parse_endpoint(text: object) -> Endpoint:
                 raise ConfigError(f"bad address {text!r}: the path is too long for a Unix socket")
             return Endpoint(path=path)
         if tcp and int(tcp[3].replace("*", "0")) < 65536:
-            return Endpoint(host=tcp[1] or tcp[2].replace("*", "0.0.0.0"), port=int(tcp[3].replace("*", "0")))
+            return Endpoint(
+                host=tcp[1] or tcp[2].replace("*", "0.0.0.0"), port=int(tcp[3].replace("*", "0"))
+            )
     raise ConfigError(f"bad address {text!r:.200}: use ipc://PATH or tcp://HOST:PORT")
 
 
@@ -53,7 +55,9 @@ def channel_of(address: str, channel: str) -> Endpoint:
     if base.path:
         return Endpoint(path=f"{base.path}.{channel}")
     if not 0 < base.port <= 65536 - len(CHANNELS):
-        raise ConfigError(f"bad address {address!r}: an engine takes {len(CHANNELS)} ports in a row, from 1 to 65535")
+        raise ConfigError(
+            f"bad address {address!r}: an engine takes {len(CHANNELS)} ports in a row, from 1 to 65535"
+        )
     return base._replace(port=base.port + CHANNELS.index(channel))
 
 
@@ -64,8 +68,12 @@ def reply_endpoint(address: str, tag: str) -> Endpoint:
         return Endpoint(path=f"{engine.path}.r{tag[:8]}")
     host = resolve(engine.host)
     try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, engine.port))  # sends nothing: it only makes the kernel choose a route
+        with socket.socket(
+            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM
+        ) as probe:
+            probe.connect(
+                (host, engine.port)
+            )  # sends nothing: it only makes the kernel choose a route
             return Endpoint(host=probe.getsockname()[0])
     except OSError as error:
         raise ConfigError(f"no interface reaches {address}: {error}") from None
@@ -114,7 +122,9 @@ class PathClaim:
             self._lock = self._take_lock()
         except OSError as error:
             del self._held[self._key]
-            reason = "address already in use" if isinstance(error, BlockingIOError) else error.strerror
+            reason = (
+                "address already in use" if isinstance(error, BlockingIOError) else error.strerror
+            )
             raise ConfigError(f"can't bind ipc://{path}: {reason}") from None
 
     def _take_lock(self) -> int:

@@ -54,7 +54,9 @@ def _key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
     secret can finish a CURVE handshake. No authenticator thread is needed."""
     import hashlib  # here, as OpenSSL adds 4 MiB to a process that has no secret
 
-    seed = hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"fdcomm curve " + role.encode(), 50_000)
+    seed = hashlib.pbkdf2_hmac(
+        "sha256", os.fsencode(secret), b"fdcomm curve " + role.encode(), 50_000
+    )
     private = z85.encode(seed)  # type: ignore[no-untyped-call, unused-ignore]
     return zmq.curve_public(private), private
 
@@ -65,7 +67,9 @@ def _secret_or_default(secret: str | None) -> str:
 
 def check_may_bind(endpoint: Endpoint, secret: str | None, insecure: bool) -> None:
     if endpoint.host and not (_secret_or_default(secret) or insecure or is_loopback(endpoint.host)):
-        raise ConfigError(f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure")
+        raise ConfigError(
+            f"refusing to bind {endpoint} without a secret: set FDCOMM_SECRET, or pass --insecure"
+        )
 
 
 class Sockets:
@@ -83,7 +87,13 @@ class Sockets:
         self._claims: list[PathClaim] = []
         self._retired: Counter[str] = Counter()
 
-    def bind(self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None = None, claim: bool = True) -> Channel:
+    def bind(
+        self,
+        kind: int,
+        endpoint: Endpoint,
+        options: dict[int, Any] | None = None,
+        claim: bool = True,
+    ) -> Channel:
         if endpoint.host:
             check_may_bind(endpoint, self._secret, self._insecure)
             endpoint = endpoint._replace(host=resolve(endpoint.host))
@@ -91,24 +101,34 @@ class Sockets:
             self._claims.append(PathClaim(endpoint.path))
         channel = self._make(kind, endpoint, options)
         if self._secret:
-            channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "binder")
+            channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(
+                self._secret, "binder"
+            )
             channel.socket.curve_server = True
         try:
             channel.socket.bind(str(endpoint))
         except zmq.ZMQError as error:
             self.close_channel(channel)
-            raise ConfigError(f"can't bind {endpoint}: {os.strerror(error.errno or 0).lower()}") from None
+            raise ConfigError(
+                f"can't bind {endpoint}: {os.strerror(error.errno or 0).lower()}"
+            ) from None
         if endpoint.host:  # the port may have been left to the system
             channel.endpoint = parse_endpoint(channel.socket.getsockopt_string(zmq.LAST_ENDPOINT))
         return channel
 
     def connect(
-        self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None = None, monitored: bool = False
+        self,
+        kind: int,
+        endpoint: Endpoint,
+        options: dict[int, Any] | None = None,
+        monitored: bool = False,
     ) -> Channel:
         # IMMEDIATE: while the link is down a send fails, rather than waiting in a queue unseen.
         channel = self._make(kind, endpoint, {zmq.IMMEDIATE: 1, **(options or {})}, monitored)
         if self._secret:
-            channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(self._secret, "connector")
+            channel.socket.curve_publickey, channel.socket.curve_secretkey = _key_pair(
+                self._secret, "connector"
+            )
             channel.socket.curve_serverkey = _key_pair(self._secret, "binder")[0]
         try:
             channel.monitor = Monitor(channel.socket) if monitored else None
@@ -118,7 +138,9 @@ class Sockets:
             raise ConfigError(f"can't connect to {endpoint}: {error}") from None
         return channel
 
-    def _make(self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None, monitored: bool = False) -> Channel:
+    def _make(
+        self, kind: int, endpoint: Endpoint, options: dict[int, Any] | None, monitored: bool = False
+    ) -> Channel:
         try:
             channel = Channel(self._context.socket(kind), endpoint)
         except zmq.ZMQError as error:
@@ -128,7 +150,9 @@ class Sockets:
         if endpoint.path and not monitored:
             every[zmq.HEARTBEAT_IVL] = 0
         every.update(options or {})
-        if kind == zmq.ROUTER:  # report a missing peer, and let one that reconnects replace its old self
+        if (
+            kind == zmq.ROUTER
+        ):  # report a missing peer, and let one that reconnects replace its old self
             every.update({zmq.ROUTER_MANDATORY: 1, zmq.ROUTER_HANDOVER: 1})
         for option, value in every.items():
             channel.socket.setsockopt(option, value)
@@ -210,7 +234,9 @@ class Channel:
         """Count a frame that made no sense. Only the 1st, 2nd, 4th, 8th... are logged."""
         self.messages_rejected += 1
         if self.messages_rejected & (self.messages_rejected - 1) == 0:
-            logger.warning("ignored bad message %d on %s: %s", self.messages_rejected, self.endpoint, reason)
+            logger.warning(
+                "ignored bad message %d on %s: %s", self.messages_rejected, self.endpoint, reason
+            )
 
     def redial(self) -> None:
         """libzmq never reconnects after a failed handshake or an oversized frame."""

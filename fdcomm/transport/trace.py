@@ -46,7 +46,12 @@ def _details(message: wire.Message) -> list[str]:
         details = [short(message["stream"]), message.get("name") or f"limit {message['limit']}"]
         details += ["kept"] if message.get("keep") else []
     elif kind == "sync":
-        details = _some([f"{short(key)} next {at} limit {limit}" for key, (at, limit) in message["want"].items()])
+        details = _some(
+            [
+                f"{short(key)} next {at} limit {limit}"
+                for key, (at, limit) in message["want"].items()
+            ]
+        )
     elif kind == "out":
         details = _some([_describe_run(*run) for run in message["runs"]])
     elif kind == "status":
@@ -57,7 +62,12 @@ def _details(message: wire.Message) -> list[str]:
     else:
         details = []
     for name in ("redo", "attach", "drop", "unknown", "ended"):
-        details += _some([short(key) if name == kind else f"{name} {short(key)}" for key in message.get(name, ())])
+        details += _some(
+            [
+                short(key) if name == kind else f"{name} {short(key)}"
+                for key in message.get(name, ())
+            ]
+        )
     return details
 
 
@@ -65,7 +75,11 @@ def _describe_run(key: str, seq: int, *rows: list[Any]) -> str:
     parts: list[wire.Message] = [row[2] if len(row) > 2 else {} for row in rows]
     last = seq + sum(part.get("count", 1) for part in parts) - 1
     ending = parts[-1].get("finish_reason") or parts[-1].get("error", {}).get("type")
-    return f"{short(key)} seq {seq}" + (f"-{last}" if last > seq else "") + (f" ({ending})" if ending else "")
+    return (
+        f"{short(key)} seq {seq}"
+        + (f"-{last}" if last > seq else "")
+        + (f" ({ending})" if ending else "")
+    )
 
 
 def short(key: str) -> str:

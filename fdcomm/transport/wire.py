@@ -46,7 +46,15 @@ UP: dict[str, dict[str, type]] = {
 }
 DOWN: dict[str, dict[str, type]] = {
     "out": {"to": str, "runs": list},
-    "status": {"to": str, "n": int, "epoch": str, "sent": dict, "ended": dict, "unknown": list, "meta": dict},
+    "status": {
+        "to": str,
+        "n": int,
+        "epoch": str,
+        "sent": dict,
+        "ended": dict,
+        "unknown": list,
+        "meta": dict,
+    },
     "refuse": {"to": str, "error": dict},
     "ping": {"to": str},
 }
@@ -100,7 +108,9 @@ _REQUEST_DEFAULTS = vars(Request(id=""))
 
 
 def encode_request(request: Request) -> Message:
-    return {name: value for name, value in vars(request).items() if value != _REQUEST_DEFAULTS.get(name)}
+    return {
+        name: value for name, value in vars(request).items() if value != _REQUEST_DEFAULTS.get(name)
+    }
 
 
 def decode_request(request_id: str, parts: Message) -> Request:
@@ -169,7 +179,9 @@ def merge_rows(rows: list[str]) -> list[str]:
 
 def _is_joinable(output: Output) -> bool:
     alone = (output.extra, output.embedding, output.error, output.prompt)
-    return all(part is None for part in alone) and (output.usage is None or output.finish_reason is not None)
+    return all(part is None for part in alone) and (
+        output.usage is None or output.finish_reason is not None
+    )
 
 
 def encode_out(quoted_name: str, runs: list[str]) -> bytes:

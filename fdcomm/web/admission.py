@@ -42,7 +42,9 @@ class Admission:
                 if granted:
                     return
                 if time.monotonic() >= deadline:
-                    raise Overloaded(f"too many requests: {self._slots} are running, and none ended in time")
+                    raise Overloaded(
+                        f"too many requests: {self._slots} are running, and none ended in time"
+                    )
         except BaseException:
             with self._lock:
                 if turn.is_set():  # the slot came just too late, so pass it on

@@ -22,8 +22,16 @@ logger = logging.getLogger(__name__)
 PROBE_WAIT = 1.0  # seconds that /health and /metrics wait for the engine
 
 _JSON = [("Content-Type", "application/json")]
-_EVENTS = [("Content-Type", "text/event-stream"), ("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
-_ERROR_HEADERS = {401: [("WWW-Authenticate", "Bearer")], 429: [("Retry-After", "1")], 503: [("Retry-After", "1")]}
+_EVENTS = [
+    ("Content-Type", "text/event-stream"),
+    ("Cache-Control", "no-cache"),
+    ("X-Accel-Buffering", "no"),
+]
+_ERROR_HEADERS = {
+    401: [("WWW-Authenticate", "Bearer")],
+    429: [("Retry-After", "1")],
+    503: [("Retry-After", "1")],
+}
 
 
 class Incoming(NamedTuple):
@@ -43,9 +51,13 @@ class Response(NamedTuple):
 class App:
     def __init__(self, pipeline: Pipeline, api_key: str | None = None) -> None:
         self.pipeline = pipeline
-        self.worker_metrics: Callable[[], Samples] = self.own_metrics  # or the sum over several workers
+        self.worker_metrics: Callable[[], Samples] = (
+            self.own_metrics
+        )  # or the sum over several workers
         self._responses = Metrics()
-        self._api_key = os.fsencode(os.environ.get("FDCOMM_API_KEY", "") if api_key is None else api_key)
+        self._api_key = os.fsencode(
+            os.environ.get("FDCOMM_API_KEY", "") if api_key is None else api_key
+        )
         self._engine_metrics: Samples = {}
         self._started = int(time.time())
 
@@ -75,28 +87,42 @@ class App:
             handlers = {"POST": lambda: self._call(name, request)}
         elif path.startswith("/v1/streams/"):
             call_id = name[len("streams/") :]
-            handlers = {"GET": lambda: self._resume(call_id, request), "DELETE": lambda: self._abort(call_id)}
+            handlers = {
+                "GET": lambda: self._resume(call_id, request),
+                "DELETE": lambda: self._abort(call_id),
+            }
         else:
-            page = {"/v1/models": self._models, "/health": self._health, "/metrics": self._metrics}.get(path)
+            page = {
+                "/v1/models": self._models,
+                "/health": self._health,
+                "/metrics": self._metrics,
+            }.get(path)
             if page is None:
                 raise Refused(404, f"there is no route {request.path!r:.100}", "not_found")
             handlers = {"GET": page, "HEAD": page}
         if request.method not in handlers:
-            refusal = error_response(Refused(405, f"this route takes {' or '.join(handlers)}", "method_not_allowed"))
+            refusal = error_response(
+                Refused(405, f"this route takes {' or '.join(handlers)}", "method_not_allowed")
+            )
             return refusal._replace(headers=[*refusal.headers, ("Allow", ", ".join(handlers))])
         return handlers[request.method]()
 
     def _check_key(self, authorization: str) -> None:
         if self._api_key:
             scheme, _, key = authorization.partition(" ")
-            if not hmac.compare_digest(key.strip(" ").encode("latin-1"), self._api_key) or scheme.lower() != "bearer":
+            if (
+                not hmac.compare_digest(key.strip(" ").encode("latin-1"), self._api_key)
+                or scheme.lower() != "bearer"
+            ):
                 raise Refused(401, "the API key is missing or wrong", "invalid_api_key")
 
     def _call(self, route: str, request: Incoming) -> Response:
         return _success(self.pipeline.handle(route, _parse(request.read_body()), request.connected))
 
     def _resume(self, call_id: str, request: Incoming) -> Response:
-        return _success(self.pipeline.resume(call_id, request.headers.get("last-event-id"), request.connected))
+        return _success(
+            self.pipeline.resume(call_id, request.headers.get("last-event-id"), request.connected)
+        )
 
     def _abort(self, call_id: str) -> Response:
         self.pipeline.abort(call_id)
@@ -104,7 +130,13 @@ class App:
 
     def _models(self) -> Response:
         name = self.pipeline.model or "default"
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "fdcomm", "root": name}
+        model = {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "fdcomm",
+            "root": name,
+        }
         return _success({"object": "list", "data": [model]})
 
     def _health(self) -> Response:
@@ -119,10 +151,14 @@ class App:
             self._engine_metrics = self.pipeline.client.control("get_metrics", timeout=PROBE_WAIT)
         except Timeout:
             # It is in a long step. Its last gauges will do, but another worker may have shown later counts.
-            self._engine_metrics = {name: self._engine_metrics.get(name, 0) for name in ENGINE_GAUGES}
+            self._engine_metrics = {
+                name: self._engine_metrics.get(name, 0) for name in ENGINE_GAUGES
+            }
         except Error:
             self._engine_metrics = {}
-        samples = total([dict.fromkeys(ENGINE_GAUGES, 0), self._engine_metrics, self.worker_metrics()])
+        samples = total(
+            [dict.fromkeys(ENGINE_GAUGES, 0), self._engine_metrics, self.worker_metrics()]
+        )
         content_type = ("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         return Response(200, [content_type], prometheus_text(samples).encode(errors="replace"))
 

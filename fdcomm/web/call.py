@@ -49,7 +49,9 @@ class Call:
     resumable: bool = False
     tokens_per_event: int = 1
     return_token_ids: bool = False
-    offsets: list[int] = field(default_factory=list)  # characters sent of each choice, if a route counts them
+    offsets: list[int] = field(
+        default_factory=list
+    )  # characters sent of each choice, if a route counts them
 
     def __post_init__(self) -> None:
         require(len(self.model) <= ID_CHARS, "model", f"at most {ID_CHARS} characters")
@@ -110,12 +112,16 @@ class Call:
             body["return_token_ids"] = True
         return template
 
-    def fan_out(self, template: Request, prompts: list[Json], param: str, limits: Limits) -> list[Request]:
+    def fan_out(
+        self, template: Request, prompts: list[Json], param: str, limits: Limits
+    ) -> list[Request]:
         """`n` requests for each prompt, numbered as the reply's choices are."""
         self.choices = len(prompts) * self.n
         most = limits.max_resumable_choices if self.resumable else limits.max_choices
         if self.choices > most:
-            raise InvalidRequest(f"a call like this takes {most} choices at most", "n" if self.n > 1 else param)
+            raise InvalidRequest(
+                f"a call like this takes {most} choices at most", "n" if self.n > 1 else param
+            )
         requests: list[Request] = []
         size = 0
         for prompt in prompts:
@@ -123,10 +129,14 @@ class Call:
             first.check()
             size += len(repr(first)) * self.n if self.choices > 1 else 0
             if size > FAN_OUT * limits.body_bytes:
-                raise InvalidRequest("the call is too large once it is repeated for each choice", param)
+                raise InvalidRequest(
+                    "the call is too large once it is repeated for each choice", param
+                )
             requests.append(first)
             for sample in range(1, self.n):
-                seed = None if first.seed is None else first.seed + sample  # or the choices would be equal
+                seed = (
+                    None if first.seed is None else first.seed + sample
+                )  # or the choices would be equal
                 requests.append(replace(first, id=f"{self.id}-{len(requests)}", seed=seed))
         return requests
 
@@ -136,7 +146,9 @@ class Call:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
 
     def whole(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
-        choices = [self.whole_choice(index, output, elapsed) for index, output in enumerate(outputs)]
+        choices = [
+            self.whole_choice(index, output, elapsed) for index, output in enumerate(outputs)
+        ]
         return {**self.envelope(self.whole_object), "choices": choices, "usage": usage}
 
     def token_id_fields(self, output: Output) -> Json:
@@ -148,9 +160,15 @@ class Call:
         return {"token_ids": prompt_ids + output.token_ids, **ids}
 
     def total_usage(self, usages: list[Usage]) -> Json:
-        prompt = sum(usage["prompt_tokens"] for usage in usages[:: self.n])  # each prompt counts once
+        prompt = sum(
+            usage["prompt_tokens"] for usage in usages[:: self.n]
+        )  # each prompt counts once
         completion = sum(usage["completion_tokens"] for usage in usages)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
 
 
 def respell(body: Json) -> None:
@@ -183,6 +201,12 @@ def take_prompts(body: Json, name: str) -> list[Json]:
     prompts = [given] if type(given) is str or is_list_of(given, int) else given
     if is_list_of(prompts, str):
         return [{"prompt": prompt} for prompt in prompts]
-    valid = is_list_of(prompts, list) and all(is_list_of(ids, int) and min(ids) >= 0 for ids in prompts)
-    require(valid, name, "a string, a list of strings, a list of token ids or a list of such lists, and no list empty")
+    valid = is_list_of(prompts, list) and all(
+        is_list_of(ids, int) and min(ids) >= 0 for ids in prompts
+    )
+    require(
+        valid,
+        name,
+        "a string, a list of strings, a list of token ids or a list of such lists, and no list empty",
+    )
     return [{"prompt_token_ids": ids} for ids in prompts]

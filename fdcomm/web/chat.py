@@ -22,15 +22,22 @@ class Chat(Call):
     def read(self, body: Json, limits: Limits) -> list[Request]:
         messages = body.pop("messages", None)
         require(is_list_of(messages, dict), "messages", "a list of at least one message")
-        wants_logprobs, alternatives = take_flag(body, "logprobs"), take_integer(body, "top_logprobs", 0, 0, 20)
+        wants_logprobs, alternatives = (
+            take_flag(body, "logprobs"),
+            take_integer(body, "top_logprobs", 0, 0, 20),
+        )
         require(wants_logprobs or not alternatives, "top_logprobs", "used with logprobs")
         require(not take_flag(body, "echo"), "echo", "false in a chat")
         if "max_completion_tokens" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
-            require(is_integer(body["max_tokens"], 0), "max_completion_tokens", "an integer, 0 or more")
+            require(
+                is_integer(body["max_tokens"], 0), "max_completion_tokens", "an integer, 0 or more"
+            )
         template = self.read_generation(body, default_max_tokens=None)
         template.logprobs = alternatives if wants_logprobs else None
-        return self.fan_out(template, [{"messages": [_plain(message) for message in messages]}], "messages", limits)
+        return self.fan_out(
+            template, [{"messages": [_plain(message) for message in messages]}], "messages", limits
+        )
 
     def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
         choice = self.chunk_choice(index, output, elapsed)
@@ -41,10 +48,18 @@ class Chat(Call):
         delta = {"content": output.text} if output.text or output.finish_reason is None else {}
         if output.reasoning is not None:
             delta["reasoning_content"] = output.reasoning
-        choice: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": output.finish_reason}
+        choice: Json = {
+            "index": index,
+            "delta": delta,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
+        }
         if output.logprobs is not None:
             entries = [
-                {**_token(entry["token"], entry["logprob"]), "top_logprobs": [_token(*pair) for pair in entry["top"]]}
+                {
+                    **_token(entry["token"], entry["logprob"]),
+                    "top_logprobs": [_token(*pair) for pair in entry["top"]],
+                }
                 for entry in output.logprobs
             ]
             choice["logprobs"] = {"content": entries}
@@ -59,13 +74,17 @@ class Chat(Call):
         delta = {"role": "assistant", "content": ""}
         choice: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         if self.return_token_ids:  # the choices of a chat share one prompt
-            choice["token_ids"] = choice["prompt_token_ids"] = (first.prompt or {}).get("token_ids", [])
+            choice["token_ids"] = choice["prompt_token_ids"] = (first.prompt or {}).get(
+                "token_ids", []
+            )
         return choice
 
 
 def _plain(message: Json) -> Json:
     """The message with its content as one string."""
-    require(message.get("role") in ROLES, "messages", f"objects whose role is one of {', '.join(ROLES)}")
+    require(
+        message.get("role") in ROLES, "messages", f"objects whose role is one of {', '.join(ROLES)}"
+    )
     content: Any = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""
@@ -73,11 +92,22 @@ def _plain(message: Json) -> Json:
         for part in content:
             require(type(part.get("type")) is str, "messages", "made of parts that have a type")
             if part["type"] != "text":
-                raise InvalidRequest(f"messages take only text parts, not {part['type']!r:.40}", "messages")
-            require(type(part.get("text")) is str, "messages", "made of parts whose text is a string")
+                raise InvalidRequest(
+                    f"messages take only text parts, not {part['type']!r:.40}", "messages"
+                )
+            require(
+                type(part.get("text")) is str, "messages", "made of parts whose text is a string"
+            )
         content = "".join(part["text"] for part in content)
-    require(type(content) is str, "messages", "objects whose content is a string or a list of text parts")
-    return {**{name: value for name, value in message.items() if value is not None}, "content": content}
+    require(
+        type(content) is str,
+        "messages",
+        "objects whose content is a string or a list of text parts",
+    )
+    return {
+        **{name: value for name, value in message.items() if value is not None},
+        "content": content,
+    }
 
 
 def _token(text: str, logprob: float | None) -> Json:

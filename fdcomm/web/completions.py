@@ -57,7 +57,10 @@ class Completion(Call):
         return choice
 
     def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
-        return f'{{"index":{index},"text":', f',"logprobs":null,"finish_reason":null,"arrival_time":{elapsed:.6f}}}'
+        return (
+            f'{{"index":{index},"text":',
+            f',"logprobs":null,"finish_reason":null,"arrival_time":{elapsed:.6f}}}',
+        )
 
     def opening_choice(self, index: int, first: Output) -> Json | None:
         if not self.return_token_ids:

@@ -39,4 +39,8 @@ class Embedding(Call):
         if self.encoding == "float":
             return {"object": "embedding", "index": index, "embedding": vector}
         packed = struct.pack(f"<{len(vector)}f", *vector)
-        return {"object": "embedding", "index": index, "embedding": base64.b64encode(packed).decode()}
+        return {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(packed).decode(),
+        }

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..errors import Aborted, Closed, Error, InvalidRequest, Overloaded, Timeout, Unavailable, UnknownRequest
+from ..errors import (
+    Aborted,
+    Closed,
+    Error,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    UnknownRequest,
+)
 
 
 class NotMaster(Error):
@@ -42,8 +51,23 @@ _STATUSES = (
 
 def describe(error: Error) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body."""
-    status, code = next((found[1:] for found in _STATUSES if isinstance(error, found[0])), (500, "internal_error"))
+    status, code = next(
+        (found[1:] for found in _STATUSES if isinstance(error, found[0])), (500, "internal_error")
+    )
     if isinstance(error, Refused):
         status, code = error.status, "bad_request"
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return status, {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code or code}}
+    kind = (
+        "server_error"
+        if status >= 500
+        else "rate_limit_error"
+        if status == 429
+        else "invalid_request_error"
+    )
+    return status, {
+        "error": {
+            "message": str(error),
+            "type": kind,
+            "param": error.param,
+            "code": error.code or code,
+        }
+    }

@@ -67,8 +67,14 @@ def parse_head(data: bytes) -> Head:
 def _body_length(headers: dict[str, str], version: str) -> int | None:
     """A proxy in front must find the request's end where we do, so anything doubtful is refused."""
     if "transfer-encoding" in headers:
-        if "content-length" in headers or version == "1.0" or headers["transfer-encoding"].lower() != "chunked":
-            raise Refused(400, "Transfer-Encoding must be chunked alone, in HTTP/1.1, without Content-Length")
+        if (
+            "content-length" in headers
+            or version == "1.0"
+            or headers["transfer-encoding"].lower() != "chunked"
+        ):
+            raise Refused(
+                400, "Transfer-Encoding must be chunked alone, in HTTP/1.1, without Content-Length"
+            )
         return None
     length = headers.get("content-length", "0")
     if not (length.isascii() and length.isdigit() and len(length) <= 30):
@@ -93,7 +99,9 @@ class HttpConnection:
         """False if the client closes, or stays idle too long."""
         self._deadline = time.monotonic() + self._limits.idle_timeout
         try:
-            while not self._input.strip(b"\r\n") and len(self._input) < 8:  # some clients add blank lines
+            while (
+                not self._input.strip(b"\r\n") and len(self._input) < 8
+            ):  # some clients add blank lines
                 self._fill()
         except Refused:
             return False
@@ -106,7 +114,9 @@ class HttpConnection:
             del self._input[:2]
         largest, searched = self._limits.header_bytes, 0
         while not (end := _HEAD_END.search(self._input, max(searched - 2, 0), largest)):
-            if not _PLAUSIBLE_START.match(self._input, 0, 1024):  # TLS, say: no blank line will ever come
+            if not _PLAUSIBLE_START.match(
+                self._input, 0, 1024
+            ):  # TLS, say: no blank line will ever come
                 raise Refused(400, "this is not an HTTP request")
             if len(self._input) >= largest:
                 raise Refused(431, f"the request line and headers exceed {largest} bytes")
@@ -150,7 +160,9 @@ class HttpConnection:
 
     def _check_size(self, size: int) -> None:
         if size > self._limits.body_bytes:
-            raise Refused(413, f"the body exceeds {self._limits.body_bytes} bytes", "body_too_large")
+            raise Refused(
+                413, f"the body exceeds {self._limits.body_bytes} bytes", "body_too_large"
+            )
 
     def _take_line(self) -> bytes:
         while (end := self._input.find(b"\n", 0, 4096)) < 0 and len(self._input) < 4096:
@@ -168,8 +180,13 @@ class HttpConnection:
         return data
 
     def _fill(self) -> None:
-        if not self._poll(select.POLLIN, self._deadline - time.monotonic()) or time.monotonic() > self._deadline:
-            raise Refused(408, f"the request took over {self._limits.request_timeout} s to arrive", "timeout")
+        if (
+            not self._poll(select.POLLIN, self._deadline - time.monotonic())
+            or time.monotonic() > self._deadline
+        ):
+            raise Refused(
+                408, f"the request took over {self._limits.request_timeout} s to arrive", "timeout"
+            )
         try:
             data = self._socket.recv(65536)
         except BlockingIOError:

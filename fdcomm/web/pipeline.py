@@ -15,8 +15,8 @@ from ..errors import Aborted, Error, InvalidRequest, Overloaded, UnknownRequest,
 from ..limits import ID_CHARS, Limits
 from ..messages import Request, require
 from ..metrics import Metrics, Samples, labelled
-from ..transport.client import Backend
-from ..transport.stream import Callback, Stream
+from ..transport.caller_side.client import Backend
+from ..transport.caller_side.stream import Callback, Stream
 from .admission import Admission
 from .call import Call, Json, respell
 from .errors import Disconnected, NotMaster, UnknownModel, describe
@@ -49,12 +49,18 @@ class Pipeline:
         self.trust_request_chat_template = trust_request_chat_template
         self.limits = Limits.of(limits)
         self.routes = _find_routes()
-        nodes = [node.strip() for node in (ips.split(",") if isinstance(ips, str) else ips) if node.strip()]
+        nodes = [
+            node.strip()
+            for node in (ips.split(",") if isinstance(ips, str) else ips)
+            if node.strip()
+        ]
         self._other_master = nodes[0] if nodes and not _is_this_host(nodes[0]) else None
         self._admission = Admission(self.limits.max_concurrency, self.limits.max_waiting_time)
         self._metrics = Metrics(*_OUTCOMES.values(), PROMPT_TOKENS, COMPLETION_TOKENS)
 
-    def handle(self, route: str, body: Json, connected: Callable[[], bool] = lambda: True) -> Json | EventStream:
+    def handle(
+        self, route: str, body: Json, connected: Callable[[], bool] = lambda: True
+    ) -> Json | EventStream:
         """Answer with a whole body, or with events that the caller must close. The first error ends it."""
         reply = None
         try:
@@ -80,14 +86,18 @@ class Pipeline:
 
     def check_master(self) -> None:
         if self._other_master is not None:
-            raise NotMaster(f"this node takes no requests: send them to the master, {self._other_master}")
+            raise NotMaster(
+                f"this node takes no requests: send them to the master, {self._other_master}"
+            )
 
     def check_model(self, name: object) -> str:
         """Returns the name that the reply will carry."""
         if name is not None and not isinstance(name, str):
             raise InvalidRequest("model must be a string", "model")
         if self.model is not None and name not in (None, "default", self.model):
-            raise UnknownModel(f"the model {name!r:.100} is not served here: use {self.model!r}", "model")
+            raise UnknownModel(
+                f"the model {name!r:.100} is not served here: use {self.model!r}", "model"
+            )
         return self.model or name or "default"
 
     def validate(self, call: Call, body: Json) -> list[Request]:
@@ -104,11 +114,17 @@ class Pipeline:
 
     def submit(self, reply: Reply, requests: list[Request]) -> None:
         call = reply.call
-        meta = {"route": call.route, "call": {**vars(call), "offsets": list(call.offsets)}} if call.resumable else None
+        meta = (
+            {"route": call.route, "call": {**vars(call), "offsets": list(call.offsets)}}
+            if call.resumable
+            else None
+        )
         for index, request in enumerate(requests):
             on_outputs = partial(reply.on_outputs, index)
             reply.streams.append(
-                self.client.generate(request, resumable=call.resumable, meta=meta, on_outputs=on_outputs)
+                self.client.generate(
+                    request, resumable=call.resumable, meta=meta, on_outputs=on_outputs
+                )
             )
             if reply.error is not None:
                 break
@@ -129,12 +145,16 @@ class Pipeline:
         self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
         self._metrics.add(COMPLETION_TOKENS, max(usage["completion_tokens"], sum(reply.tokens)))
         if reply.first_output_at is not None:
-            self._metrics.observe("fdcomm_time_to_first_token_seconds", reply.first_output_at - reply.began)
+            self._metrics.observe(
+                "fdcomm_time_to_first_token_seconds", reply.first_output_at - reply.began
+            )
         if isinstance(reply, EventStream) and reply.call.resumable and not reply.delivered:
             with contextlib.suppress(Error):  # nobody learned its id, so nobody can resume it
                 self._abort(reply.call.id, reply.call.choices)
 
-    def resume(self, call_id: str, last_event_id: str | None, connected: Callable[[], bool]) -> EventStream:
+    def resume(
+        self, call_id: str, last_event_id: str | None, connected: Callable[[], bool]
+    ) -> EventStream:
         """The rest of a resumable stream. The engine has all that it takes, so any worker can do it."""
         reply = None
         try:
@@ -143,7 +163,9 @@ class Pipeline:
             starts = reply.skip_past(last_event_id)
             self.admit(reply, connected)
             for index, start in enumerate(starts):
-                reply.streams.append(self._attach(f"{call_id}-{index}", start, partial(reply.on_outputs, index)))
+                reply.streams.append(
+                    self._attach(f"{call_id}-{index}", start, partial(reply.on_outputs, index))
+                )
             return reply
         except BaseException as error:
             self._give_up(reply, error)
@@ -151,12 +173,17 @@ class Pipeline:
 
     def abort(self, call_id: str) -> None:
         self.check_master()
-        if len(call_id) > ID_CHARS - 8 or not self._abort(call_id, self.limits.max_resumable_choices):
+        if len(call_id) > ID_CHARS - 8 or not self._abort(
+            call_id, self.limits.max_resumable_choices
+        ):
             raise UnknownRequest("there is no such stream")
 
     def metrics(self) -> Samples:
         """This process's own figures, without the engine's."""
-        gauges = {"fdcomm_admitted_calls": self._admission.admitted, "fdcomm_waiting_calls": len(self._admission.line)}
+        gauges = {
+            "fdcomm_admitted_calls": self._admission.admitted,
+            "fdcomm_waiting_calls": len(self._admission.line),
+        }
         return {**gauges, **self._metrics.samples(), **self.client.metrics()}
 
     def _take_chat_template(self, body: Json) -> object:
@@ -168,12 +195,16 @@ class Pipeline:
             given = arguments.pop("chat_template", None) or given
         require(given is None or type(given) is str, "chat_template", "a string")
         if given and not self.trust_request_chat_template:
-            raise InvalidRequest("a request's chat_template needs --trust-request-chat-template", "chat_template")
+            raise InvalidRequest(
+                "a request's chat_template needs --trust-request-chat-template", "chat_template"
+            )
         return given
 
     def _recall(self, call_id: str) -> Call:
         if len(call_id) <= ID_CHARS - 8:
-            with self._attach(f"{call_id}-0", 2**62) as probe:  # past every output: only the meta comes
+            with self._attach(
+                f"{call_id}-0", 2**62
+            ) as probe:  # past every output: only the meta comes
                 if isinstance(probe.meta, dict) and probe.meta.get("route") in self.routes:
                     return self.routes[probe.meta["route"]](**probe.meta["call"])
         raise UnknownRequest("there is no such stream")
@@ -189,7 +220,9 @@ class Pipeline:
         return sum(self.client.abort(f"{call_id}-{index}") for index in range(choices))
 
     def _give_up(self, reply: Reply | None, error: BaseException) -> None:
-        if reply is None or reply.on_close is None:  # it was never admitted, so `release` won't count it
+        if (
+            reply is None or reply.on_close is None
+        ):  # it was never admitted, so `release` won't count it
             self._count(error)
         if reply is not None:
             reply.error = reply.error or as_error(error)

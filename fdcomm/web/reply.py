@@ -14,7 +14,7 @@ from typing import Callable
 
 from ..errors import EngineError, Error, InvalidRequest
 from ..messages import Output, Request, Usage, merge
-from ..transport.stream import Stream
+from ..transport.caller_side.stream import Stream
 from .admission import LOOK_INTERVAL
 from .call import Call, Json
 from .errors import Disconnected
@@ -69,8 +69,14 @@ class Reply:
 
     def _usage(self, index: int, last: Output) -> Usage:
         if last.usage is not None:
-            prompt_tokens, completion_tokens = last.usage["prompt_tokens"], last.usage["completion_tokens"]
-            return {"prompt_tokens": int(prompt_tokens), "completion_tokens": int(completion_tokens)}
+            prompt_tokens, completion_tokens = (
+                last.usage["prompt_tokens"],
+                last.usage["completion_tokens"],
+            )
+            return {
+                "prompt_tokens": int(prompt_tokens),
+                "completion_tokens": int(completion_tokens),
+            }
         prompt_tokens = self._requests[index].count_prompt() if self._requests else 0
         return {"prompt_tokens": prompt_tokens, "completion_tokens": self.tokens[index]}
 
@@ -81,7 +87,9 @@ class Reply:
 
     def _wait(self, done: Callable[[], object], look_every: float = LOOK_INTERVAL) -> None:
         """Under the lock. Every stream ends or times out, so this wait is bounded too."""
-        while not self._changed.wait_for(lambda: self.error or not self.unfinished or done(), look_every):
+        while not self._changed.wait_for(
+            lambda: self.error or not self.unfinished or done(), look_every
+        ):
             if not self._connected():
                 raise Disconnected("the client left")
 
@@ -100,7 +108,9 @@ class Reply:
 
 
 class WholeReply(Reply):
-    def __init__(self, call: Call, requests: list[Request], connected: Callable[[], bool], largest: int) -> None:
+    def __init__(
+        self, call: Call, requests: list[Request], connected: Callable[[], bool], largest: int
+    ) -> None:
         super().__init__(call, requests, connected)
         self._outputs: list[list[Output]] = [[] for _ in range(call.choices)]
         self._largest = largest
@@ -110,12 +120,20 @@ class WholeReply(Reply):
         for output in outputs:
             self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
             self._size += OUTPUT_OVERHEAD + len(output.text) + NUMBER_BYTES * len(output.token_ids)
-            if output.logprobs or output.prompt or output.reasoning or output.embedding or output.extra:
+            if (
+                output.logprobs
+                or output.prompt
+                or output.reasoning
+                or output.embedding
+                or output.extra
+            ):
                 self._size += _size_of_parts(output)
         self._outputs[index] += outputs
         if self._size > self._largest:
             message = f"the reply outgrew reply_bytes, {self._largest}: stream it, or ask for less"
-            self.error = InvalidRequest(message, code="reply_too_large")  # not a 429, which clients retry
+            self.error = InvalidRequest(
+                message, code="reply_too_large"
+            )  # not a 429, which clients retry
             self._changed.notify()
 
     def wait_for_body(self) -> Json:
@@ -126,7 +144,9 @@ class WholeReply(Reply):
         outputs = [each[0] if len(each) == 1 else merge(each) for each in self._outputs]
         for index, output in enumerate(outputs):
             self._ensure_echo(index, output)
-        return self.call.whole(outputs, self.call.total_usage(self.usages), time.monotonic() - self.began)
+        return self.call.whole(
+            outputs, self.call.total_usage(self.usages), time.monotonic() - self.began
+        )
 
 
 def _size_of_parts(output: Output) -> int:

@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 
 BACKLOG = 4096  # http.server's own is 5, which resets a burst of connections
 MOST_TURNED_AWAY = 64  # connections beyond max_connections, held open while they read their 503
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
+}
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -48,7 +50,9 @@ class Handler(BaseHTTPRequestHandler):
     server: WebServer
 
     def setup(self) -> None:
-        with contextlib.suppress(OSError):  # without it, a token can wait 40 ms for an acknowledgement
+        with contextlib.suppress(
+            OSError
+        ):  # without it, a token can wait 40 ms for an acknowledgement
             self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.http = HttpConnection(self.request, self.server.limits)
 
@@ -64,13 +68,17 @@ class Handler(BaseHTTPRequestHandler):
         try:
             try:
                 head = self.http.read_head()
-                if not welcome:  # `drain` may have shut this socket for reading, which looks like a disconnect
+                if (
+                    not welcome
+                ):  # `drain` may have shut this socket for reading, which looks like a disconnect
                     raise Refused(503, "the server is shutting down", "unavailable")
             except Refused as error:
                 self._reply(head, error_response(error))
                 return
             read_body = partial(self.http.read_body, head)
-            incoming = Incoming(head.method, head.path, head.headers, read_body, self.http.connected)
+            incoming = Incoming(
+                head.method, head.path, head.headers, read_body, self.http.connected
+            )
             self._reply(head, self.server.app.respond(incoming))
         except Disconnected:
             self.close_connection = True
@@ -82,12 +90,19 @@ class Handler(BaseHTTPRequestHandler):
         body, http = response.body, self.http
         self.server.app.count(response.status)
         modern = head is not None and head.version == "1.1"
-        reusable = head is not None and head.keep_alive and not (http.input_unread or self.server.draining)
+        reusable = (
+            head is not None and head.keep_alive and not (http.input_unread or self.server.draining)
+        )
         if isinstance(body, EventStream):
             # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
             http.chunked, self.close_connection = modern, not (reusable and modern)
             try:
-                self._stream(_head(response, self.close_connection, "Transfer-Encoding: chunked\r\n" * modern), body)
+                self._stream(
+                    _head(
+                        response, self.close_connection, "Transfer-Encoding: chunked\r\n" * modern
+                    ),
+                    body,
+                )
             finally:
                 body.close()
         else:
@@ -132,7 +147,9 @@ class WebServer(ThreadingHTTPServer):
         self.limits = pipeline.limits
         self.draining = False
         self._accepting = False
-        self._turned_away: deque[tuple[float, socket.socket]] = deque()  # the accepting thread's own
+        self._turned_away: deque[tuple[float, socket.socket]] = (
+            deque()
+        )  # the accepting thread's own
         self._changed = threading.Condition()
         self._busy: dict[socket.socket, bool] = {}
 
@@ -152,7 +169,9 @@ class WebServer(ThreadingHTTPServer):
             return self.socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                time.sleep(0.05)  # the connection stays in the backlog, so trying again at once would spin
+                time.sleep(
+                    0.05
+                )  # the connection stays in the backlog, so trying again at once would spin
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -160,12 +179,16 @@ class WebServer(ThreadingHTTPServer):
             if len(self._busy) < self.limits.max_connections:
                 self._busy[request] = False
                 return True
-        refusal = error_response(Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded"))
+        refusal = error_response(
+            Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
+        )
         assert isinstance(refusal.body, bytes)
         self.app.count(refusal.status)
         with contextlib.suppress(OSError):
             request.setblocking(False)
-            request.send(_head(refusal, True, f"Content-Length: {len(refusal.body)}\r\n") + refusal.body)
+            request.send(
+                _head(refusal, True, f"Content-Length: {len(refusal.body)}\r\n") + refusal.body
+            )
             # Closing it now would reset a client that is still sending, before it has read why.
             self._turned_away.append((time.monotonic() + LINGER, request.dup()))
         return False

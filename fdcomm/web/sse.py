@@ -35,7 +35,9 @@ class EventStream(Reply):
         self.over = False  # the bytes just yielded are the last
         self._asleep = False
         self._events: list[str] = []  # at most a window of outputs per choice
-        self._held: list[list[Output]] = [[] for _ in range(call.choices)]  # fewer than fill an event
+        self._held: list[list[Output]] = [
+            [] for _ in range(call.choices)
+        ]  # fewer than fill an event
         self._silent = set(range(call.choices))
         # For each choice: 0 before its opening event, and then one more than the outputs sent.
         self._positions = [0] * call.choices
@@ -58,8 +60,13 @@ class EventStream(Reply):
             found = re.fullmatch(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?", event_id)
             numbers = [int(number) for number in found[1].split("-")] if found else []
             if not found or len(numbers) != self.call.choices + len(self.call.offsets):
-                raise InvalidRequest("Last-Event-ID is not the id of an event of this stream", "Last-Event-ID")
-            self._positions, self.call.offsets = numbers[: self.call.choices], numbers[self.call.choices :]
+                raise InvalidRequest(
+                    "Last-Event-ID is not the id of an event of this stream", "Last-Event-ID"
+                )
+            self._positions, self.call.offsets = (
+                numbers[: self.call.choices],
+                numbers[self.call.choices :],
+            )
             self._usage_sent = bool(found[2])
         return [max(position - 1, 0) for position in self._positions]
 
@@ -72,21 +79,34 @@ class EventStream(Reply):
         before, after = call.around_text(index, elapsed)
         for output in outputs:
             self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
-            if self._bare and not (output.finish_reason or output.logprobs or output.reasoning or output.prompt):
+            if self._bare and not (
+                output.finish_reason or output.logprobs or output.reasoning or output.prompt
+            ):
                 # Nearly every output is text alone, and this costs a fraction of building and encoding a dict.
                 self._positions[index] = output.seq + output.count + 1
                 id_line = self._id_line() if call.resumable else ""
-                self._events.append(f"{id_line}{self._head}{before}{quote(output.text)}{after}{self._tail}")
+                self._events.append(
+                    f"{id_line}{self._head}{before}{quote(output.text)}{after}{self._tail}"
+                )
             else:
                 self._held[index].append(output)
-                if len(self._held[index]) >= call.tokens_per_event or output.finish_reason is not None:
+                if (
+                    len(self._held[index]) >= call.tokens_per_event
+                    or output.finish_reason is not None
+                ):
                     self._release_held(index, elapsed)
-        if index in self._silent and outputs:  # only now, so that a bad first output still gets an HTTP status
+        if (
+            index in self._silent and outputs
+        ):  # only now, so that a bad first output still gets an HTTP status
             self._silent.remove(index)
             self._changed.notify()
         if not self._events:
             return
-        if self._asleep and self.direct_write is not None and self.direct_write(self._take_events()):
+        if (
+            self._asleep
+            and self.direct_write is not None
+            and self.direct_write(self._take_events())
+        ):
             return
         self._asleep = False
         if index < len(self.streams):
@@ -126,7 +146,9 @@ class EventStream(Reply):
             self._wait(lambda: len(self._silent) < self.call.choices)
             if self.call.choices > self.call.n:
                 self._changed.wait_for(lambda: self.error or not self._silent, OTHER_CHOICES_WAIT)
-            refused = isinstance(self.error, InvalidRequest) or len(self._silent) == self.call.choices
+            refused = (
+                isinstance(self.error, InvalidRequest) or len(self._silent) == self.call.choices
+            )
             if self.error is not None and refused:
                 raise self.error
 

@@ -27,7 +27,9 @@ class SharedMetrics:
         self._file = self._directory / f"worker{slot}.json"
         self._own = own
         last = json.loads(self._file.read_text()) if self._file.exists() else {}
-        self._inherited = {name: value for name, value in last.items() if family(name)[1] != "gauge"}
+        self._inherited = {
+            name: value for name, value in last.items() if family(name)[1] != "gauge"
+        }
         bell = self._file.with_suffix(".bell")
         bell.unlink(missing_ok=True)
         self._bell = socket.create_server(str(bell), family=socket.AF_UNIX)
@@ -40,7 +42,9 @@ class SharedMetrics:
                 caller.settimeout(ANSWER_WAIT)
                 caller.connect(str(bell))
                 caller.recv(1)  # it hangs up once it has saved
-        files = sorted(self._directory.glob("worker*.json"))  # floats added in another order could step back
+        files = sorted(
+            self._directory.glob("worker*.json")
+        )  # floats added in another order could step back
         return total(json.loads(file.read_text()) for file in files)
 
     def _answer(self) -> None:

@@ -18,12 +18,18 @@ class WsgiApp:
         self._app = App(pipeline, api_key)
         self._largest = pipeline.limits.body_bytes
 
-    def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
+    def __call__(
+        self, environ: dict[str, Any], start_response: Callable[..., Any]
+    ) -> Iterable[bytes]:
         headers = {
-            key[5:].replace("_", "-").lower(): value for key, value in environ.items() if key.startswith("HTTP_")
+            key[5:].replace("_", "-").lower(): value
+            for key, value in environ.items()
+            if key.startswith("HTTP_")
         }
         method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO", "")
-        response = self._app.respond(Incoming(method, path, headers, partial(self._read, environ), lambda: True))
+        response = self._app.respond(
+            Incoming(method, path, headers, partial(self._read, environ), lambda: True)
+        )
         self._app.count(response.status)
         status, body = f"{response.status} {HTTPStatus(response.status).phrase}", response.body
         if isinstance(body, bytes):
@@ -45,7 +51,9 @@ class WsgiApp:
         wanted, body = int(length or self._largest + 1), bytearray()
         if not length or wanted <= self._largest:
             try:
-                while len(body) < wanted and (data := environ["wsgi.input"].read(wanted - len(body))):
+                while len(body) < wanted and (
+                    data := environ["wsgi.input"].read(wanted - len(body))
+                ):
                     body += data
             except OSError as error:
                 raise Refused(400, f"the body could not be read: {type(error).__name__}") from None

@@ -29,11 +29,28 @@ def make_parser():
     add = parser.add_argument
     add("--only", default="*", metavar="A,B", help="rows by name, or by a pattern such as 'cpu-*'")
     add("--list", action="store_true", help="name the rows and stop")
-    add("--rounds", type=int, metavar="N", help="runs of each contender (default 3, or 1 with --quick)")
-    add("--quick", action="store_true", help="a tiny scale, to see that all runs; the figures mean nothing")
+    add(
+        "--rounds",
+        type=int,
+        metavar="N",
+        help="runs of each contender (default 3, or 1 with --quick)",
+    )
+    add(
+        "--quick",
+        action="store_true",
+        help="a tiny scale, to see that all runs; the figures mean nothing",
+    )
     add("--peer", metavar="FOLDER", help="has fastdeploy_peer.py and FastDeploy's files")
-    add("--free-threaded", metavar="PATH", help="a free-threaded Python with pyzmq (default: one on PATH)")
-    add("--write", action="store_true", help="rewrite the tables of docs/performance.md, and its chart")
+    add(
+        "--free-threaded",
+        metavar="PATH",
+        help="a free-threaded Python with pyzmq (default: one on PATH)",
+    )
+    add(
+        "--write",
+        action="store_true",
+        help="rewrite the tables of docs/performance.md, and its chart",
+    )
     return parser
 
 
@@ -42,9 +59,17 @@ def find_free_threaded(given):
     names = [given] if given else [f"python3.{minor}t" for minor in range(20, 12, -1)]
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
-        return None, None, f"can't run {given}" if given else "no python3.Nt is on PATH: give --free-threaded PATH"
+        return (
+            None,
+            None,
+            f"can't run {given}"
+            if given
+            else "no python3.Nt is on PATH: give --free-threaded PATH",
+        )
     path = os.path.abspath(path)
-    probe = subprocess.run([path, "-Ec", GIL_PROBE], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    probe = subprocess.run(
+        [path, "-Ec", GIL_PROBE], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE
+    )
     if probe.returncode:
         return None, None, f"{path} won't do: " + probe.stderr.strip().rpartition("\n")[2]
     return path, probe.stdout.strip(), None
@@ -70,7 +95,10 @@ def measure(chosen, rounds):
             else:
                 runs[trial.key].append(figures)
                 said = " ".join(f"{name}={report.number(value)}" for name, value in figures.items())
-            print(f"{turn + 1}/{rounds} {time.monotonic() - start:4.1f}s {row.name}, {trial.who}: {said}", flush=True)
+            print(
+                f"{turn + 1}/{rounds} {time.monotonic() - start:4.1f}s {row.name}, {trial.who}: {said}",
+                flush=True,
+            )
     return runs, failures
 
 
@@ -101,7 +129,11 @@ def main():
     if args.free_threaded and no_python:
         parser.error(no_python)
 
-    peer, no_peer = (os.path.abspath(args.peer), None) if args.peer else (None, "FastDeploy's classes need --peer")
+    peer, no_peer = (
+        (os.path.abspath(args.peer), None)
+        if args.peer
+        else (None, "FastDeploy's classes need --peer")
+    )
     sections = rows.sections(args.quick, no_peer, peer, no_python, python)
     every, names = [row for each in sections.values() for row in each], set()
     for pattern in args.only.split(","):
@@ -126,10 +158,15 @@ def main():
     print(f"\n{report.as_text(results)}\n")
     for row in chosen:
         if reason := row.ours.skipped or row.theirs.skipped:
-            print(f"Skipped {row.name if report.skip_reason(row) else f'the peer of {row.name}'}: {reason}")
-    verdicts = Counter(result.verdict or "without a target" for each in results.values() for result in each)
+            print(
+                f"Skipped {row.name if report.skip_reason(row) else f'the peer of {row.name}'}: {reason}"
+            )
+    verdicts = Counter(
+        result.verdict or "without a target" for each in results.values() for result in each
+    )
     print(
-        ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()), f"in {time.monotonic() - start:.0f} s"
+        ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()),
+        f"in {time.monotonic() - start:.0f} s",
     )
     if args.quick:
         print("--quick shows only that the rows run: its figures and marks mean nothing.")

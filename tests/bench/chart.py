@@ -12,7 +12,11 @@ TICKS = [digit * 10.0**power for power in range(-3, 5) for digit in (1, 2, 5)]
 
 def draw(results):
     results = [result for result in results if result.row.at_least and result.ratio]
-    values = [1, 2, *(value for result in results for value in (result.row.at_least, *result.ratios))]
+    values = [
+        1,
+        2,
+        *(value for result in results for value in (result.row.at_least, *result.ratios)),
+    ]
     low = max(tick for tick in TICKS if tick <= min(values))
     high = min(tick for tick in TICKS if tick >= max(values))
     bottom = TOP + PITCH * len(results)
@@ -22,8 +26,17 @@ def draw(results):
 
     parts = [
         f'<rect width="{WIDTH}" height="{bottom + 32}" fill="white"/>',
-        _text(16, 24, "fdcomm beside its peers: right of 1× is ahead", extra='font-size="16" font-weight="bold"'),
-        _text(16, 44, "Bar: ratio of medians, orange if short. Thin line: range of the rounds. Black tick: target."),
+        _text(
+            16,
+            24,
+            "fdcomm beside its peers: right of 1× is ahead",
+            extra='font-size="16" font-weight="bold"',
+        ),
+        _text(
+            16,
+            44,
+            "Bar: ratio of medians, orange if short. Thin line: range of the rounds. Black tick: target.",
+        ),
     ]
     for tick in (tick for tick in TICKS if low <= tick <= high):
         parts.append(_line(x(tick), TOP, x(tick), bottom, "#666" if tick == 1 else "#e2e2e2"))

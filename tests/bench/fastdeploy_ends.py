@@ -36,7 +36,9 @@ def _module(peer):
 def _output(fd, request_id, number, tokens):
     token = number % len(WORDS)
     body = fd.CompletionOutput(send_idx=number, token_ids=[token], text=WORDS[token])
-    return fd.RequestOutput(request_id, outputs=body, metrics=fd.RequestMetrics(), finished=number == tokens - 1)
+    return fd.RequestOutput(
+        request_id, outputs=body, metrics=fd.RequestMetrics(), finished=number == tokens - 1
+    )
 
 
 def _ids(streams):
@@ -72,9 +74,13 @@ def engine(peer, directory, mode, streams, tokens, cached=False, **_):
                 elif mode == "per-step":
                     server.send_response(None, [step])
                 else:
-                    server.send_response(None, [[output] for output in step], requests[0]["zmq_worker_pid"])
+                    server.send_response(
+                        None, [[output] for output in step], requests[0]["zmq_worker_pid"]
+                    )
     finally:
-        for path in Path("/dev/shm").glob(f"*{name}*"):  # its close() isn't safe beside its own thread
+        for path in Path("/dev/shm").glob(
+            f"*{name}*"
+        ):  # its close() isn't safe beside its own thread
             path.unlink()
 
 
@@ -98,12 +104,20 @@ def read_outputs(directory, mode, streams, tokens, **_):
     def receive():
         if mode != "per-worker":
             results.recv()  # the empty frame
-        return [pickle.loads(results.recv())] if mode == "per-query" else msgpack.unpackb(results.recv())
+        return (
+            [pickle.loads(results.recv())]
+            if mode == "per-query"
+            else msgpack.unpackb(results.recv())
+        )
 
     def generate(tokens):
         texts = {f"{tokens:04x}{request_id[4:]}": [] for request_id in _ids(streams)}
         for request_id in texts:
-            fields = {"prompt": "Once upon a time", "max_tokens": tokens, "zmq_worker_pid": os.getpid()}
+            fields = {
+                "prompt": "Once upon a time",
+                "max_tokens": tokens,
+                "zmq_worker_pid": os.getpid(),
+            }
             requests.send_json({"request_id": request_id, **fields})
             if mode == "per-query":
                 results.send_multipart([b"", request_id.encode()])
@@ -134,7 +148,9 @@ def prefill(peer, directory, ports, count, **_):
     def send(number):
         where = {"decode_ip": "127.0.0.1", "decode_connector_port": ports[1]}
         body = fd.CompletionOutput(token_ids=[number], text=WORDS[0])
-        node.send_first_token(where, fd.RequestOutput(f"{number:032x}", outputs=body, metrics=fd.RequestMetrics()))
+        node.send_first_token(
+            where, fd.RequestOutput(f"{number:032x}", outputs=body, metrics=fd.RequestMetrics())
+        )
 
     fd = _module(peer)
     node = fd.load().SplitwiseConnector(fd.splitwise_config(ports[0]), fd.WorkerQueue(), None)
@@ -143,7 +159,9 @@ def prefill(peer, directory, ports, count, **_):
 
 def decode(peer, directory, ports, count, size, **_):
     fd, arrivals = _module(peer), Arrivals(directory, count, size)
-    queue = SimpleNamespace(put_disaggregated_tasks=lambda item: arrivals.take(item[1][0].outputs.token_ids[0]))
+    queue = SimpleNamespace(
+        put_disaggregated_tasks=lambda item: arrivals.take(item[1][0].outputs.token_ids[0])
+    )
     node = fd.load().SplitwiseConnector(fd.splitwise_config(ports[1]), queue, None)
     threading.Thread(target=node.start_receiver, daemon=True).start()
     arrivals.listening()

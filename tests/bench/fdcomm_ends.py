@@ -19,7 +19,9 @@ def engine(directory, mode, streams, **_):
             ids, tokens = [request.id for request in requests], requests[0].max_tokens
             for number in range(tokens):
                 token, reason = number % len(WORDS), "length" if number == tokens - 1 else None
-                server.send([fdcomm.Output(request_id, WORDS[token], [token], reason) for request_id in ids])
+                server.send(
+                    [fdcomm.Output(request_id, WORDS[token], [token], reason) for request_id in ids]
+                )
 
 
 def read_outputs(directory, mode, streams, tokens, **_):
@@ -51,7 +53,9 @@ def attach(directory, mode, streams, tokens, **_):
     with fdcomm.Client(f"ipc://{directory}/engine", mode) as client:
         ids = [client.submit("Once upon a time", max_tokens=tokens) for _ in range(streams)]
         wait_until(all_finished, "the engine to finish")
-        return time_attaches(lambda request_id: (output.text for output in client.attach(request_id)), ids, tokens)
+        return time_attaches(
+            lambda request_id: (output.text for output in client.attach(request_id)), ids, tokens
+        )
 
 
 def prefill(directory, ports, count, size, **_):
@@ -59,7 +63,9 @@ def prefill(directory, ports, count, size, **_):
     buffers = [kv_bytes(size)] if size else []
 
     def send(number):
-        node.send(there, "decode", f"{number:032x}", {"text": WORDS[0], "token_ids": [number]}, buffers)
+        node.send(
+            there, "decode", f"{number:032x}", {"text": WORDS[0], "token_ids": [number]}, buffers
+        )
 
     with Connector(here, print) as node:
         send_in_turn(send, directory, count)

@@ -30,7 +30,9 @@ SOCKETS = Command(("tests.bench.socket_floor",))
 
 
 def fdcomm(mode="per-worker", *flags, **how):
-    return Command(("fdcomm", "serve", "--engine", "tests.bench.work:words", "--mode", mode, *flags), **how)
+    return Command(
+        ("fdcomm", "serve", "--engine", "tests.bench.work:words", "--mode", mode, *flags), **how
+    )
 
 
 class Endpoint:
@@ -64,7 +66,10 @@ class Endpoint:
     def keep(self, count, tokens, **fields):
         """Leave finished results in fdcomm's cache, and return their ids."""
         requests = [post(max_tokens=tokens, stream=True, resumable=True, **fields)] * count
-        return [re.search(rb'"id":"([^"]+)"', body)[1].decode() for body in run_load(self.port, requests, 32, True)[0]]
+        return [
+            re.search(rb'"id":"([^"]+)"', body)[1].decode()
+            for body in run_load(self.port, requests, 32, True)[0]
+        ]
 
 
 def _percentile(values, percent):
@@ -74,20 +79,26 @@ def _percentile(values, percent):
 @contextlib.contextmanager
 def _serving(command, step_ms=0):
     port, pace = free_port(), ("--step-ms", step_ms) if step_ms else ()
-    with Process(*command.arguments, "--port", port, *pace, python=command.python, secret=command.secret) as process:
+    with Process(
+        *command.arguments, "--port", port, *pace, python=command.python, secret=command.secret
+    ) as process:
         process.wait_until(lambda: _is_healthy(port), "it was healthy")
         run_load(port, [post(max_tokens=4, stream=True)] * 32, 32, True)
         yield Endpoint(port, process.pid)
 
 
 def _is_healthy(port):
-    with contextlib.suppress(OSError, http.client.HTTPException), Http(port).open("GET", "/health") as response:
+    with contextlib.suppress(OSError, http.client.HTTPException), Http(port).open(
+        "GET", "/health"
+    ) as response:
         response.read()
         return response.status == 200
     return False
 
 
-def completions(command, connections, requests, tokens, step_ms=0, stream=True, memory=False, **fields):
+def completions(
+    command, connections, requests, tokens, step_ms=0, stream=True, memory=False, **fields
+):
     with _serving(command, step_ms) as endpoint:
         request = post(max_tokens=tokens, stream=stream, **fields)
         return endpoint.measure([request] * requests, connections, tokens, stream, memory)
@@ -103,7 +114,9 @@ def replays(command, connections, requests, tokens, **fields):
 def beside_cached(command, cached, connections, requests, tokens):
     with _serving(command) as endpoint:
         endpoint.keep(cached, 4)
-        figures = endpoint.measure([post(max_tokens=tokens, stream=True)] * requests, connections, tokens)
+        figures = endpoint.measure(
+            [post(max_tokens=tokens, stream=True)] * requests, connections, tokens
+        )
         if (found := Http(endpoint.port).metrics()["fdcomm_cached_requests"]) < cached:
             raise Failed(f"the cache held {found:.0f} results, not {cached}")
         return figures

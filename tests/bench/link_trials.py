@@ -54,7 +54,9 @@ def time_attaches(attach, ids, tokens):
     """`attach(id)` yields the texts of a finished request. The first id is for connecting."""
     pauses, waits, texts = random.Random(0), [], []
     for request_id in ids:
-        time.sleep(pauses.uniform(0.001, 0.003))  # or we would fall into step with a peer that polls
+        time.sleep(
+            pauses.uniform(0.001, 0.003)
+        )  # or we would fall into step with a peer that polls
         start = time.perf_counter()
         replay = attach(request_id)
         first = next(replay)
@@ -74,7 +76,9 @@ def send_in_turn(send, directory, count):
     wait_until(Path(directory, "listening").exists, "the reader")
     send(0)
     wait_until(Path(directory, "connected").exists, "the first message to arrive")
-    Path(directory, "start").write_text(repr(time.monotonic()))  # one clock for all of Linux's processes
+    Path(directory, "start").write_text(
+        repr(time.monotonic())
+    )  # one clock for all of Linux's processes
     for number in range(1, count + 1):
         send(number)
     signal.pause()
@@ -83,7 +87,9 @@ def send_in_turn(send, directory, count):
 class Arrivals:
     """The reader's side of `send_in_turn`. Any thread may call `take`."""
 
-    STRIDE = 4099  # bytes between those checked while the clock runs; the last buffer is checked whole
+    STRIDE = (
+        4099  # bytes between those checked while the clock runs; the last buffer is checked whole
+    )
 
     def __init__(self, directory, count, size):
         self._directory, self._count = Path(directory), count
@@ -112,4 +118,8 @@ class Arrivals:
         if sorted(self._right) != list(range(self._count + 1)) or bytes(buffer) != self._expected:
             raise Failed("a message was doubled or damaged")
         rate = self._count / (end - float((self._directory / "start").read_text()))
-        return {"kv_mib_per_s": rate * len(self._expected) / 2**20} if self._expected else {"messages_per_s": rate}
+        return (
+            {"kv_mib_per_s": rate * len(self._expected) / 2**20}
+            if self._expected
+            else {"messages_per_s": rate}
+        )

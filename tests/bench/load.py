@@ -24,12 +24,16 @@ class Load(NamedTuple):
     bodies: list[bytes]
     seconds: float
     cpu_seconds: float  # of the generator itself
-    firsts: list[float]  # from each request, connecting included, to its first event or its whole reply
+    firsts: list[
+        float
+    ]  # from each request, connecting included, to its first event or its whole reply
     gaps: list[float]  # between a stream's event-bearing reads
 
 
 def post(**fields: Any) -> bytes:
-    body = json.dumps({"model": "default", "prompt": "Once upon a time", "ignore_eos": True, **fields})
+    body = json.dumps(
+        {"model": "default", "prompt": "Once upon a time", "ignore_eos": True, **fields}
+    )
     return (
         "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: */*\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
@@ -111,7 +115,11 @@ class _Response:
 
 
 def run_load(
-    port: int, requests: list[bytes], connections: int, stream: bool, at_first_end: Callable[[], object] | None = None
+    port: int,
+    requests: list[bytes],
+    connections: int,
+    stream: bool,
+    at_first_end: Callable[[], object] | None = None,
 ) -> Load:
     """Send the requests to a loopback port. Raises Failed unless all end well within PATIENCE.
 
@@ -188,5 +196,7 @@ def run_load(
             close(sock)
         selector.close()
     if len(done) < len(requests):
-        raise Failed(f"{len(done)} of {len(requests)} requests ended well: {dict(errors) or 'the others timed out'}")
+        raise Failed(
+            f"{len(done)} of {len(requests)} requests ended well: {dict(errors) or 'the others timed out'}"
+        )
     return Load([b"".join(response.pieces) for response in done], elapsed, own_cpu, firsts, gaps)

@@ -35,7 +35,9 @@ class Process:
         # The shell's settings must not change the work, nor turn on a peer's telemetry.
         settings = ("FDCOMM_", "FD_", "LIT_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
         env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-        env.update(TMPDIR=self._directory.name, OTEL_SDK_DISABLED="true", FDCOMM_SECRET=secret or "")
+        env.update(
+            TMPDIR=self._directory.name, OTEL_SDK_DISABLED="true", FDCOMM_SECRET=secret or ""
+        )
         with self._log.open("ab") as log:
             self._popen = subprocess.Popen(
                 [python, "-m", *map(str, arguments)],
@@ -51,7 +53,9 @@ class Process:
     @classmethod
     def calling(cls, function, secret=None, **arguments):
         """Run a function of this package. `result` gives what it returned."""
-        return cls(__name__, function.__module__, function.__name__, json.dumps(arguments), secret=secret)
+        return cls(
+            __name__, function.__module__, function.__name__, json.dumps(arguments), secret=secret
+        )
 
     def wait_until(self, condition, what):
         """As `wait_until`, but give up as soon as the process is gone."""
@@ -105,7 +109,9 @@ class Tree:
         parents = {}
         for path in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):  # exited since the listing
-                parents[int(path.name)] = int((path / "stat").read_text().rpartition(")")[2].split()[1])
+                parents[int(path.name)] = int(
+                    (path / "stat").read_text().rpartition(")")[2].split()[1]
+                )
         self.pids = [root]
         for parent in self.pids:
             self.pids.extend(pid for pid in parents if parents[pid] == parent)
@@ -119,7 +125,10 @@ class Tree:
         """RSS counts a shared page once in each process; PSS divides it among them."""
         text = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.pids)
         return {
-            f"{name.lower()}_mib": sum(map(int, re.findall(rf"^{name}: +(\d+) kB", text, re.MULTILINE))) / 1024
+            f"{name.lower()}_mib": sum(
+                map(int, re.findall(rf"^{name}: +(\d+) kB", text, re.MULTILINE))
+            )
+            / 1024
             for name in ("Rss", "Pss")
         }
 
@@ -127,7 +136,9 @@ class Tree:
         time.sleep(0.3)  # for what came before to finish
         before, start = sum(self.cpu_seconds()), time.perf_counter()
         time.sleep(seconds)
-        return {"idle_percent": 100 * (sum(self.cpu_seconds()) - before) / (time.perf_counter() - start)}
+        return {
+            "idle_percent": 100 * (sum(self.cpu_seconds()) - before) / (time.perf_counter() - start)
+        }
 
 
 if __name__ == "__main__":
@@ -135,4 +146,8 @@ if __name__ == "__main__":
 
     module, name, arguments = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    print("result", json.dumps(getattr(importlib.import_module(module), name)(**json.loads(arguments))), flush=True)
+    print(
+        "result",
+        json.dumps(getattr(importlib.import_module(module), name)(**json.loads(arguments))),
+        flush=True,
+    )

@@ -78,7 +78,9 @@ def number(value):
 
 
 def _spread(middle, values, unit):
-    return f"{number(middle)}{unit}" + (f" ({number(min(values))}–{number(max(values))})" if len(values) > 1 else "")
+    return f"{number(middle)}{unit}" + (
+        f" ({number(min(values))}–{number(max(values))})" if len(values) > 1 else ""
+    )
 
 
 def as_text(sections):
@@ -102,7 +104,10 @@ def as_markdown(sections):
 def machine(free_threaded_version):
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    peers = ", ".join(f"{name} {version(name)}" for name in ("FastAPI", "uvicorn", "uvloop", "msgpack", "LitServe"))
+    peers = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("FastAPI", "uvicorn", "uvloop", "msgpack", "LitServe")
+    )
     return (
         f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()}), {memory:.0f} GiB, "
         f"Linux {platform.release().partition('-')[0]}; Python {platform.python_version()}"

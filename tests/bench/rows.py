@@ -72,7 +72,13 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
         """The same number of tokens in all, whatever the length."""
         waves = size(20_000, 10_000) // length
         return http(
-            f"{length:,} tokens", fdcomm(), 8, waves, tokens=size(length, length // 100), stop=STOPS, **settings
+            f"{length:,} tokens",
+            fdcomm(),
+            8,
+            waves,
+            tokens=size(length, length // 100),
+            stop=STOPS,
+            **settings,
         )
 
     def cached(count):
@@ -81,31 +87,64 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
 
     def link(who, source, reader, **settings):
         if source.__module__ == fastdeploy_ends.__name__:
-            return Trial(who, between, {"source": source, "reader": reader, "peer": peer, **settings}, no_peer)
+            return Trial(
+                who,
+                between,
+                {"source": source, "reader": reader, "peer": peer, **settings},
+                no_peer,
+            )
         return Trial(who, between, {"source": source, "reader": reader, **settings})
 
     def outputs(who, ends, mode="per-worker", **settings):
-        return link(who, ends.engine, ends.read_outputs, mode=mode, streams=streams, tokens=size(512, 8), **settings)
+        return link(
+            who,
+            ends.engine,
+            ends.read_outputs,
+            mode=mode,
+            streams=streams,
+            tokens=size(512, 8),
+            **settings,
+        )
 
     def attach(who, ends, **settings):
-        return link(who, ends.engine, ends.attach, mode="per-query", streams=size(150, 5), tokens=tokens, **settings)
+        return link(
+            who,
+            ends.engine,
+            ends.attach,
+            mode="per-query",
+            streams=size(150, 5),
+            tokens=tokens,
+            **settings,
+        )
 
     def messages(who, ends, count):
         return link(who, ends.prefill, ends.decode, count=size(count, 20), size=0)
 
     def kv(who, ends, **settings):
-        return link(who, ends.prefill, ends.decode, count=size(64, 2), size=size(16, 2) * 2**20, **settings)
+        return link(
+            who, ends.prefill, ends.decode, count=size(64, 2), size=size(16, 2) * 2**20, **settings
+        )
 
     def idle():
         seconds = size(2, 0.3)
-        theirs = {"source": fastdeploy_ends.engine, "peer": peer, "mode": "per-query", "streams": 1, "tokens": 1}
+        theirs = {
+            "source": fastdeploy_ends.engine,
+            "peer": peer,
+            "mode": "per-query",
+            "streams": 1,
+            "tokens": 1,
+        }
         return (
             Trial("fdcomm", http_trials.idle, {"command": fdcomm(), "seconds": seconds}),
             Trial("FastDeploy", link_trials.idle, {**theirs, "seconds": seconds}, no_peer),
         )
 
     cpu, rate = "CPU per token, 256 streams, 20 ms steps", "Tokens/s, 256 streams, unpaced"
-    curve, free, unpinned = fdcomm(secret=SECRET), fdcomm(python=free_threaded), fdcomm("per-worker", "--no-pin")
+    curve, free, unpinned = (
+        fdcomm(secret=SECRET),
+        fdcomm(python=free_threaded),
+        fdcomm("per-worker", "--no-pin"),
+    )
     readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
     # fmt: off
     return {

@@ -39,7 +39,9 @@ def serve(port, step_seconds):
                 sock = listener.accept()[0]
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 selector.register(sock, selectors.EVENT_READ)
-            elif not (request := sock.recv(65536)):  # the load generator's requests fit in one segment
+            elif not (
+                request := sock.recv(65536)
+            ):  # the load generator's requests fit in one segment
                 selector.unregister(sock)
                 streams.pop(sock, None)
                 sock.close()

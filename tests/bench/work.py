@@ -19,4 +19,6 @@ def check_texts(texts, streams, tokens):
     expected = "".join(itertools.islice(words(None), tokens))
     right = sum(text == expected for text in texts)
     if right != streams or len(texts) != streams:
-        raise Failed(f"{right} of {streams} streams had their {tokens} tokens, and {len(texts)} came")
+        raise Failed(
+            f"{right} of {streams} streams had their {tokens} tokens, and {len(texts)} came"
+        )

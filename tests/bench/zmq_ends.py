@@ -24,7 +24,9 @@ def engine(directory, **_):
         ids, tokens = sock.recv_json()
         for number in range(tokens):
             token = number % len(WORDS)
-            sock.send(json.dumps([[request_id, WORDS[token], [token]] for request_id in ids]).encode())
+            sock.send(
+                json.dumps([[request_id, WORDS[token], [token]] for request_id in ids]).encode()
+            )
 
 
 def read_outputs(directory, streams, tokens, **_):

@@ -13,7 +13,9 @@ from fdcomm.compat import Server
 from ..support import PATIENCE
 
 FRAMES = Path(__file__).with_name("frames.json")
-RECORDED_ID = "cmpl-" + "0" * 32 + "_0"  # as long as the endpoint's ids, so that one can take its place
+RECORDED_ID = (
+    "cmpl-" + "0" * 32 + "_0"
+)  # as long as the endpoint's ids, so that one can take its place
 TOKENIZER = "tests.compat.support:Bytes"
 HELLO = [[72, 195], [169, 33], [256]]  # "Hé!" in three results, with "é" split and an end token
 
@@ -34,7 +36,10 @@ def recorded(name, request_id=RECORDED_ID):
     """The messages that FastDeploy's classes sent, each as its frames."""
     assert len(request_id) == len(RECORDED_ID)
     messages = json.loads(FRAMES.read_text())[name]
-    return [[bytes.fromhex(part).replace(RECORDED_ID.encode(), request_id.encode()) for part in m] for m in messages]
+    return [
+        [bytes.fromhex(part).replace(RECORDED_ID.encode(), request_id.encode()) for part in m]
+        for m in messages
+    ]
 
 
 def result(request_id, *ids, text=None, finished=False, **outputs):
@@ -49,7 +54,9 @@ def result(request_id, *ids, text=None, finished=False, **outputs):
 def running(engine, address, mode, step_ms=0, **arguments):
     """An engine on a thread of this process. Yields its Server."""
     with Server(address, mode, **arguments) as server:
-        thread = threading.Thread(target=fdcomm.Runner(server, engine, step_ms=step_ms).run, daemon=True)
+        thread = threading.Thread(
+            target=fdcomm.Runner(server, engine, step_ms=step_ms).run, daemon=True
+        )
         thread.start()
         yield server
     thread.join(PATIENCE)
@@ -98,7 +105,9 @@ class HandEngine:
     def __init__(self, sockets, address, mode):
         self.sockets, self.address, self.mode = sockets, address, mode
         self.requests = sockets.bind(zmq.PULL, endpoints(address)[0])
-        self.results = None if mode == "per-worker" else sockets.bind(zmq.ROUTER, endpoints(address)[1])
+        self.results = (
+            None if mode == "per-worker" else sockets.bind(zmq.ROUTER, endpoints(address)[1])
+        )
         self.route = []
 
     def take(self):

@@ -24,27 +24,57 @@ def test_many_streams_arrive_whole_and_no_file_stays(place, mode, name):
         outputs = list(client.generate(f"{number}:", max_tokens=40))
         return text_of(outputs), outputs[-1].finish_reason
 
-    with running(engines.count, place, mode), Client(place, mode) as client, ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(complete, range(32))) == [(engines.counted(f"{n}:", 40), "length") for n in range(32)]
+    with running(engines.count, place, mode), Client(place, mode) as client, ThreadPoolExecutor(
+        16
+    ) as pool:
+        assert list(pool.map(complete, range(32))) == [
+            (engines.counted(f"{n}:", 40), "length") for n in range(32)
+        ]
     assert not list(Path("/dev/shm").glob(f"*{name}*"))
 
 
 def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
     def answers(client):
         calls = [
-            ("completions", {"prompt": "the cat", "n": 2, "seed": 1, "logprobs": 2, "echo": True, "stop": "mat"}),
-            ("completions", {"prompt": [260], "seed": 2, "return_token_ids": True, "ignore_eos": True, "top_k": 2}),
-            ("chat/completions", {"messages": [{"role": "user", "content": "the"}], "seed": 3, "max_tokens": 4}),
+            (
+                "completions",
+                {
+                    "prompt": "the cat",
+                    "n": 2,
+                    "seed": 1,
+                    "logprobs": 2,
+                    "echo": True,
+                    "stop": "mat",
+                },
+            ),
+            (
+                "completions",
+                {
+                    "prompt": [260],
+                    "seed": 2,
+                    "return_token_ids": True,
+                    "ignore_eos": True,
+                    "top_k": 2,
+                },
+            ),
+            (
+                "chat/completions",
+                {"messages": [{"role": "user", "content": "the"}], "seed": 3, "max_tokens": 4},
+            ),
             ("embeddings", {"input": ["the cat", "a dog"]}),
             ("completions", {"prompt": "the", "logit_bias": {"1": 1}}),
         ]
         with client, serving(fdcomm.Pipeline(client)) as http:
             replies = [http.call("POST", f"/v1/{path}", body) for path, body in calls]
-        choices = [[{**each, "arrival_time": 0} for each in body.get("choices", ())] for _, body in replies]
+        choices = [
+            [{**each, "arrival_time": 0} for each in body.get("choices", ())] for _, body in replies
+        ]
         return choices, [(status, body.get("data"), body.get("usage")) for status, body in replies]
 
     corpus = "the cat sat on the mat and the dog sat on the cat"
-    with running(NgramEngine(corpus), name, "per-worker"), support.running(NgramEngine(corpus), ipc):
+    with running(NgramEngine(corpus), name, "per-worker"), support.running(
+        NgramEngine(corpus), ipc
+    ):
         ours, native = answers(Client(name)), answers(fdcomm.Client(ipc))
     assert ours == native
     assert [status for status, _, _ in ours[1]] == [200, 200, 200, 200, 400]
@@ -79,16 +109,32 @@ def test_a_restart_fails_open_streams_and_the_client_goes_on(place, mode):
 
 def test_two_per_worker_clients_share_a_process(name):
     with running(engines.shout, name, "per-worker"), Client(name) as one, Client(name) as two:
-        assert [text_of(stream) for stream in (one.generate("a"), two.generate("b"))] == ["A ", "B "]
+        assert [text_of(stream) for stream in (one.generate("a"), two.generate("b"))] == [
+            "A ",
+            "B ",
+        ]
 
 
 def test_the_commands_speak_it_and_a_frozen_engine_is_noticed(name):
-    dialect, env = ["--dialect", "fastdeploy", "--trace", "--tokenizer", TOKENIZER], {"ZMQ_SEND_BATCH_DATA": "0"}
+    dialect, env = (
+        ["--dialect", "fastdeploy", "--trace", "--tokenizer", TOKENIZER],
+        {"ZMQ_SEND_BATCH_DATA": "0"},
+    )
     with Process(
-        "engine", "--bind", name, "--engine", "tests.engines:count", "--step-ms", 2, *dialect, env=env
+        "engine",
+        "--bind",
+        name,
+        "--engine",
+        "tests.engines:count",
+        "--step-ms",
+        2,
+        *dialect,
+        env=env,
     ) as engine:
         engine.wait_for("in per-query mode")
-        with Process("complete", "--connect", name, "private", "--max-tokens", 1, *dialect, env=env) as complete:
+        with Process(
+            "complete", "--connect", name, "private", "--max-tokens", 1, *dialect, env=env
+        ) as complete:
             assert complete.wait() == 0 and "private0 " in complete.output
         assert "engine got   request" in engine.output and "private" not in engine.output
         with Client(name, "per-query", grace=1.5) as client:
@@ -108,7 +154,10 @@ def test_the_variables_set_the_defaults(monkeypatch):
         found = layout_of(address, mode, result_port, None)
         return found.mode, *(endpoint.port for endpoint in found[2:] if endpoint and endpoint.host)
 
-    assert (layout(8188), layout("tcp://127.0.0.1:70")) == (("per-worker",), ("per-step", 70, 71, 72))
+    assert (layout(8188), layout("tcp://127.0.0.1:70")) == (
+        ("per-worker",),
+        ("per-step", 70, 71, 72),
+    )
     monkeypatch.setenv("ZMQ_SEND_BATCH_DATA", "0")
     assert (layout("a"), layout("a", "per-worker")) == (("per-query",), ("per-worker",))
     monkeypatch.setenv("FD_ZMQ_RECV_REQUEST_SERVER_PORT", "80")
@@ -144,7 +193,12 @@ def test_results_sent_just_before_a_close_all_arrive(place, mode):
             stream = client.generate("hi")
             server.send([fdcomm.Output(server.receive(PATIENCE).id, "A")])
             next(stream)
-            server.send([*[fdcomm.Output(stream.id, "B")] * 600, fdcomm.Output(stream.id, finish_reason="stop")])
+            server.send(
+                [
+                    *[fdcomm.Output(stream.id, "B")] * 600,
+                    fdcomm.Output(stream.id, finish_reason="stop"),
+                ]
+            )
         assert text_of(stream) == "B" * 600
 
 
@@ -163,9 +217,15 @@ ask("after")
 
 
 def test_a_forked_child_has_links_of_its_own(name):
-    with running(engines.shout, name, "per-worker"), Process(name, program=(sys.executable, "-c", FORKS)) as process:
+    with running(engines.shout, name, "per-worker"), Process(
+        name, program=(sys.executable, "-c", FORKS)
+    ) as process:
         assert process.wait() == 0
-        assert re.findall(r"^[A-Z]+(?= $)", process.output, re.MULTILINE) == ["BEFORE", "CHILD", "AFTER"]
+        assert re.findall(r"^[A-Z]+(?= $)", process.output, re.MULTILINE) == [
+            "BEFORE",
+            "CHILD",
+            "AFTER",
+        ]
     assert not list(Path("/dev/shm").glob(f"*{name}*"))
 
 
@@ -175,7 +235,9 @@ def test_a_dropped_client_closes_itself_once_its_streams_end(name):
         gc.collect()
         assert text_of(stream) == engines.counted("a", 20)
         del stream
-        wait_until(lambda: gc.collect() >= 0 and not list(Path("/dev/shm").glob(f"response_{name}*")))
+        wait_until(
+            lambda: gc.collect() >= 0 and not list(Path("/dev/shm").glob(f"response_{name}*"))
+        )
 
 
 def test_a_callback_that_would_wait_for_the_engine_is_refused(name):

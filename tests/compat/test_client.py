@@ -32,12 +32,18 @@ def replay(engine, recording):
 
 def test_the_endpoint_streams_recorded_results(sockets, place, mode):
     engine, pool = HandEngine(sockets, place, mode), ThreadPoolExecutor(1)
-    with pool, Client(place, mode, tokenizer=Bytes()) as client, serving(fdcomm.Pipeline(client)) as http:
+    with pool, Client(place, mode, tokenizer=Bytes()) as client, serving(
+        fdcomm.Pipeline(client)
+    ) as http:
         chunks = pool.submit(http.stream, prompt="hi", stream_options={"include_usage": True})
         request = replay(engine, mode)
         *_, last, usage, _ = chunks.result(PATIENCE)
     assert request["request_id"] == last["id"] + "_0"
-    assert (request["prompt_token_ids"], request["prompt_token_ids_len"], request["max_tokens"]) == ([104, 105], 2, 16)
+    assert (
+        request["prompt_token_ids"],
+        request["prompt_token_ids_len"],
+        request["max_tokens"],
+    ) == ([104, 105], 2, 16)
     assert None not in request.values()
     assert (streamed_text(chunks.result()), last["choices"][0]["finish_reason"]) == ("Hé!", "stop")
     assert usage["usage"] == {"prompt_tokens": 2, "completion_tokens": 5, "total_tokens": 7}
@@ -77,7 +83,9 @@ def test_a_recorded_control_reply_is_read(sockets, tcp):
         identity, empty, frame = control.recv_multipart()
         command = packing.unpack(frame)
         assert (empty, command["cmd"]) == (b"", "get_payload")
-        answer = recorded("control")[0][-1].replace(b"control-" + b"0" * 32, command["task_id"].encode())
+        answer = recorded("control")[0][-1].replace(
+            b"control-" + b"0" * 32, command["task_id"].encode()
+        )
         control.send_multipart([identity, b"", answer])
         assert reply.result(PATIENCE) == {"block_size": 64}
 
@@ -88,7 +96,11 @@ def test_without_a_tokenizer_the_text_comes_from_the_results(engine, name):
         assert "prompt_token_ids" not in engine.take()
         engine.send(result("a", 1, text=""), packing.pack([result("a", 2, text="é")]))
         engine.send(pickle.dumps([result("a", 3, text="!", finished=True)]))
-        assert [(output.text, output.token_ids) for output in stream] == [("", [1]), ("é", [2]), ("!", [3])]
+        assert [(output.text, output.token_ids) for output in stream] == [
+            ("", [1]),
+            ("é", [2]),
+            ("!", [3]),
+        ]
 
 
 @pytest.mark.parametrize("text", [None, ""])
@@ -98,7 +110,9 @@ def test_results_without_text_are_an_error_unless_ids_were_asked_for(engine, nam
         for prompt in ("hi", [1, 2]):
             streams.append(client.generate(prompt))
             request_id = engine.take()["request_id"]
-            engine.send(result(request_id, 5, text=text), result(request_id, 6, text=text, finished=True))
+            engine.send(
+                result(request_id, 5, text=text), result(request_id, 6, text=text, finished=True)
+            )
             if prompt == "hi":
                 with pytest.raises(fdcomm.EngineError, match="--tokenizer"):
                     next(streams[0])
@@ -120,15 +134,19 @@ def test_a_pooling_result_is_an_embedding(engine, client):
     stream = client.generate("hi", id="a", embed=True, dimensions=2)
     assert engine.take()["pooling_params"] == {"task": "embed", "dimensions": 2}
     engine.send(
-        {"request_id": "a", "finished": True, "outputs": {"data": [1, 0.5]}, "error_code": [200], "error_msg": [None]}
+        {
+            "request_id": "a",
+            "finished": True,
+            "outputs": {"data": [1, 0.5]},
+            "error_code": [200],
+            "error_msg": [None],
+        }
     )
     assert [output.embedding for output in stream] == [[1.0, 0.5]]
 
 
 def test_a_body_cannot_steer_the_message(engine, client):
-    steering = (
-        "method args status request_id zmq_worker_pid disaggregate_info abort_all req_ids cmd task_id __meta data"
-    )
+    steering = "method args status request_id zmq_worker_pid disaggregate_info abort_all req_ids cmd task_id __meta data"
     steering += " metrics pooling_params multimodal_inputs dp_rank eos_token_ids prompt_token_ids_len fdcomm"
     options = dict.fromkeys(steering.split(), "mine")
     with ThreadPoolExecutor(1) as pool, serving(fdcomm.Pipeline(client)) as http:
@@ -140,7 +158,14 @@ def test_a_body_cannot_steer_the_message(engine, client):
 
 
 @pytest.mark.parametrize(
-    "given", [{"top_k": "x"}, {"min_p": 2}, {"reasoning_max_tokens": "x"}, {"max_tokens": 0}, {"resumable": True}]
+    "given",
+    [
+        {"top_k": "x"},
+        {"min_p": 2},
+        {"reasoning_max_tokens": "x"},
+        {"max_tokens": 0},
+        {"resumable": True},
+    ],
 )
 def test_what_fastdeploy_would_never_answer_is_refused(client, given):
     with pytest.raises(fdcomm.InvalidRequest) as caught:
@@ -150,15 +175,31 @@ def test_what_fastdeploy_would_never_answer_is_refused(client, given):
 
 def test_a_bad_frame_fails_only_the_requests_that_it_names(engine, name):
     with Client(name, "per-query", tokenizer=Bytes(), connections=1) as client:
-        streams = {key: client.generate("hi", id=key) for key in ("unreadable", "mistyped", "gapped", "sound")}
+        streams = {
+            key: client.generate("hi", id=key)
+            for key in ("unreadable", "mistyped", "gapped", "sound")
+        }
         for _ in streams:
             engine.take()
         engine.send(
-            b"\xc1", b"", [], [7], result("nobody's", 1), pickle.dumps([result("unreadable", 1, text=range(3))])
+            b"\xc1",
+            b"",
+            [],
+            [7],
+            result("nobody's", 1),
+            pickle.dumps([result("unreadable", 1, text=range(3))]),
         )
-        engine.send(result("mistyped", "A"), result("gapped", 65, send_idx=3), result("sound", 65, finished=True))
+        engine.send(
+            result("mistyped", "A"),
+            result("gapped", 65, send_idx=3),
+            result("sound", 65, finished=True),
+        )
         assert text_of(streams["sound"]) == "A"
-        for key, cause in (("unreadable", "builtins.range"), ("mistyped", "can't be read"), ("gapped", "lost")):
+        for key, cause in (
+            ("unreadable", "builtins.range"),
+            ("mistyped", "can't be read"),
+            ("gapped", "lost"),
+        ):
             with pytest.raises(fdcomm.Error, match=cause):
                 next(streams[key])
 
@@ -201,7 +242,9 @@ def test_an_open_id_is_refused_a_second_time(engine, client):
 
 
 def test_health_and_metrics_send_fastdeploy_nothing(sockets, name):
-    with Client(name, connect_timeout=0.05, id_separator="::n::") as client, serving(fdcomm.Pipeline(client)) as http:
+    with Client(name, connect_timeout=0.05, id_separator="::n::") as client, serving(
+        fdcomm.Pipeline(client)
+    ) as http:
         assert http.health() == 503
         engine = HandEngine(sockets, name, "per-worker")
         assert "fdcomm_requests_running" in http.wait_healthy().metrics()
@@ -220,7 +263,8 @@ def test_a_dropped_request_link_fails_what_it_may_have_lost(engine, client):
 
 
 @pytest.mark.parametrize(
-    ("message", "kind"), [("Aborted", fdcomm.Aborted), ("the result is incomplete!", fdcomm.EngineError)]
+    ("message", "kind"),
+    [("Aborted", fdcomm.Aborted), ("the result is incomplete!", fdcomm.EngineError)],
 )
 def test_a_reply_cut_short_under_code_200_is_an_error(engine, client, message, kind):
     stream = client.generate("hi", id="a")
@@ -247,7 +291,9 @@ def test_a_reply_cut_short_under_code_200_is_an_error(engine, client, message, k
     ids="+".join,
 )
 def test_an_option_that_fastdeploy_would_ignore_is_a_400(engine, name, given):
-    with ThreadPoolExecutor(1) as pool, Client(name, "per-query") as client, serving(fdcomm.Pipeline(client)) as http:
+    with ThreadPoolExecutor(1) as pool, Client(name, "per-query") as client, serving(
+        fdcomm.Pipeline(client)
+    ) as http:
         reply = pool.submit(http.complete, **{"prompt": "hi", **given})
         engine.send(result(engine.take()["request_id"], 65, text="A", finished=True))
         status, body = reply.result(PATIENCE)
@@ -260,12 +306,16 @@ def test_a_refused_option_aborts_its_request_and_a_neutral_one_passes(engine, cl
     with pytest.raises(fdcomm.InvalidRequest, match="logit_bias"):
         next(refused)
     assert engine.requests.recv_json() == {"request_id": "a", "status": 5}
-    taken = client.generate("hi", logit_bias={}, ignore_eos=False, response_format={"type": "text"}, user="me")
+    taken = client.generate(
+        "hi", logit_bias={}, ignore_eos=False, response_format={"type": "text"}, user="me"
+    )
     engine.send(result(engine.take()["request_id"], 65, finished=True))
     assert text_of(taken) == "A"
 
 
-@pytest.mark.parametrize("given", [{"stop": "x"}, {"logprobs": 0}, {"echo": True}, {"logit_bias": {"1": 5}}])
+@pytest.mark.parametrize(
+    "given", [{"stop": "x"}, {"logprobs": 0}, {"echo": True}, {"logit_bias": {"1": 5}}]
+)
 def test_submit_refuses_what_its_reader_could_not_apply(client, given):
     with pytest.raises(fdcomm.InvalidRequest) as caught:
         client.submit("hi", **given)

@@ -17,13 +17,23 @@ def test_recorded_prefill_and_decode_messages_arrive_in_order(sockets):
     with Connector(ANY_PORT) as node:
         dealer = sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}")
         [prefill], [decode] = recorded("prefill"), recorded("decode")
-        for message in ([b"junk"], [pickle.dumps(range(3))], prefill[:1], recorded("cache_sync")[0], prefill, decode):
+        for message in (
+            [b"junk"],
+            [pickle.dumps(range(3))],
+            prefill[:1],
+            recorded("cache_sync")[0],
+            prefill,
+            decode,
+        ):
             dealer.send_multipart(message)
         (first, request), (second, result) = node.receive(PATIENCE), node.receive(PATIENCE)
         assert node.receive(0) is None
     assert (first, second, len(prefill)) == ("prefill", "decode", 2)
     assert request["multimodal_inputs"]["images"].tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert (request["disaggregate_info"]["role"], result["outputs"]["token_ids"]) == ("decode", [72])
+    assert (request["disaggregate_info"]["role"], result["outputs"]["token_ids"]) == (
+        "decode",
+        [72],
+    )
 
 
 def test_a_recorded_grant_ends_the_reservation(sockets):
@@ -32,9 +42,17 @@ def test_a_recorded_grant_ends_the_reservation(sockets):
     with ThreadPoolExecutor(1) as pool, Connector(ANY_PORT) as node:
         request = disaggregated(RECORDED_ID, node.port, port)
         blocks = pool.submit(node.reserve, request)
-        expected = {**request, "disaggregate_info": {**request["disaggregate_info"], "role": "decode"}}
-        assert pickle.loads(router.recv_multipart()[1]) == {"type": "prefill", "payload": [expected]}
-        sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}").send_multipart(recorded("cache_sync")[0])
+        expected = {
+            **request,
+            "disaggregate_info": {**request["disaggregate_info"], "role": "decode"},
+        }
+        assert pickle.loads(router.recv_multipart()[1]) == {
+            "type": "prefill",
+            "payload": [expected],
+        }
+        sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}").send_multipart(
+            recorded("cache_sync")[0]
+        )
         assert blocks.result(PATIENCE) == [7, 8]
 
 
@@ -43,7 +61,9 @@ def test_concurrent_reservations_keep_their_own_arrays_and_answers():
         request = disaggregated(str(number), prefill.port, decode.port)
         return prefill.reserve({**request, "image": Array("|u1", (1000,), bytes([number]) * 1000)})
 
-    with ThreadPoolExecutor(8) as pool, Connector(ANY_PORT) as prefill, Connector(ANY_PORT) as decode:
+    with ThreadPoolExecutor(8) as pool, Connector(ANY_PORT) as prefill, Connector(
+        ANY_PORT
+    ) as decode:
         refused, *granted = [pool.submit(reserve, number) for number in range(40)]
         for _ in range(40):
             _, request = decode.receive(PATIENCE)

@@ -14,7 +14,11 @@ from fdcomm.engine.ngram import NgramEngine
 from ..support import PATIENCE, wait_until
 from .support import RECORDED_ID, Bytes, endpoints, recorded, running, worker_endpoint
 
-READERS = {"json": lambda frame: [json.loads(frame)], "msgpack": packing.unpack, "pickle": pickle.loads}
+READERS = {
+    "json": lambda frame: [json.loads(frame)],
+    "msgpack": packing.unpack,
+    "pickle": pickle.loads,
+}
 
 
 def ask(sockets, server, *request_ids, **fields):
@@ -54,19 +58,30 @@ def test_a_late_subscriber_gets_the_replay_at_once_then_the_rest(sockets, name, 
         first, second, last = results + read(dealer, READERS[codec])
         assert server.metrics()["fdcomm_cached_requests"] == 0
     outputs = [
-        (each["outputs"]["token_ids"], each["outputs"]["send_idx"], each["finished"]) for each in (first, second, last)
+        (each["outputs"]["token_ids"], each["outputs"]["send_idx"], each["finished"])
+        for each in (first, second, last)
     ]
     assert outputs == [([65, 66], 0, False), ([67], 2, False), ([68], 3, True)]
-    assert first["metrics"]["first_token_time"] >= 0 and second["metrics"]["first_token_time"] is None
+    assert (
+        first["metrics"]["first_token_time"] >= 0 and second["metrics"]["first_token_time"] is None
+    )
     assert (last["prompt"], last["prompt_token_ids"], last["error_code"]) == ("hi", [1, 2], 200)
-    assert last.keys() == pickle.loads(recorded("per-query")[0][-1])[0].keys()  # FastDeploy refuses any other key
+    assert (
+        last.keys() == pickle.loads(recorded("per-query")[0][-1])[0].keys()
+    )  # FastDeploy refuses any other key
 
 
 def test_aggregation_keeps_the_text_and_a_later_error(sockets, name, monkeypatch):
     monkeypatch.setenv("FD_USE_AGGREGATE_SEND", "1")
     with Server(name, "per-query") as server:
         ask(sockets, server, "a")
-        server.send([Output("a", "A", [1]), Output("a", "B", [2]), Output("a", error=fdcomm.EngineError("oops"))])
+        server.send(
+            [
+                Output("a", "A", [1]),
+                Output("a", "B", [2]),
+                Output("a", error=fdcomm.EngineError("oops")),
+            ]
+        )
         merged, failure = read(subscribe(sockets, server, "a"))
     assert (merged["outputs"]["text"], merged["outputs"]["token_ids"]) == ("AB", [1, 2])
     assert (failure["error_code"], failure["error_msg"], failure["finished"]) == (500, "oops", True)
@@ -88,14 +103,24 @@ def test_a_per_step_backlog_leaves_on_subscribing_and_a_takeover_is_told_to_both
 def test_each_worker_gets_its_own_batch_and_a_dead_one_is_retired(sockets, name):
     with Server(name) as server:
         workers = [sockets.bind(zmq.PULL, worker_endpoint(name, pid)) for pid in (1, 2)]
-        ask(sockets, server, "a", "b", zmq_worker_pid=1), ask(sockets, server, "c", zmq_worker_pid=2)
+        (
+            ask(sockets, server, "a", "b", zmq_worker_pid=1),
+            ask(sockets, server, "c", zmq_worker_pid=2),
+        )
         server.send([Output("a", "A"), Output("c", "C"), Output("b", "B")])
-        assert [texts(packing.unpack(worker.recv())) for worker in workers] == [[["A"], ["B"]], [["C"]]]
+        assert [texts(packing.unpack(worker.recv())) for worker in workers] == [
+            [["A"], ["B"]],
+            [["C"]],
+        ]
         workers[1].close()
         assert wait_until(server.cancelled) == ["c"]
     with Server(name, lease=0.3, sync_interval=0.02) as server:
-        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json({"request_id": "d", "zmq_worker_pid": 3})
-        wait_until(lambda: any(count for sample, count in server.metrics().items() if "received" in sample))
+        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json(
+            {"request_id": "d", "zmq_worker_pid": 3}
+        )
+        wait_until(
+            lambda: any(count for sample, count in server.metrics().items() if "received" in sample)
+        )
         wait_until(lambda: not any("_w3" in sample for sample in server.metrics()))
         assert server.metrics()["fdcomm_cached_requests"] == 0
 
@@ -106,9 +131,17 @@ def test_recorded_requests_are_read(sockets, name):
         requests.send(recorded("request-json")[0][0])
         requests.send(recorded("request-pickle", "x" * len(RECORDED_ID))[0][0])
         plain, multimodal = server.receive(PATIENCE), server.receive(PATIENCE)
-    assert (plain.id, plain.prompt, plain.prompt_token_ids, plain.options) == (RECORDED_ID, "one two", [1, 2], {})
+    assert (plain.id, plain.prompt, plain.prompt_token_ids, plain.options) == (
+        RECORDED_ID,
+        "one two",
+        [1, 2],
+        {},
+    )
     inputs = multimodal.options["multimodal_inputs"]
-    assert (inputs["images"].tolist(), inputs["mm_positions"]) == ([[0, 1, 2], [3, 4, 5]], [{"offset": 1, "length": 2}])
+    assert (inputs["images"].tolist(), inputs["mm_positions"]) == (
+        [[0, 1, 2], [3, 4, 5]],
+        [{"offset": 1, "length": 2}],
+    )
 
 
 def test_bad_messages_are_refused_one_by_one(sockets, name):
@@ -122,11 +155,21 @@ def test_bad_messages_are_refused_one_by_one(sockets, name):
             {"status": 4, "request_id": "a"},
             {"status": 5, "req_ids": 1},
         ]
-        for frame in [b"", b"\xff", pickle.dumps(range(3)), *(json.dumps(each).encode() for each in odd)]:
+        for frame in [
+            b"",
+            b"\xff",
+            pickle.dumps(range(3)),
+            *(json.dumps(each).encode() for each in odd),
+        ]:
             requests.send(frame)
         requests.send_json({"request_id": "b", "max_tokens": "many"})
         requests.send_json(
-            {"request_id": "c", "stop": ["x"], "stop_token_ids": [[9, -1], [1, 2]], "stop_seqs_len": [1, 2]}
+            {
+                "request_id": "c",
+                "stop": ["x"],
+                "stop_token_ids": [[9, -1], [1, 2]],
+                "stop_seqs_len": [1, 2],
+            }
         )
         assert server.receive(PATIENCE).options == {"stop_token_ids": [9]}
         [failure] = read(subscribe(sockets, server, "b"))
@@ -172,17 +215,33 @@ def test_a_full_socket_loses_no_token(sockets, name, monkeypatch):
         ask(sockets, server, "a")
         dealer = subscribe(sockets, server, "a")
         server.send([Output("a", "", [token]) for token in range(2500)])
-        wait_until(lambda: any(count for sample, count in server.metrics().items() if "sends_failed" in sample))
+        wait_until(
+            lambda: any(
+                count for sample, count in server.metrics().items() if "sends_failed" in sample
+            )
+        )
         outputs = [read(dealer, json.loads)["outputs"] for _ in range(2500)]
-    assert [(each["send_idx"], *each["token_ids"]) for each in outputs] == [(token, token) for token in range(2500)]
+    assert [(each["send_idx"], *each["token_ids"]) for each in outputs] == [
+        (token, token) for token in range(2500)
+    ]
 
 
 def test_an_unsendable_output_or_a_full_cache_fails_one_request(sockets, tcp):
     with Server(tcp, cache_bytes=100_000) as server:
         ask(sockets, server, "odd", "long", "sound")
-        server.send([Output("odd", extra=object()), *[Output("long", "x" * 1000)] * 200, Output("sound", "A")])
+        server.send(
+            [
+                Output("odd", extra=object()),
+                *[Output("long", "x" * 1000)] * 200,
+                Output("sound", "A"),
+            ]
+        )
         [step] = read(subscribe(sockets, server, "any"), packing.unpack)
-        assert {each["request_id"]: each["error_code"] for each in step} == {"odd": 500, "long": 429, "sound": 200}
+        assert {each["request_id"]: each["error_code"] for each in step} == {
+            "odd": 500,
+            "long": 429,
+            "sound": 200,
+        }
         assert sorted(server.cancelled()) == ["long", "odd"]
 
 
@@ -190,7 +249,12 @@ def test_commands_with_one_task_id_do_not_cross_and_are_always_answered(sockets,
     with Server(tcp) as server:
         server.register("echo", lambda value: value)
         server.report(max_batch=8)
-        commands = [{"cmd": "echo", "value": 1}, {"cmd": "echo", "value": 2}, {"cmd": "nope"}, {"cmd": "get_payload"}]
+        commands = [
+            {"cmd": "echo", "value": 1},
+            {"cmd": "echo", "value": 2},
+            {"cmd": "nope"},
+            {"cmd": "get_payload"},
+        ]
         dealers = [sockets.connect(zmq.DEALER, endpoints(tcp)[2]) for _ in commands]
         for dealer, command in zip(dealers, commands):
             dealer.send_multipart([b"", b"\xc1"])
@@ -213,7 +277,9 @@ def test_an_output_that_has_no_result_form_fails_alone(sockets, tcp, part):
         server.send([Output("a", "A"), Output("odd", **part), Output("b", "B")])
         dealer, codes = subscribe(sockets, server, "any"), {}
         while len(codes) < 3:
-            codes.update({each["request_id"]: each["error_code"] for each in read(dealer, packing.unpack)[0]})
+            codes.update(
+                {each["request_id"]: each["error_code"] for each in read(dealer, packing.unpack)[0]}
+            )
         assert (codes, server.cancelled()) == ({"a": 200, "odd": 500, "b": 200}, ["odd"])
 
 
@@ -238,10 +304,15 @@ def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
 
 @pytest.mark.parametrize(
     ("given", "named"),
-    [({"pooling_params": {"task": "reward"}}, "task"), ({"guided_json_object": True}, "response_format")],
+    [
+        ({"pooling_params": {"task": "reward"}}, "task"),
+        ({"guided_json_object": True}, "response_format"),
+    ],
 )
 def test_what_our_engine_would_ignore_is_refused(sockets, name, given, named):
     with running(NgramEngine("a b"), name, "per-query") as server:
-        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json({"request_id": "a", "prompt": "a", **given})
+        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json(
+            {"request_id": "a", "prompt": "a", **given}
+        )
         failure = read(subscribe(sockets, server, "a"))[0]
     assert failure["error_code"] == 400 and named in failure["error_msg"]

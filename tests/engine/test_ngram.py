@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from fdcomm import ConfigError, InvalidRequest, Request
-from fdcomm.engine.loading import load_engine
+from fdcomm.commands.loading import load_engine
 from fdcomm.engine.ngram import CONTEXT, END, NgramEngine
 
 CORPUS = "the cat sat\n\nthe cat sat\n\nthe cat sat\n\nthe cat ran"
@@ -37,12 +37,22 @@ def test_a_seed_gives_one_text_whatever_else_is_in_the_batch(model):
 
 @pytest.mark.parametrize(
     "fields, share",
-    [({}, 0.75), ({"temperature": 0.5}, 0.9), ({"temperature": 0}, 1), ({"top_p": 0.7}, 1), ({"top_k": 1}, 1)],
+    [
+        ({}, 0.75),
+        ({"temperature": 0.5}, 0.9),
+        ({"temperature": 0}, 1),
+        ({"top_p": 0.7}, 1),
+        ({"top_k": 1}, 1),
+    ],
 )
 def test_it_samples_as_the_counts_and_the_settings_say(fields, share):
     engine = NgramEngine(CORPUS)
-    said = Counter(generate(engine, "the cat", 1, seed=seed, **fields)[0].text for seed in range(1000))
-    assert set(said) <= {" sat", " ran"} and said[" sat"] / 1000 == pytest.approx(share, abs=0.04 * (share < 1))
+    said = Counter(
+        generate(engine, "the cat", 1, seed=seed, **fields)[0].text for seed in range(1000)
+    )
+    assert set(said) <= {" sat", " ran"} and said[" sat"] / 1000 == pytest.approx(
+        share, abs=0.04 * (share < 1)
+    )
 
 
 def test_it_ends_by_itself_unless_told_not_to():
@@ -52,7 +62,9 @@ def test_it_ends_by_itself_unless_told_not_to():
 
 
 def test_a_penalty_turns_it_from_what_it_has_said():
-    outputs = generate(NgramEngine(CORPUS), "", 6, temperature=0, ignore_eos=True, presence_penalty=2)
+    outputs = generate(
+        NgramEngine(CORPUS), "", 6, temperature=0, ignore_eos=True, presence_penalty=2
+    )
     assert "".join(output.text for output in outputs) == " the cat sat the cat ran"
 
 
@@ -67,10 +79,14 @@ def test_logprobs_are_a_distribution_and_the_same_for_prompt_and_reply():
         assert entries[0]["logprob"] is None
         return entries[-1]
 
-    assert sum(math.exp(scored(token)["logprob"]) for token in range(len(engine._pieces))) == pytest.approx(1)
+    assert sum(
+        math.exp(scored(token)["logprob"]) for token in range(len(engine._pieces))
+    ) == pytest.approx(1)
     (output,) = generate(engine, "the cat", 1, temperature=0, logprobs=2)
     assert output.logprobs == [scored(output.token_ids[0])]
-    assert [math.exp(logprob) for _, logprob in output.logprobs[0]["top"]] == pytest.approx([0.75, 0.25], abs=1e-5)
+    assert [math.exp(logprob) for _, logprob in output.logprobs[0]["top"]] == pytest.approx(
+        [0.75, 0.25], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("text", ["", "The xyzzy,  naïve\n✅ 日本語\x00\x1c"])
@@ -80,7 +96,8 @@ def test_any_text_survives_the_tokenizer(model, text):
 
 def test_texts_that_share_words_have_closer_embeddings(model):
     a, b, c = (
-        generate(model, text, 1, embed=True)[0].embedding for text in ("the class name", "a class name", "if not")
+        generate(model, text, 1, embed=True)[0].embedding
+        for text in ("the class name", "a class name", "if not")
     )
     assert math.hypot(*a) == pytest.approx(1) and math.dist(a, b) < math.dist(a, c)
 
@@ -98,7 +115,11 @@ def test_another_node_goes_on_from_an_export(model):
 
 @pytest.mark.parametrize(
     "prompt, fields, param",
-    [([10**9], {}, "prompt"), ("a", {"max_tokens": CONTEXT}, "prompt"), ("a", {"top_k": "x"}, "top_k")],
+    [
+        ([10**9], {}, "prompt"),
+        ("a", {"max_tokens": CONTEXT}, "prompt"),
+        ("a", {"top_k": "x"}, "top_k"),
+    ],
 )
 def test_a_request_that_it_cannot_serve_is_refused(model, prompt, fields, param):
     with pytest.raises(InvalidRequest) as caught:
@@ -113,7 +134,9 @@ def test_an_empty_corpus_is_refused():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_corpus_file_is_read_as_utf8_or_refused(tmp_path, encoding):
-    (tmp_path / "corpus").write_text("the café" if encoding != "utf-16-le" else "the cafe", encoding)
+    (tmp_path / "corpus").write_text(
+        "the café" if encoding != "utf-16-le" else "the cafe", encoding
+    )
     if encoding.startswith("utf-8"):
         outputs = generate(load_engine("ngram", {}, str(tmp_path / "corpus")), "", 3)
         assert "".join(output.text for output in outputs) == " the café"

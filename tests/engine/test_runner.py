@@ -45,7 +45,8 @@ def test_text_ending_and_usage(ipc, client, tokens, fields, text, reason, used):
 
 
 @pytest.mark.parametrize(
-    "fault, words", [("raise", "RuntimeError: boom"), (5, "yielded int"), (None, "yielded NoneType")]
+    "fault, words",
+    [("raise", "RuntimeError: boom"), (5, "yielded int"), (None, "yielded NoneType")],
 )
 def test_a_faulty_generator_fails_its_own_request_after_its_held_text(ipc, client, fault, words):
     with running(script, ipc, step_ms=2):
@@ -77,23 +78,32 @@ def test_a_generator_is_closed_however_its_request_ends(ipc, client):
 
 def test_chat_messages_reach_a_generator_as_its_prompt(ipc, client):
     with running(shout, ipc):
-        assert text_of(client.generate(messages=[{"role": "user", "content": "hi"}])) == "USER: HI ASSISTANT: "
+        assert (
+            text_of(client.generate(messages=[{"role": "user", "content": "hi"}]))
+            == "USER: HI ASSISTANT: "
+        )
 
 
 @pytest.mark.parametrize(
-    "field", [{"logprobs": 0}, {"logit_bias": {"1": 5}}, {"response_format": {"type": "json_object"}}]
+    "field",
+    [{"logprobs": 0}, {"logit_bias": {"1": 5}}, {"response_format": {"type": "json_object"}}],
 )
 def test_what_the_engine_cannot_do_is_refused_by_name(ipc, client, field):
     with running(shout, ipc):
         with pytest.raises(fdcomm.InvalidRequest) as caught:
             client.generate("a", **field).wait()
         assert [caught.value.param] == list(field)
-        assert text_of(client.generate("a", logit_bias={}, response_format={"type": "text"})) == "A "
+        assert (
+            text_of(client.generate("a", logit_bias={}, response_format={"type": "text"})) == "A "
+        )
 
 
 def test_token_ids_cannot_be_echoed_without_a_tokenizer(ipc, client):
     with running(count, ipc):
-        assert pytest.raises(fdcomm.InvalidRequest, client.generate([5], echo=True).wait).value.param == "echo"
+        assert (
+            pytest.raises(fdcomm.InvalidRequest, client.generate([5], echo=True).wait).value.param
+            == "echo"
+        )
         assert next(client.generate("p", echo=True)).prompt["text"] == "p"
 
 
@@ -113,7 +123,10 @@ class Recorder(fdcomm.Engine):
         self.batches.append(set(self.requests.values()))
         if "raise" in self.batches[-1]:
             raise RuntimeError("boom")
-        return [7 if prompt == "junk" else Output(request_id, "t", [1]) for request_id, prompt in self.requests.items()]
+        return [
+            7 if prompt == "junk" else Output(request_id, "t", [1])
+            for request_id, prompt in self.requests.items()
+        ]
 
     def remove(self, request_id):
         self.removed[self.requests.pop(request_id)] += 1
@@ -130,7 +143,11 @@ def test_requests_join_and_leave_a_bounded_batch_as_it_runs(ipc, client, room, m
             blocker.close()
             assert [text_of(stream) for stream in short] == ["tt", "tt"]
         wait_until(lambda: not engine.requests)
-    assert max(map(len, engine.batches)) == 2 and {"long", "a"} in engine.batches and {"long", "b"} in engine.batches
+    assert (
+        max(map(len, engine.batches)) == 2
+        and {"long", "a"} in engine.batches
+        and {"long", "b"} in engine.batches
+    )
     assert engine.removed == dict.fromkeys(["long", "blocker", "a", "b"], 1)
 
 
@@ -147,7 +164,9 @@ def test_a_faulty_step_fails_its_batch_and_the_next_request_works(ipc, client, p
 
 
 @pytest.mark.parametrize("drain_timeout, max_tokens", [(PATIENCE, 50), (0, None)])
-def test_stopping_drains_until_the_deadline_and_then_says_why(ipc, client, drain_timeout, max_tokens):
+def test_stopping_drains_until_the_deadline_and_then_says_why(
+    ipc, client, drain_timeout, max_tokens
+):
     with fdcomm.Server(ipc) as server:
         runner = fdcomm.Runner(server, count, step_ms=2)
         thread = threading.Thread(target=runner.run)

@@ -37,4 +37,7 @@ def test_how_the_text_is_split_into_tokens_makes_no_difference():
         text, stop = ("".join(dice.choices("ab✅", k=dice.randint(1, most))) for most in (20, 4))
         data = text.encode()
         cuts = [0, *sorted(dice.choices(range(len(data)), k=dice.randrange(12))), len(data)]
-        assert "".join(filtered([data[a:b] for a, b in zip(cuts, cuts[1:])], [stop])) == text.partition(stop)[0]
+        assert (
+            "".join(filtered([data[a:b] for a, b in zip(cuts, cuts[1:])], [stop]))
+            == text.partition(stop)[0]
+        )

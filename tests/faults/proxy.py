@@ -12,7 +12,11 @@ from typing import NamedTuple
 
 from ..support import PATIENCE
 
-WAYS = ("close", "reset", "silence")  # with silence, one direction swallows everything and nobody is told
+WAYS = (
+    "close",
+    "reset",
+    "silence",
+)  # with silence, one direction swallows everything and nobody is told
 
 
 class Cut(NamedTuple):

@@ -42,7 +42,9 @@ class Puppet(fdcomm.Engine):
         for place in self.running.values():
             request, number = place
             place[1] += 1
-            output = fdcomm.Output(request.id, f"{request.prompt}{number} " + "." * request.options.get("pad", 0))
+            output = fdcomm.Output(
+                request.id, f"{request.prompt}{number} " + "." * request.options.get("pad", 0)
+            )
             if number == 2 and "trick" in request.options:
                 self.play(request.options["trick"], output)
             outputs.append(output)

@@ -17,10 +17,21 @@ import fdcomm
 from fdcomm.limits import Limits
 
 from ..engines import counted
-from ..support import MODES, PATIENCE, Process, events, free_port, streamed_text, text_of, wait_until
+from ..support import (
+    MODES,
+    PATIENCE,
+    Process,
+    events,
+    free_port,
+    streamed_text,
+    text_of,
+    wait_until,
+)
 from .proxy import Proxy
 
-SOAK = float(os.environ.get("SOAK_SCALE", 0))  # set by `make soak`: the share of the long runs' full size
+SOAK = float(
+    os.environ.get("SOAK_SCALE", 0)
+)  # set by `make soak`: the share of the long runs' full size
 
 
 def one_mode(mode):
@@ -72,13 +83,24 @@ class Rig:
     # Parties. Each is stopped when the test ends.
 
     def start(self, command, *flags, mode=True, **options):
-        limits = [part for name, value in self._limits.items() for part in ("--" + name.replace("_", "-"), value)]
+        limits = [
+            part
+            for name, value in self._limits.items()
+            for part in ("--" + name.replace("_", "-"), value)
+        ]
         if command in ("engine", "serve"):
-            puppet = ["--engine", "tests.faults.puppet:Puppet", "--engine-arg", f"directory={self.directory}"]
+            puppet = [
+                "--engine",
+                "tests.faults.puppet:Puppet",
+                "--engine-arg",
+                f"directory={self.directory}",
+            ]
             flags = (*puppet, "--step-ms", 5, *flags)
         if command in ("http", "serve"):
             flags = ("--port", 0, *flags)
-        return self._own(Process(command, *["--mode", self.mode] * mode, *limits, *flags, **options))
+        return self._own(
+            Process(command, *["--mode", self.mode] * mode, *limits, *flags, **options)
+        )
 
     def engine(self, *flags, **options):
         return self.start("engine", "--bind", self.address, *flags, **options).ready()
@@ -93,7 +115,9 @@ class Rig:
         return _healthy(self.start("serve", *flags, env={"TMPDIR": str(self.directory / "tmp")}))
 
     def client(self, **arguments):
-        return self._stack.enter_context(fdcomm.Client(self.address, self.mode, **{**self._limits, **arguments}))
+        return self._stack.enter_context(
+            fdcomm.Client(self.address, self.mode, **{**self._limits, **arguments})
+        )
 
     def script(self, source):
         """A Python process, in which `client` is a Client like the one above."""
@@ -109,7 +133,10 @@ class Rig:
         channels = (0, 1, 3) if self.mode == "per-worker" else (0, 1)  # requests, results, replies
         proxy = Proxy({seen + channel: real + channel for channel in channels})
         self._stack.callback(proxy.close)
-        return proxy, {"reply_bind": f"tcp://127.0.0.1:{real + 3}", "reply_address": f"tcp://127.0.0.1:{seen + 3}"}
+        return proxy, {
+            "reply_bind": f"tcp://127.0.0.1:{real + 3}",
+            "reply_address": f"tcp://127.0.0.1:{seen + 3}",
+        }
 
     def background(self, function, *arguments, **keywords):
         """Call it on a thread. Returns a future."""
@@ -121,14 +148,18 @@ class Rig:
     def _own(self, process):
         self._stack.enter_context(process)
         self._stack.callback(kill, process)  # with streams left open, a drain would only waste time
-        self._stack.callback(lambda: print(f"--- process {process.pid}\n{process.output[-3000:]}"))  # shown on failure
+        self._stack.callback(
+            lambda: print(f"--- process {process.pid}\n{process.output[-3000:]}")
+        )  # shown on failure
         return process
 
     # The puppet's side of the story
 
     def journal(self, event):
         lines = (self.directory / "journal").read_text().splitlines()
-        return [subject for what, _, subject in (line.partition(" ") for line in lines) if what == event]
+        return [
+            subject for what, _, subject in (line.partition(" ") for line in lines) if what == event
+        ]
 
     def wait_for(self, event, subject=None, timeout=PATIENCE):
         """Returns the event's subjects so far."""
@@ -187,7 +218,10 @@ class Sse:
 def raw_call(**body):
     """A completion call, for a bare socket."""
     data = json.dumps(body).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+    return b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (
+        len(data),
+        data,
+    )
 
 
 def failure_of(stream, prompt):
@@ -211,7 +245,9 @@ def assert_serves(party, prompt="next"):
 
 
 def assert_hung_up_on(port, data):
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(ConnectionError):
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(
+        ConnectionError
+    ):
         stranger.sendall(data)
         while stranger.recv(65536):  # a timeout here fails the test
             pass

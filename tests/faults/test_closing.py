@@ -127,7 +127,14 @@ assert text_of(across) == counted("across", 300)
 read("after")
 """
     assert rig.script(TOOLS + FORK + source).wait() == 0
-    assert sorted(rig.journal("added")) == ["across", "after", "before", "child0-", "child1-", "during"]
+    assert sorted(rig.journal("added")) == [
+        "across",
+        "after",
+        "before",
+        "child0-",
+        "child1-",
+        "during",
+    ]
     assert rig.files() == files
 
 

@@ -30,14 +30,20 @@ def read_through_cuts(rig, proxy, read, least_cuts, least_tokens):
     def keep_reading(reader):
         rng = random.Random(reader)
         for number in itertools.count():
-            prompt, tokens = f"r{reader}n{number}-", rng.choice([1, 10, 100, 600])  # a window is 256
+            prompt, tokens = (
+                f"r{reader}n{number}-",
+                rng.choice([1, 10, 100, 600]),
+            )  # a window is 256
             assert read(prompt, tokens) == counted(prompt, tokens)
             finished.append((prompt, tokens))
             if enough.is_set():
                 return
 
     def wait_for_more(than):
-        wait_until(lambda: len(finished) > than or any(each.done() for each in readers), "a request to finish")
+        wait_until(
+            lambda: len(finished) > than or any(each.done() for each in readers),
+            "a request to finish",
+        )
         for reader in readers:
             assert not reader.done(), reader.result()
 
@@ -52,7 +58,9 @@ def read_through_cuts(rig, proxy, read, least_cuts, least_tokens):
         enough.set()
     for reader in readers:
         reader.result(PATIENCE)
-    assert sorted(rig.journal("added")) == sorted(prompt for prompt, _ in finished)  # none ran twice
+    assert sorted(rig.journal("added")) == sorted(
+        prompt for prompt, _ in finished
+    )  # none ran twice
     rig.record("total of cuts", least_cuts)
     rig.record("total of tokens through cuts", sum(tokens for _, tokens in finished))
 
@@ -76,5 +84,9 @@ def test_http_streams_are_whole_however_the_encrypted_links_behind_them_are_cut(
     rig.shrink(grace=PATIENCE)
     env = {"FDCOMM_SECRET": "open sesame"}
     proxy, replies = rig.engine_behind_proxy("--step-ms", 1, env=env)
-    web = rig.endpoint("--reply-bind", replies["reply_bind"], "--reply-address", replies["reply_address"], env=env)
-    read_through_cuts(rig, proxy, lambda prompt, tokens: Sse(web, prompt, tokens).text(), rig.size(6, 30), 0)
+    web = rig.endpoint(
+        "--reply-bind", replies["reply_bind"], "--reply-address", replies["reply_address"], env=env
+    )
+    read_through_cuts(
+        rig, proxy, lambda prompt, tokens: Sse(web, prompt, tokens).text(), rig.size(6, 30), 0
+    )

@@ -38,7 +38,9 @@ def test_frozen_or_killed_engine_fails_requests_and_health_until_it_is_back(rig)
         assert_refuses_at_once(rig, web)
         if fault == "frozen":
             engine.signal(signal.SIGCONT)
-            rig.wait_for("removed", "frozen-stream")  # it doesn't work on for callers that have been failed
+            rig.wait_for(
+                "removed", "frozen-stream"
+            )  # it doesn't work on for callers that have been failed
             rig.wait_for("removed", "frozen-whole")
         else:
             engine.wait()
@@ -90,7 +92,11 @@ def test_serve_restarts_a_dead_engine_and_gives_up_on_one_that_keeps_dying(rig):
     os.kill(int(rig.journal("loading")[1]), signal.SIGKILL)
     assert web.process.wait() == 1
     *warnings, last = web.process.output.splitlines()[2:]
-    delays = [float(line.split("restarts in ")[1].split()[0]) for line in warnings if "restarts in" in line]
+    delays = [
+        float(line.split("restarts in ")[1].split()[0])
+        for line in warnings
+        if "restarts in" in line
+    ]
     assert delays == [launch.FIRST_BACK_OFF * 2**death for death in range(launch.MOST_DEATHS - 1)]
     assert "died 5 times in a row" in last and "the weights are gone" in last
     assert rig.files() == []
@@ -104,7 +110,9 @@ def test_long_step_fails_nothing(rig, trick):
     stream = Sse(web, "slow", 6, trick=trick)
     rig.wait_for("blocked")
     newcomer = rig.background(assert_serves, web)
-    over_at = time.monotonic() + (10 if SOAK else 2)  # longer than it takes to give up on a frozen engine
+    over_at = time.monotonic() + (
+        10 if SOAK else 2
+    )  # longer than it takes to give up on a frozen engine
     while time.monotonic() < over_at:
         assert web.health() == 200
         time.sleep(0.1)
@@ -117,7 +125,9 @@ def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
     engine, client = rig.engine(), rig.client()
     bystander = client.generate("by")
     for trick in ("raise in add", "bad extra", "bad text", "bad number"):
-        assert isinstance(failure_of(client.generate("x", trick=trick), "x"), fdcomm.EngineError), trick
+        assert isinstance(failure_of(client.generate("x", trick=trick), "x"), fdcomm.EngineError), (
+            trick
+        )
         assert_serves(client)
     assert text_of(client.generate("x", max_tokens=4, trick="raise in remove")) == counted("x", 4)
     assert "by" not in rig.journal("removed")
@@ -137,7 +147,10 @@ def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
 def test_dead_io_thread_in_the_engine_ends_its_process_and_fails_its_requests(rig):
     engine = rig.engine()
     rig.shrink(grace=0.5)
-    assert isinstance(failure_of(rig.client().generate("x", trick="break the I/O thread"), "x"), fdcomm.Unavailable)
+    assert isinstance(
+        failure_of(rig.client().generate("x", trick="break the I/O thread"), "x"),
+        fdcomm.Unavailable,
+    )
     assert engine.wait() == 1
     assert "the server's I/O thread failed" in engine.output
 

@@ -54,7 +54,10 @@ def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(ri
     def rejected():
         return total(web.metrics(), "fdcomm_messages_rejected_total")
 
-    doors = [(zmq.PUSH, b"PUSH", base, [*GARBAGE, DEEP]), (zmq.DEALER, b"DEALER", base + 1, GARBAGE)]
+    doors = [
+        (zmq.PUSH, b"PUSH", base, [*GARBAGE, DEEP]),
+        (zmq.DEALER, b"DEALER", base + 1, GARBAGE),
+    ]
     doors += [(zmq.PUSH, b"PUSH", base + 3, [*GARBAGE, DEEP])] if rig.mode == "per-worker" else []
     for kind, name, port, frames in doors:
         expected = rejected() + len(frames)

@@ -14,7 +14,18 @@ from fdcomm.limits import MIB
 from ..engines import counted
 from ..support import HAS_GIL, PATIENCE, text_of, wait_until
 from . import proc
-from .rig import ENDLESS, Sse, assert_serves, failure_of, is_ready, kill, one_mode, raw_call, spread, total
+from .rig import (
+    ENDLESS,
+    Sse,
+    assert_serves,
+    failure_of,
+    is_ready,
+    kill,
+    one_mode,
+    raw_call,
+    spread,
+    total,
+)
 
 
 class PythonDoor:
@@ -81,7 +92,9 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
     engine, door = rig.engine("--step-ms", 1), Door(rig)
     before = {pid: proc.memory(pid) for pid in (engine.pid, *door.pids)}
     with neighbour(rig, door):
-        tokens = 512 + 2 * rig.limits.window  # far more than the window and the kernel's buffers hold
+        tokens = (
+            512 + 2 * rig.limits.window
+        )  # far more than the window and the kernel's buffers hold
         paused = door.open("paused", max_tokens=tokens, pad=pad)
         rig.wait_for("removed", "paused")  # the engine has made it all, and nothing has been read
         assert door.metrics()["fdcomm_cache_bytes"] > 128 * pad
@@ -118,7 +131,9 @@ def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
 
 @pytest.mark.parametrize("mode", ["per-step"])
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
-def test_per_step_engine_is_taken_over_from_a_dead_or_frozen_holder_without_waiting_for_its_lease(rig, fault):
+def test_per_step_engine_is_taken_over_from_a_dead_or_frozen_holder_without_waiting_for_its_lease(
+    rig, fault
+):
     rig.engine("--lease", 600)
     holder = rig.script("client.generate('held').wait()")
     rig.wait_for("added", "held")
@@ -136,7 +151,9 @@ def test_frozen_reader_gets_everything_when_it_thaws(rig):
     """For longer than the grace: it must not blame the engine for its own pause."""
     rig.engine()
     rig.shrink(grace=1)
-    reader = rig.script("print(*(output.text for output in client.generate('ice', max_tokens=300)), sep='')")
+    reader = rig.script(
+        "print(*(output.text for output in client.generate('ice', max_tokens=300)), sep='')"
+    )
     rig.wait_for("added", "ice")
     reader.signal(signal.SIGSTOP)
     time.sleep(rig.limits.grace + 1.2)  # the heartbeats give up after 1 s
@@ -169,10 +186,15 @@ def test_threads_that_submit_and_abort_at_once_each_get_their_own_tokens(rig):
         for number in range(rig.size(15, 200)):
             prompt = f"t{thread}n{number}-"
             with client.generate(prompt) as stream:
-                assert text_of(next(stream) for _ in range(number % 4)) == counted(prompt, number % 4)
+                assert text_of(next(stream) for _ in range(number % 4)) == counted(
+                    prompt, number % 4
+                )
             assert client.abort(client.submit(prompt))
 
     for future in [rig.background(work, thread) for thread in range(16)]:
         future.result(2 * PATIENCE)
-    wait_until(lambda: sorted(rig.journal("removed")) == sorted(rig.journal("added")), "every request to be removed")
+    wait_until(
+        lambda: sorted(rig.journal("removed")) == sorted(rig.journal("added")),
+        "every request to be removed",
+    )
     assert client.control("get_payload")["cached_requests"] == 0

@@ -38,7 +38,9 @@ def test_secret_encrypts_every_link_and_keeps_strangers_out(rig):
         assert_hung_up_on(port, b"\x01\x00\x03\x00{}")  # ZMTP 1.0, which has no handshake to fail
 
     rig.shrink(connect_timeout=1)
-    attempts = [rig.background(rig.client(secret=secret).generate, "stranger") for secret in ("wrong", "")]
+    attempts = [
+        rig.background(rig.client(secret=secret).generate, "stranger") for secret in ("wrong", "")
+    ]
     for attempt in attempts:
         with pytest.raises(fdcomm.Unavailable, match="secret"):
             attempt.result()
@@ -80,5 +82,9 @@ def test_native_protocol_has_no_way_to_unpickle():
     for path in (ROOT / "fdcomm").rglob("*.py"):
         if "compat" not in path.relative_to(ROOT).parts:
             nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-            names = {getattr(node, part, None) for node in nodes for part in ("name", "module", "attr", "id")}
+            names = {
+                getattr(node, part, None)
+                for node in nodes
+                for part in ("name", "module", "attr", "id")
+            }
             assert not names & {"pickle", "marshal", "shelve", "recv_pyobj", "eval", "exec"}, path

@@ -38,7 +38,10 @@ def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     children = proc.children(web.process.pid)
     endless = Sse(web, "endless")
     began = time.monotonic()
-    with rig.within(rig.limits.drain_timeout + 3, "serve exits after SIGTERM or Ctrl-C, with an endless stream open"):
+    with rig.within(
+        rig.limits.drain_timeout + 3,
+        "serve exits after SIGTERM or Ctrl-C, with an endless stream open",
+    ):
         web.process.signal(getattr(signal, number))
         assert endless.error()["code"] == "unavailable"
         assert time.monotonic() - began >= rig.limits.drain_timeout
@@ -79,7 +82,10 @@ def test_serve_drains_when_a_service_manager_signals_every_process(rig):
 
 def test_engine_drains_and_refuses_new_work_meanwhile(rig):
     engine, client = rig.engine("--drain-timeout", 600), rig.client()
-    endless, short = client.generate("endless"), client.generate("short", max_tokens=4, trick="block")
+    endless, short = (
+        client.generate("endless"),
+        client.generate("short", max_tokens=4, trick="block"),
+    )
     rig.wait_for("blocked")
     engine.signal(signal.SIGTERM)
     rig.unblock()
@@ -118,11 +124,16 @@ def test_signal_to_a_process_that_the_engine_forked_is_not_the_engines(rig):
     client = rig.client()
     client.generate("x", max_tokens=4, trick="fork").wait()
     (helper,) = rig.journal("forked")
-    wait_until(lambda: os.kill(int(helper), signal.SIGTERM) or not proc.is_alive(helper), "the helper to die")
+    wait_until(
+        lambda: os.kill(int(helper), signal.SIGTERM) or not proc.is_alive(helper),
+        "the helper to die",
+    )
     assert_serves(client)
 
 
-@pytest.mark.parametrize(("mode", "workers"), [("per-query", 1), ("per-step", 1), ("per-worker", 2)])
+@pytest.mark.parametrize(
+    ("mode", "workers"), [("per-query", 1), ("per-step", 1), ("per-worker", 2)]
+)
 def test_killing_serve_leaves_no_orphan_and_no_file(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
     children, stream = proc.children(web.process.pid), Sse(web, "endless")

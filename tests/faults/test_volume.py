@@ -20,7 +20,10 @@ GAUGES = ("requests_running", "requests_waiting", "cached_requests", "admitted_c
 
 
 def wait_until_idle(web):
-    wait_until(lambda: not any(map(web.metrics().get, [f"fdcomm_{name}" for name in GAUGES])), "the gauges to fall")
+    wait_until(
+        lambda: not any(map(web.metrics().get, [f"fdcomm_{name}" for name in GAUGES])),
+        "the gauges to fall",
+    )
 
 
 @one_mode("per-query")
@@ -35,7 +38,10 @@ def test_1100_calls_at_once_get_200_or_429_on_the_same_few_zeromq_sockets(rig):
     assert web.complete(prompt="first", max_tokens=1)[0] == 200
     before = len(proc.descriptors(engine.pid)), len(proc.descriptors(web.process.pid))
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(socket.create_connection((web.host, web.port), PATIENCE)) for _ in range(1100)]
+        callers = [
+            stack.enter_context(socket.create_connection((web.host, web.port), PATIENCE))
+            for _ in range(1100)
+        ]
         for caller in callers:
             caller.sendall(raw_call(prompt="x", max_tokens=ENDLESS, stream=True))
         statuses = [caller.recv(12)[9:] for caller in callers]
@@ -47,7 +53,9 @@ def test_1100_calls_at_once_get_200_or_429_on_the_same_few_zeromq_sockets(rig):
 
 def make_requests(web, caller, numbers):
     """Whole and streamed replies on one connection; of every ten, one is refused and one is abandoned."""
-    with contextlib.closing(http.client.HTTPConnection(web.host, web.port, timeout=PATIENCE)) as connection:
+    with contextlib.closing(
+        http.client.HTTPConnection(web.host, web.port, timeout=PATIENCE)
+    ) as connection:
         for number in numbers:
             prompt, kind = f"c{caller}n{number}-", number % 10
             if kind == 0:
@@ -74,16 +82,23 @@ def test_memory_threads_and_descriptors_stay_flat(rig):
         return [count for pid in pids for count in (proc.threads(pid), len(proc.descriptors(pid)))]
 
     def run(numbers):
-        for future in [rig.background(make_requests, web, caller, numbers) for caller in range(CALLERS)]:
+        for future in [
+            rig.background(make_requests, web, caller, numbers) for caller in range(CALLERS)
+        ]:
             future.result()
         wait_until_idle(web)
-        wait_until(lambda: all(now <= was for now, was in zip(census(), before)), "threads and descriptors to go")
+        wait_until(
+            lambda: all(now <= was for now, was in zip(census(), before)),
+            "threads and descriptors to go",
+        )
         return [proc.memory(pid) for pid in pids]
 
     before, each = census(), rig.size(200, 33_340) // CALLERS
     warm, last = run(range(each // 5)), run(range(each // 5, each))
     rig.record("total of requests, a tenth of them aborted", each * CALLERS)
     for name, was, now in zip(("engine", "endpoint"), warm, last):
-        rig.record(f"{name}'s growth over the last four fifths of those requests, MiB", (now - was) / MIB)
+        rig.record(
+            f"{name}'s growth over the last four fifths of those requests, MiB", (now - was) / MIB
+        )
         assert now - was < 4 * MIB
     assert sorted(rig.journal("removed")) == sorted(set(rig.journal("added")))

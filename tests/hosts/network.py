@@ -13,9 +13,13 @@ CLONE_NEWNET = 0x40000000
 class Host:
     def __init__(self):
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            ["unshare", "--net", "sh", "-c", "echo; exec cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
         )
-        assert self._holder.stdout.readline(), "can't make a network namespace: this needs Linux and root"
+        assert self._holder.stdout.readline(), (
+            "can't make a network namespace: this needs Linux and root"
+        )
         self.pid = self._holder.pid
         self._namespace = f"/proc/{self.pid}/ns/net"
         assert os.readlink(self._namespace) != os.readlink("/proc/self/ns/net")
@@ -24,7 +28,9 @@ class Host:
 
     def run(self, command, text=None):
         arguments = [*self._enter, *command.split()]
-        return subprocess.run(arguments, input=text, text=True, check=True, stdout=subprocess.PIPE).stdout
+        return subprocess.run(
+            arguments, input=text, text=True, check=True, stdout=subprocess.PIPE
+        ).stdout
 
     def start(self, *command, env=None):
         return Process(*command, program=self._enter, env=env)
@@ -43,10 +49,16 @@ class Host:
     @contextlib.contextmanager
     def cut_off(self):
         """Every packet to or from this host is lost, as with a pulled cable. Yields a count of them."""
-        chains = [f"chain {way} {{ type filter hook {way} priority 0; counter drop; }}" for way in ("input", "output")]
+        chains = [
+            f"chain {way} {{ type filter hook {way} priority 0; counter drop; }}"
+            for way in ("input", "output")
+        ]
         self.run("nft -f -", "table ip cut {\n" + "\n".join(chains) + "\n}\n")
         try:
-            yield lambda: sum(int(part.split()[0]) for part in self.run("nft list table ip cut").split("packets")[1:])
+            yield lambda: sum(
+                int(part.split()[0])
+                for part in self.run("nft list table ip cut").split("packets")[1:]
+            )
         finally:
             self.run("nft delete table ip cut")
 

@@ -21,7 +21,11 @@ from .network import Host
 PAGE = (ROOT / "docs" / "deploying.md").read_text("utf-8")
 COMMANDS = dict(re.findall(r"^\| ([\d.]+) \| `\w+` \| `(.+)` \|$", PAGE, re.MULTILINE))
 FRONT_ENDS = [address for address, command in COMMANDS.items() if command.startswith("http")]
-NODES = {command.split()[2]: address for address, command in COMMANDS.items() if command.startswith("engine")}
+NODES = {
+    command.split()[2]: address
+    for address, command in COMMANDS.items()
+    if command.startswith("engine")
+}
 PROXY = "10.0.0.1"
 STEP = 0.02  # seconds
 
@@ -35,13 +39,18 @@ class Deployment:
         self._stack = stack
         proxy = stack.enter_context(contextlib.closing(Host()))
         proxy.make_switch(PROXY)
-        self.hosts = {address: stack.enter_context(contextlib.closing(Host())) for address in COMMANDS}
+        self.hosts = {
+            address: stack.enter_context(contextlib.closing(Host())) for address in COMMANDS
+        }
         self.processes = {}
         for address, host in self.hosts.items():
             proxy.plug_in(host, address)
             self.start(address)
         # What Debian's own nginx.conf would do, but with every file in our directory.
-        paths = [f"{kind}_temp_path {directory};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")]
+        paths = [
+            f"{kind}_temp_path {directory};"
+            for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        ]
         main = f"daemon off; pid {directory}/pid; events {{}} http {{ access_log off; {' '.join(paths)}\n"
         (directory / "nginx.conf").write_text(main + block("nginx") + "}")
         stack.enter_context(proxy.start("nginx", "-e", "stderr", "-c", directory / "nginx.conf"))
@@ -53,7 +62,9 @@ class Deployment:
         command = COMMANDS[address].split()
         if command[0] == "engine":
             command += ["--engine", "tests.splitwise.support:Counting", "--step-ms", STEP * 1000]
-        process = self.hosts[address].start(sys.executable, "-m", "fdcomm", *command, env={"FDCOMM_SECRET": "shared"})
+        process = self.hosts[address].start(
+            sys.executable, "-m", "fdcomm", *command, env={"FDCOMM_SECRET": "shared"}
+        )
         self.processes[address] = self._stack.enter_context(process)
 
     def wait_healthy(self):
@@ -73,7 +84,9 @@ class Deployment:
 
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
-    missing = [tool for tool in ("nginx", "nft", "ip", "unshare", "nsenter") if not shutil.which(tool)]
+    missing = [
+        tool for tool in ("nginx", "nft", "ip", "unshare", "nsenter") if not shutil.which(tool)
+    ]
     assert not missing, "install nginx-light, nftables, iproute2 and util-linux"
     assert len(FRONT_ENDS) == 2 and set(NODES) == {"prefill", "decode"}
     with contextlib.ExitStack() as stack:
@@ -98,7 +111,10 @@ def test_tokens_pass_through_nginx_one_by_one(site):
 
 def test_both_front_ends_get_calls_and_metrics_are_not_public(site):
     def served():
-        return [http.metrics()['fdcomm_requests_total{outcome="success"}'] for http in site.front_ends.values()]
+        return [
+            http.metrics()['fdcomm_requests_total{outcome="success"}']
+            for http in site.front_ends.values()
+        ]
 
     before = served()
     assert [site.http.complete(prompt="a", max_tokens=2)[0] for _ in range(6)] == [200] * 6
@@ -108,7 +124,15 @@ def test_both_front_ends_get_calls_and_metrics_are_not_public(site):
 
 
 def test_a_client_without_the_secret_gets_nothing(site):
-    command = [sys.executable, "-m", "fdcomm", "complete", "--connect", f"tcp://{NODES['decode']}:9000", "a"]
+    command = [
+        sys.executable,
+        "-m",
+        "fdcomm",
+        "complete",
+        "--connect",
+        f"tcp://{NODES['decode']}:9000",
+        "a",
+    ]
     with site.hosts[FRONT_ENDS[0]].start(*command, "--connect-timeout", 1) as process:
         assert process.wait() == 1
         assert re.search("FDCOMM_SECRET|no engine is reachable", process.output)
@@ -129,7 +153,11 @@ def test_a_partition_of_half_a_second_is_invisible(site, role):
         workers = [pool.submit(call, worker) for worker in range(6)]
         try:
             for enough in (10, 60):
-                wait_until(lambda enough=enough: len(done) > enough or any(worker.done() for worker in workers))
+                wait_until(
+                    lambda enough=enough: (
+                        len(done) > enough or any(worker.done() for worker in workers)
+                    )
+                )
                 with site.hosts[NODES[role]].cut_off() as lost:
                     time.sleep(0.5)
                     assert lost()
@@ -150,7 +178,9 @@ def test_a_long_partition_gives_errors_and_then_recovery(site, role):
             wait_until(lambda: all(http.health() == 503 for http in site.front_ends.values()))
         if role == "decode":
             assert counted("a", 300).startswith(streamed_text(chunks))
-            assert [chunk["error"]["code"] for chunk in chunks if "error" in chunk] == ["unavailable"]
+            assert [chunk["error"]["code"] for chunk in chunks if "error" in chunk] == [
+                "unavailable"
+            ]
         else:  # it had been handed over
             assert streamed_text(chunks) == counted("a", 300)
     site.wait_healthy()
@@ -162,12 +192,18 @@ def test_a_stream_resumes_on_the_other_front_end(site):
     with site.open_stream(prompt="a", max_tokens=150, resumable=True) as response:
         stream = events(response)
         received = list(itertools.islice(stream, 5))
-        (serving,) = [address for address, http in site.front_ends.items() if http.metrics()["fdcomm_admitted_calls"]]
+        (serving,) = [
+            address
+            for address, http in site.front_ends.items()
+            if http.metrics()["fdcomm_admitted_calls"]
+        ]
         site.processes[serving].signal(signal.SIGKILL)
         with contextlib.suppress(IncompleteRead):
             received.extend(stream)
     assert received[-1][1] != "[DONE]"
-    with site.http.open("GET", f"/v1/streams/{received[0][1]['id']}", None, {"Last-Event-ID": received[-1][0]}) as rest:
+    with site.http.open(
+        "GET", f"/v1/streams/{received[0][1]['id']}", None, {"Last-Event-ID": received[-1][0]}
+    ) as rest:
         received += events(rest)
     assert streamed_text(data for _, data in received) == counted("a", 150)
     site.start(serving)
@@ -177,5 +213,7 @@ def test_a_stream_resumes_on_the_other_front_end(site):
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "fdcomm@.service"
     unit.write_text(block("ini").replace("/opt/fdcomm/bin/python", sys.executable))
-    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(
+        ["systemd-analyze", "verify", unit], capture_output=True, text=True, timeout=PATIENCE
+    )
     assert result.returncode == 0 and "fdcomm@" not in result.stderr, result.stderr

@@ -11,11 +11,23 @@ import zmq
 
 from fdcomm.messages import new_id
 
-from ..compat.support import FRAMES, RECORDED_ID, PlainSockets, disaggregated, endpoints, worker_endpoint
+from ..compat.support import (
+    FRAMES,
+    RECORDED_ID,
+    PlainSockets,
+    disaggregated,
+    endpoints,
+    worker_endpoint,
+)
 from ..support import MODES, tcp_address
 from .support import Engine, ImagePosition, LogprobsLists, hello, node, peer, picklable
 
-REQUEST = {"request_id": RECORDED_ID, "zmq_worker_pid": 1, "prompt": "one two", "prompt_token_ids": [1, 2]}
+REQUEST = {
+    "request_id": RECORDED_ID,
+    "zmq_worker_pid": 1,
+    "prompt": "one two",
+    "prompt_token_ids": [1, 2],
+}
 
 
 def results(sockets, mode, sends, **envs):
@@ -37,7 +49,11 @@ def results(sockets, mode, sends, **envs):
 
 def with_logprobs():
     last = peer.output(RECORDED_ID, 72, finished=True)
-    rows = numpy.array([[72, 72, 73]]), numpy.array([[-0.5, -0.5, -numpy.inf]], "float32"), numpy.array([1])
+    rows = (
+        numpy.array([[72, 72, 73]]),
+        numpy.array([[-0.5, -0.5, -numpy.inf]], "float32"),
+        numpy.array([1]),
+    )
     last.outputs.top_logprobs = LogprobsLists(*rows)
     return [[last]]
 
@@ -48,14 +64,19 @@ def requests_and_control(sockets):
     reader = sockets.connect(zmq.PULL, address)
     sender.send_json(REQUEST)
     sender.send_pyobj({**REQUEST, "multimodal_inputs": multimodal()})
-    frames = {"request-json": [reader.recv_multipart()], "request-pickle": [reader.recv_multipart()]}
+    frames = {
+        "request-json": [reader.recv_multipart()],
+        "request-pickle": [reader.recv_multipart()],
+    }
     sender.close()
     address = tcp_address()
     with Engine(address, "per-step") as engine:
         dealer = sockets.connect(zmq.DEALER, endpoints(address)[2])
         task_id = "control-" + "0" * 32
         engine.control.req_dict[task_id] = dealer_identity(dealer, engine.control.socket)
-        engine.control.response_for_control_cmd(task_id, {"task_id": task_id, "result": {"block_size": 64}})
+        engine.control.response_for_control_cmd(
+            task_id, {"task_id": task_id, "result": {"block_size": 64}}
+        )
         return {**frames, "control": [dealer.recv_multipart()]}
 
 
@@ -65,33 +86,49 @@ def dealer_identity(dealer, router):
 
 
 def multimodal():
-    return {"images": numpy.arange(6, dtype="float32").reshape(2, 3), "mm_positions": [ImagePosition(1, 2)]}
+    return {
+        "images": numpy.arange(6, dtype="float32").reshape(2, 3),
+        "mm_positions": [ImagePosition(1, 2)],
+    }
 
 
 def splitwise(sockets):
     router = sockets.bind(zmq.ROUTER, "tcp://127.0.0.1:*")
     port = peer.bound_port(router)
-    task = peer.Request.from_dict({**disaggregated(RECORDED_ID, port, port), "multimodal_inputs": multimodal()})
+    task = peer.Request.from_dict(
+        {**disaggregated(RECORDED_ID, port, port), "multimodal_inputs": multimodal()}
+    )
     with node() as theirs:
         theirs.connector.send_splitwise_tasks([task], 0)
         task.disaggregate_info["block_tables"] = [7, 8]
         theirs.connector.send_cache_info_to_prefill([task])
-        theirs.connector.send_first_token(task.disaggregate_info, peer.output(RECORDED_ID, 72, finished=True))
+        theirs.connector.send_first_token(
+            task.disaggregate_info, peer.output(RECORDED_ID, 72, finished=True)
+        )
         return {kind: [router.recv_multipart()[1:]] for kind in ("prefill", "cache_sync", "decode")}
 
 
 def main():
     sockets = PlainSockets()
-    failure = peer.RequestOutput(RECORDED_ID, finished=True, error_code=500, error_msg="out of memory")
+    failure = peer.RequestOutput(
+        RECORDED_ID, finished=True, error_code=500, error_msg="out of memory"
+    )
     with picklable():
-        frames = {mode: results(sockets, mode, [[each] for each in hello(RECORDED_ID)]) for mode in MODES}
-        frames["aggregated"] = results(sockets, "per-query", [hello(RECORDED_ID)], FD_USE_AGGREGATE_SEND=True)
+        frames = {
+            mode: results(sockets, mode, [[each] for each in hello(RECORDED_ID)]) for mode in MODES
+        }
+        frames["aggregated"] = results(
+            sockets, "per-query", [hello(RECORDED_ID)], FD_USE_AGGREGATE_SEND=True
+        )
         frames["error"] = results(sockets, "per-query", [[failure]])
         for mode in ("per-query", "per-worker"):
             frames[f"logprobs-{mode}"] = results(sockets, mode, with_logprobs())
         frames.update({**requests_and_control(sockets), **splitwise(sockets)})
     sockets.close()
-    as_hex = {name: [[part.hex() for part in message] for message in messages] for name, messages in frames.items()}
+    as_hex = {
+        name: [[part.hex() for part in message] for message in messages]
+        for name, messages in frames.items()
+    }
     FRAMES.write_text(json.dumps(as_hex, indent=1) + "\n")
 
 

@@ -31,7 +31,9 @@ peer = _load_peer()
 
 # The peer has no class of these names, so these have the names and shapes that FastDeploy's do.
 LogprobsLists = namedtuple(
-    "LogprobsLists", "logprob_token_ids logprobs sampled_token_ranks", module="fastdeploy.worker.output"
+    "LogprobsLists",
+    "logprob_token_ids logprobs sampled_token_ranks",
+    module="fastdeploy.worker.output",
 )
 ImagePosition = make_dataclass("ImagePosition", ["offset", "length"])
 ImagePosition.__module__ = "fastdeploy.engine.request"
@@ -39,7 +41,10 @@ ImagePosition.__module__ = "fastdeploy.engine.request"
 
 def picklable():
     """While this is entered, pickle finds those two classes."""
-    modules = {name: types.ModuleType(name) for name in ("fastdeploy", "fastdeploy.worker", "fastdeploy.engine")}
+    modules = {
+        name: types.ModuleType(name)
+        for name in ("fastdeploy", "fastdeploy.worker", "fastdeploy.engine")
+    }
     for kind in (LogprobsLists, ImagePosition):
         modules[kind.__module__] = types.SimpleNamespace(**{kind.__name__: kind})
     return mock.patch.dict(sys.modules, modules)
@@ -55,7 +60,9 @@ class Engine:
     def __init__(self, address, mode, **envs):
         self.mode, self.listener, self.control = mode, None, None
         fd = self.fd = peer.load(
-            FD_ENABLE_INTERNAL_ADAPTER=mode == "per-step", ZMQ_SEND_BATCH_DATA=mode == "per-worker", **envs
+            FD_ENABLE_INTERNAL_ADAPTER=mode == "per-step",
+            ZMQ_SEND_BATCH_DATA=mode == "per-worker",
+            **envs,
         )
         if mode == "per-step":
             port, kinds = int(address.rpartition(":")[2]), (zmq.PULL, zmq.ROUTER, zmq.ROUTER)
@@ -64,7 +71,9 @@ class Engine:
             )
         else:
             self.requests = fd.ZmqIpcServer(address, zmq.PULL)
-            self.results = fd.ZmqIpcServer(address, zmq.PUSH if mode == "per-worker" else zmq.ROUTER)
+            self.results = fd.ZmqIpcServer(
+                address, zmq.PUSH if mode == "per-worker" else zmq.ROUTER
+            )
 
     def listen(self):
         """Start reading subscriptions."""
@@ -81,7 +90,9 @@ class Engine:
 
     def wait_for_subscriber(self, request_id):
         if self.mode != "per-worker":
-            wait_until(lambda: request_id in self.results.req_dict or self.results.response_handle_per_step)
+            wait_until(
+                lambda: request_id in self.results.req_dict or self.results.response_handle_per_step
+            )
 
     def send(self, request, *results):
         if self.mode == "per-query":
@@ -99,7 +110,9 @@ class Engine:
             self.listener.join(PATIENCE)
         self.results.running = True
         for server in filter(None, (self.requests, self.results, self.control)):
-            for socket in filter(None, (server.socket, *getattr(server, "worker_push_sockets", {}).values())):
+            for socket in filter(
+                None, (server.socket, *getattr(server, "worker_push_sockets", {}).values())
+            ):
                 socket.linger = 0
             server.close()
 

@@ -30,18 +30,34 @@ def state():
     return {
         "signals": [signal.getsignal(number) for number in sorted(signal.valid_signals())],
         "wakeup": signal.set_wakeup_fd(-1),
-        "logging": [(each.name, each.level, each.handlers[:]) for each in loggers if is_configured(each)],
-        "interpreter": (sys.getswitchinterval(), sys.getrecursionlimit(), threading.stack_size(), gc.get_threshold()),
+        "logging": [
+            (each.name, each.level, each.handlers[:]) for each in loggers if is_configured(each)
+        ],
+        "interpreter": (
+            sys.getswitchinterval(),
+            sys.getrecursionlimit(),
+            threading.stack_size(),
+            gc.get_threshold(),
+        ),
         "hooks": (sys.excepthook, threading.excepthook, sys.stdout, sys.stderr, gc.isenabled()),
         "warnings": warnings.filters[:],
         "imports": (sys.path[:], sys.meta_path[:], "asyncio" in sys.modules),
-        "process": (os.getcwd(), dict(os.environ), umask, resource.getrlimit(resource.RLIMIT_NOFILE)),
+        "process": (
+            os.getcwd(),
+            dict(os.environ),
+            umask,
+            resource.getrlimit(resource.RLIMIT_NOFILE),
+        ),
         "random": random.getstate(),
         "sockets": socket.getdefaulttimeout(),
         "context": (zmq.Context.instance(), context.closed, own.closed, dict(context.sockopts)),
         "threads": threading.enumerate(),
         # Not devices: an old libzmq closes its /dev/urandom whenever any context ends.
-        "descriptors": {path for path in Path("/dev/fd").iterdir() if path.exists() and not path.is_char_device()},
+        "descriptors": {
+            path
+            for path in Path("/dev/fd").iterdir()
+            if path.exists() and not path.is_char_device()
+        },
         "files": os.listdir(),
     }
 

@@ -16,7 +16,7 @@ import pytest
 import zmq
 
 import fdcomm
-from fdcomm.flags import make_parser
+from fdcomm.commands.flags import make_parser
 from fdcomm.splitwise import link
 from fdcomm.transport import wire
 
@@ -24,7 +24,10 @@ from ..engines import shout
 from ..support import PATIENCE, ROOT, Process, events, running, streamed_text
 from .common import DOCS, EXAMPLES, IMPORTABLE, python, run
 
-PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+}
 API = (DOCS / "api.md").read_text("utf-8")
 PROTOCOL = (DOCS / "protocol.md").read_text("utf-8")
 NOT_INHERITED = {"MAKEFLAGS": "", "ARGS": ""}  # from the make that runs the tests
@@ -42,12 +45,19 @@ def prose(path):
 # Code
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md", "docs/vendoring.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/api.md", "docs/vendoring.md"]
+)
 def test_the_python_of_a_page_runs(page, ipc_directory):
     code = blocks(PAGES[page].read_text("utf-8"), "python")
     assert code
     for block in code:
-        assert python("-c", block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/"), cwd=ipc_directory).stderr == ""
+        assert (
+            python(
+                "-c", block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/"), cwd=ipc_directory
+            ).stderr
+            == ""
+        )
 
 
 @contextlib.contextmanager
@@ -63,14 +73,25 @@ def following(page, directory):
     served = []
     with contextlib.ExitStack() as stack:
         for words in commands:
-            if words[0] == "make":  # a dry run shows the recipe, and fails if there is no such target
-                recipe = run("make", "--no-print-directory", "-n", *words[1:], env=NOT_INHERITED).stdout
+            if (
+                words[0] == "make"
+            ):  # a dry run shows the recipe, and fails if there is no such target
+                recipe = run(
+                    "make", "--no-print-directory", "-n", *words[1:], env=NOT_INHERITED
+                ).stdout
             if words[:2] == ["make", "run"]:
                 arguments = shlex.split(recipe.splitlines()[-1].partition("/python ")[2])
-                process = Process(*arguments, "--port", 0, program=[sys.executable], cwd=directory, env=IMPORTABLE)
+                process = Process(
+                    *arguments, "--port", 0, program=[sys.executable], cwd=directory, env=IMPORTABLE
+                )
                 url = stack.enter_context(process).http().url
-                reply = run(*[word.replace("http://127.0.0.1:8000", url) for word in curl], env={"no_proxy": "*"})
-                served.append((process, [data for _, data in events(reply.stdout.encode().splitlines())]))
+                reply = run(
+                    *[word.replace("http://127.0.0.1:8000", url) for word in curl],
+                    env={"no_proxy": "*"},
+                )
+                served.append(
+                    (process, [data for _, data in events(reply.stdout.encode().splitlines())])
+                )
             elif words[0] not in ("make", "curl"):  # a lesson, which test_examples.py runs
                 assert words[0] == ".venv/bin/python" and (ROOT / words[1]).parent == EXAMPLES
                 assert (ROOT / words[1]).exists()
@@ -129,7 +150,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {*re.findall(r"\]\((docs/\w+\.md)\)", prose(ROOT / "README.md")), "README.md"} == set(PAGES)
+    assert {*re.findall(r"\]\((docs/\w+\.md)\)", prose(ROOT / "README.md")), "README.md"} == set(
+        PAGES
+    )
 
 
 def defines(path, dotted_name):
@@ -142,11 +165,17 @@ def defines(path, dotted_name):
 
 
 def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
-    text = "".join(path.read_text("utf-8") for path in [*PAGES.values(), *EXAMPLES.glob("lesson_*.py")])
-    pattern = r"[`\"](?:fdcomm/)?((?:transport|engine|web|splitwise|compat)/\w+\.py)(?::([\w.]+))?[`\"]"
+    text = "".join(
+        path.read_text("utf-8") for path in [*PAGES.values(), *EXAMPLES.glob("lesson_*.py")]
+    )
+    pattern = (
+        r"[`\"](?:fdcomm/)?((?:transport|engine|web|splitwise|compat)/\w+\.py)(?::([\w.]+))?[`\"]"
+    )
     places = {(ROOT / "fdcomm" / file, name) for file, name in re.findall(pattern, text)}
     assert len(places) > 20
-    assert [(path, name) for path, name in places if not (path.exists() and defines(path, name))] == []
+    assert [
+        (path, name) for path, name in places if not (path.exists() and defines(path, name))
+    ] == []
 
 
 def test_the_design_names_every_thread():
@@ -167,7 +196,9 @@ def spelled(name, function):
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         default = parameter.empty if callable(parameter.default) else parameter.default
-        parameters += [parameter.replace(annotation=parameter.empty, default=default)] * (parameter.name != "self")
+        parameters += [parameter.replace(annotation=parameter.empty, default=default)] * (
+            parameter.name != "self"
+        )
     return f"`{name}{inspect.Signature(parameters)}`".replace("'", '"')
 
 
@@ -183,7 +214,10 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
         members.update({field.name: None for field in dataclasses.fields(kind)})
     elif name == "WebServer":  # the rest are http.server's hooks
         members = {member: members[member] for member in ("serve_forever", "drain")}
-    expected = [spelled(member, value) if callable(value) else f"`{member}`" for member, value in members.items()]
+    expected = [
+        spelled(member, value) if callable(value) else f"`{member}`"
+        for member, value in members.items()
+    ]
     if not dataclasses.is_dataclass(kind) and name not in ("Engine", "Stream"):
         expected.append(spelled(name, kind))
     assert [each for each in expected if each not in section] == []
@@ -193,14 +227,27 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
 def test_the_reference_has_each_class_of_an_optional_layer(layer):
     package, section = importlib.import_module(f"fdcomm.{layer}"), section_of(layer)
     expected = [spelled(name, getattr(package, name)) for name in package._LAZY]
-    expected += [spelled(name, method) for name, method in vars(package.Connector).items() if name[0] != "_"]
+    expected += [
+        spelled(name, method) for name, method in vars(package.Connector).items() if name[0] != "_"
+    ]
     assert [each for each in expected if each not in section] == []
 
 
 def test_the_reference_has_every_command_and_flag_and_no_others():
-    parser = make_parser([importlib.import_module(f"fdcomm.{layer}.command") for layer in ("splitwise", "compat")])
-    (commands,) = [action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
-    flags = {flag for command in commands.values() for action in command._actions for flag in action.option_strings}
+    parser = make_parser(
+        [importlib.import_module(f"fdcomm.{layer}.command") for layer in ("splitwise", "compat")]
+    )
+    (commands,) = [
+        action.choices
+        for action in parser._actions
+        if isinstance(action, argparse._SubParsersAction)
+    ]
+    flags = {
+        flag
+        for command in commands.values()
+        for action in command._actions
+        for flag in action.option_strings
+    }
     assert set(re.findall(r"`(--[a-z-]+)", API)) == flags - {"-h"}
     assert [name for name in commands if f"\n| `{name}" not in API] == []
 

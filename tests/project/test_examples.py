@@ -29,18 +29,25 @@ def test_a_lesson_shows_what_the_tutorial_draws_and_ends_with_an_exercise(lesson
     result = python(EXAMPLES / lesson)
     assert result.stderr == ""
     assert result.stdout.strip().split("\n\n")[-1].startswith("Exercise: ")
-    drawn = dict(DIAGRAMS["DIAGRAM"].findall((DOCS / "tutorial.md").read_text("utf-8")))[f"examples/{lesson}"]
+    drawn = dict(DIAGRAMS["DIAGRAM"].findall((DOCS / "tutorial.md").read_text("utf-8")))[
+        f"examples/{lesson}"
+    ]
     assert all(outline(drawn))
     assert outline(DIAGRAMS["mermaid"](result.stdout)) == outline(drawn), "run docs/diagrams.py"
 
 
 def test_the_existing_loop_streams_refuses_and_drops_what_is_given_up(ipc):
     program = (sys.executable, EXAMPLES / "existing_loop.py")
-    with Process(ipc, program=program, env=IMPORTABLE).ready() as process, fdcomm.Client(ipc) as client:
+    with Process(ipc, program=program, env=IMPORTABLE).ready() as process, fdcomm.Client(
+        ipc
+    ) as client:
         long = client.generate("99999")
         assert next(long).text == "99999 "
         assert text_of(client.generate("3")) == "3 2 1 0 "
-        assert [output.finish_reason for output in client.generate("9", max_tokens=2)] == [None, "length"]
+        assert [output.finish_reason for output in client.generate("9", max_tokens=2)] == [
+            None,
+            "length",
+        ]
         assert text_of(client.generate("9", max_tokens=0)) == ""
         with pytest.raises(fdcomm.InvalidRequest, match="number"):
             client.generate("many").wait()
@@ -55,7 +62,9 @@ def test_the_flask_site_serves_from_two_preloaded_workers(ipc):
     pytest.importorskip("gunicorn")
     flags = ["--preload", "--workers", 2, "--threads", 8, "--bind", "127.0.0.1:0", "flask_site:app"]
     program, env = (sys.executable, "-m", "gunicorn"), {**IMPORTABLE, "ENGINE": ipc}
-    with running(count, ipc, step_ms=1) as server, Process(*flags, program=program, cwd=EXAMPLES, env=env) as gunicorn:
+    with running(count, ipc, step_ms=1) as server, Process(
+        *flags, program=program, cwd=EXAMPLES, env=env
+    ) as gunicorn:
         http, workers = Http(int(gunicorn.wait_for(r"Listening at: http://\S+:(\d+)")[1])), set()
 
         def suggest(_):
@@ -64,12 +73,22 @@ def test_the_flask_site_serves_from_two_preloaded_workers(ipc):
             workers.add(body["worker"])
 
         with ThreadPoolExecutor(12) as pool:
-            wait_until(lambda: list(pool.map(suggest, range(12))) and len(workers) == 2, "both workers to answer")
-        assert streamed_text(http.stream("/llm/v1/completions", prompt="b", max_tokens=50)) == counted("b", 50)
+            wait_until(
+                lambda: list(pool.map(suggest, range(12))) and len(workers) == 2,
+                "both workers to answer",
+            )
+        assert streamed_text(
+            http.stream("/llm/v1/completions", prompt="b", max_tokens=50)
+        ) == counted("b", 50)
 
-        with http.open("POST", "/llm/v1/completions", {"prompt": "c", "max_tokens": 10**9, "stream": True}) as endless:
+        with http.open(
+            "POST", "/llm/v1/completions", {"prompt": "c", "max_tokens": 10**9, "stream": True}
+        ) as endless:
             assert b"c0" in endless.readline()
-        wait_until(lambda: server.metrics()["fdcomm_requests_aborted_total"] == 1, "the disconnect to abort it")
+        wait_until(
+            lambda: server.metrics()["fdcomm_requests_aborted_total"] == 1,
+            "the disconnect to abort it",
+        )
 
 
 def plain_client(address, prompt, status=0):

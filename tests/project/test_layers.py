@@ -32,7 +32,11 @@ def faults(module, source):
                 if target != layer and RANK[target] >= RANK[layer]:
                     yield f"{layer} imports {target}"
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
+            names = (
+                [alias.name for alias in node.names]
+                if isinstance(node, ast.Import)
+                else [node.module]
+            )
             for name in (name.split(".")[0] for name in names):
                 if name == "asyncio" or not (name == "zmq" or is_standard(name)):
                     yield f"imports {name}"
@@ -46,7 +50,9 @@ def is_standard(name):
 
 def test_every_import_of_the_package_keeps_the_rules():
     assert "transport/wire.py" in MODULES
-    found = {module: list(faults(module, (PACKAGE / module).read_text("utf-8"))) for module in MODULES}
+    found = {
+        module: list(faults(module, (PACKAGE / module).read_text("utf-8"))) for module in MODULES
+    }
     assert {module: each for module, each in found.items() if each} == {}
 
 

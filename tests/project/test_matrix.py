@@ -10,8 +10,16 @@ from ..matrix import Python
 
 
 def test_each_row_gets_the_newest_interpreter_that_fits_it():
-    old, new, free = Python("b", (3, 8, 18), False), Python("d", (3, 13, 0), False), Python("e", (3, 14, 1), True)
-    others = {Python("a", (3, 7, 9), False), Python("c", (3, 9, 2), False), Python("z", (3, 8, 2), False)}
+    old, new, free = (
+        Python("b", (3, 8, 18), False),
+        Python("d", (3, 13, 0), False),
+        Python("e", (3, 14, 1), True),
+    )
+    others = {
+        Python("a", (3, 7, 9), False),
+        Python("c", (3, 9, 2), False),
+        Python("z", (3, 8, 2), False),
+    }
     assert [row.python for row in matrix.choose({old, new, free, *others})] == [old, new, free]
     assert [row.python for row in matrix.choose({new})] == [None, new, None]
 
@@ -30,7 +38,9 @@ def test_an_interpreter_is_found_and_a_broken_one_is_passed_over(tmp_path, monke
 
 
 @pytest.mark.parametrize(("pytest_status", "verdict"), [(0, "passed"), (1, "FAILED")])
-def test_it_says_which_rows_ran_and_fails_with_them(tmp_path, monkeypatch, capsys, pytest_status, verdict):
+def test_it_says_which_rows_ran_and_fails_with_them(
+    tmp_path, monkeypatch, capsys, pytest_status, verdict
+):
     fake = tmp_path / "python"
     fake.write_text(f'#!/bin/sh\n[ "$1" = -c ] && echo Python 3.13.0 || exit {pytest_status}\n')
     fake.chmod(0o755)

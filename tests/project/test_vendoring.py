@@ -79,7 +79,9 @@ def test_completions_need_none_of_the_optional_parts(site, dest):
     with serve(site, "--engine", "probe:which_copy") as process:
         http = process.http()
         assert streamed_text(http.stream(prompt="x")) == f"{NAME}.messages"
-        assert [http.call("POST", path, {})[0] for path in ("/v1/chat/completions", "/v1/embeddings")] == [404, 404]
+        assert [
+            http.call("POST", path, {})[0] for path in ("/v1/chat/completions", "/v1/embeddings")
+        ] == [404, 404]
     refusal = python("-m", NAME, "serve", "--port", 0, "--split", cwd=site, env=NO_PATH, status=1)
     assert "has no splitwise/" in refusal.stderr and "Traceback" not in refusal.stderr
 
@@ -87,7 +89,11 @@ def test_completions_need_none_of_the_optional_parts(site, dest):
 def test_the_transport_alone_serves_an_existing_loop(site, dest, ipc):
     vendor(dest, "transport")
     assert [path.name for path in dest.iterdir() if path.is_dir()] == ["transport"]
-    loop = (EXAMPLES / "existing_loop.py").read_text("utf-8").replace("import fdcomm", f"import {NAME} as fdcomm")
+    loop = (
+        (EXAMPLES / "existing_loop.py")
+        .read_text("utf-8")
+        .replace("import fdcomm", f"import {NAME} as fdcomm")
+    )
     with Process(ipc, program=(sys.executable, "-c", loop), cwd=site, env=NO_PATH).ready():
         caller = f"from {NAME} import *; print(*[output.text for output in Client({ipc!r}).generate('2')], sep='')"
         assert python("-c", caller, cwd=site, env=NO_PATH).stdout == "2 1 0 \n"
@@ -107,7 +113,10 @@ def test_make_vendor_adds_the_licence_and_the_version(tmp_path):
     dest = tmp_path / "a directory" / "llmlink"
     run("make", "vendor", f"PYTHON={sys.executable}", f"DEST={dest}", "PARTS=web,engine")
     record = json.loads((dest / "VENDORED.json").read_text())
-    assert (record["version"], record["parts"]) == (fdcomm.__version__, ["transport", "engine", "web"])
+    assert (record["version"], record["parts"]) == (
+        fdcomm.__version__,
+        ["transport", "engine", "web"],
+    )
     assert (dest / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
     assert (dest / "py.typed").exists() and not list(dest.rglob("*.pyc"))
 

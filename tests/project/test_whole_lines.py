@@ -15,8 +15,14 @@ def writes_until(words, *arguments):
     """A datagram socket keeps writes apart, and -u makes `print` write each of its parts alone."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     ours.settimeout(PATIENCE)
-    command, env, writes = [sys.executable, "-u", *map(str, arguments)], {**os.environ, **IMPORTABLE}, []
-    with ours, theirs, subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env) as process:
+    command, env, writes = (
+        [sys.executable, "-u", *map(str, arguments)],
+        {**os.environ, **IMPORTABLE},
+        [],
+    )
+    with ours, theirs, subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env
+    ) as process:
         try:
             while not writes or words not in writes[-1]:
                 writes.append(ours.recv(65536).decode())
@@ -40,5 +46,7 @@ def test_a_command_writes_whole_lines(words, arguments, ipc):
 
 def test_the_lesson_with_two_processes_writes_whole_lines():
     *story, _ = writes_until("Read, in fdcomm/", EXAMPLES / "lesson_6_dead_engine.py")
-    assert any(" -> " in write for write in story) and any(write.startswith("* ") for write in story)
+    assert any(" -> " in write for write in story) and any(
+        write.startswith("* ") for write in story
+    )
     assert [write for write in story if not write.endswith("\n")] == []

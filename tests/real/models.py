@@ -22,13 +22,16 @@ PROMPTS = [
     "Smile: 😀😃😄😁 Smile: 😀😃😄😁 Smile:",
     "A socket is one end of a connection between two programs. When the other end goes away,",
     "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday. January, February, March, April, May, June,",
-    "The lighthouse keeper counted the ships every night, and wrote their names in a book. " * 4 + "One night",
+    "The lighthouse keeper counted the ships every night, and wrote their names in a book. " * 4
+    + "One night",
 ]
 
 
 @contextlib.contextmanager
 def serve(model, *flags, engine=EXAMPLE):
-    with Process("serve", "--port", 0, "--engine", engine, "--engine-arg", f"model={model}", *flags) as process:
+    with Process(
+        "serve", "--port", 0, "--engine", engine, "--engine-arg", f"model={model}", *flags
+    ) as process:
         yield process.http(LOAD_TIME), process
 
 
@@ -38,7 +41,9 @@ def complete_at_once(http, bodies):
     def complete(body):
         chunks = http.stream(**{"temperature": 0, "return_token_ids": True, **body})
         assert chunks[-1] == "[DONE]", chunks[-1]
-        choices = [chunk["choices"][0] for chunk in chunks[1:-1]]  # the first chunk holds the prompt's ids
+        choices = [
+            chunk["choices"][0] for chunk in chunks[1:-1]
+        ]  # the first chunk holds the prompt's ids
         tokens = [token for choice in choices for token in choice["token_ids"]]
         return tokens, streamed_text(chunks), choices[-1]["finish_reason"]
 
@@ -51,15 +56,21 @@ class Reference:
 
     def __init__(self, name):
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(
+            False
+        )
         self.greedy = functools.lru_cache(None)(self._greedy)
 
     def _greedy(self, prompt, max_tokens):
         """The token ids, the text and the finish reason."""
         given, end = self.tokenizer(prompt, return_tensors="pt"), self.tokenizer.eos_token_id
-        result = self.model.generate(**given, max_new_tokens=max_tokens, do_sample=False, pad_token_id=end)
+        result = self.model.generate(
+            **given, max_new_tokens=max_tokens, do_sample=False, pad_token_id=end
+        )
         tokens = result[0, given.input_ids.shape[1] :].tolist()
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return tokens, text, "stop" if tokens[-1] == end else "length"
 
     def logprobs(self, tokens):
@@ -67,4 +78,6 @@ class Reference:
         return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
     def chat_prompt(self, messages):
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )

@@ -22,11 +22,33 @@ def run(program, *arguments, cwd):
 
 def evaluate(folder, backend, arguments):
     """The log-likelihood of each answer of the task, and whether it is the greedy one."""
-    task = ["--tasks", "facts", "--include_path", HERE / "task", "--log_samples", "--output_path", folder]
+    task = [
+        "--tasks",
+        "facts",
+        "--include_path",
+        HERE / "task",
+        "--log_samples",
+        "--output_path",
+        folder,
+    ]
     how = ["--device", "cpu", "--batch_size", "4"]
-    run("lm-eval", "run", "--model", backend, "--model_args", arguments, *how, *task, cwd=HERE / "task")
+    run(
+        "lm-eval",
+        "run",
+        "--model",
+        backend,
+        "--model_args",
+        arguments,
+        *how,
+        *task,
+        cwd=HERE / "task",
+    )
     [samples] = folder.rglob("samples_facts_*.jsonl")
-    answers = [answer for line in samples.read_text().splitlines() for answer in json.loads(line)["filtered_resps"]]
+    answers = [
+        answer
+        for line in samples.read_text().splitlines()
+        for answer in json.loads(line)["filtered_resps"]
+    ]
     return [float(score) for score, _ in answers], [str(greedy) for _, greedy in answers]
 
 
@@ -51,7 +73,12 @@ def test_guidellm_finishes_without_errors(chat_server, tmp_path):
     }
     run("guidellm", "run", *(f"--{name}={value}" for name, value in settings.items()), cwd=tmp_path)
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
-    assert benchmark["metrics"]["request_totals"] == {"successful": 12, "errored": 0, "incomplete": 0, "total": 12}
+    assert benchmark["metrics"]["request_totals"] == {
+        "successful": 12,
+        "errored": 0,
+        "incomplete": 0,
+        "total": 12,
+    }
     assert [request["output_tokens"] for request in benchmark["requests"]["successful"]] == [8] * 12
 
 
@@ -62,8 +89,13 @@ def ngram():
 
 
 def test_langchain_completes_one_prompt_several_and_a_stream(ngram):
-    prompts, settings = ["The", "A function", "If the"], {"seed": 1, "max_tokens": 12, "temperature": 0.7}
-    expected = [ngram.complete(prompt=prompt, **settings)[1]["choices"][0]["text"] for prompt in prompts]
+    prompts, settings = (
+        ["The", "A function", "If the"],
+        {"seed": 1, "max_tokens": 12, "temperature": 0.7},
+    )
+    expected = [
+        ngram.complete(prompt=prompt, **settings)[1]["choices"][0]["text"] for prompt in prompts
+    ]
     assert len(set(expected)) == 3
     llm = OpenAI(base_url=f"{ngram.url}/v1", max_retries=0, **settings)
     assert llm.invoke(prompts[0]) == "".join(llm.stream(prompts[0])) == expected[0]
@@ -71,7 +103,10 @@ def test_langchain_completes_one_prompt_several_and_a_stream(ngram):
 
 
 def test_langchain_chats_whole_and_streamed(ngram):
-    messages, settings = [{"role": "user", "content": "What is a class?"}], {"seed": 1, "max_tokens": 12}
+    messages, settings = (
+        [{"role": "user", "content": "What is a class?"}],
+        {"seed": 1, "max_tokens": 12},
+    )
     _, expected = ngram.call("POST", "/v1/chat/completions", {"messages": messages, **settings})
     llm = ChatOpenAI(base_url=f"{ngram.url}/v1", max_retries=0, stream_usage=True, **settings)
     first, *rest = llm.stream(messages)
@@ -82,7 +117,12 @@ def test_langchain_chats_whole_and_streamed(ngram):
 
 def test_langchain_embeds(ngram):
     texts = ["a list of items", "the class of an object"]
-    expected = [each["embedding"] for each in ngram.call("POST", "/v1/embeddings", {"input": texts})[1]["data"]]
-    embeddings = OpenAIEmbeddings(base_url=f"{ngram.url}/v1", max_retries=0, check_embedding_ctx_length=False)
+    expected = [
+        each["embedding"]
+        for each in ngram.call("POST", "/v1/embeddings", {"input": texts})[1]["data"]
+    ]
+    embeddings = OpenAIEmbeddings(
+        base_url=f"{ngram.url}/v1", max_retries=0, check_embedding_ctx_length=False
+    )
     assert embeddings.embed_documents(texts) == [pytest.approx(vector) for vector in expected]
     assert embeddings.embed_query(texts[1]) == pytest.approx(expected[1]) != expected[0]

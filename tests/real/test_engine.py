@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from fdcomm import ConfigError, InvalidRequest, Request
-from fdcomm.engine.loading import load_engine
+from fdcomm.commands.loading import load_engine
 
 from ..support import ROOT, text_of
 from .models import EXAMPLE, PROMPTS, SMALL
@@ -35,7 +35,9 @@ def engine(loaded):
 def passes(engine):
     """The shape of the input of each forward pass: sequences and tokens."""
     shapes = []
-    with engine._model.register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0].shape))):
+    with engine._model.register_forward_pre_hook(
+        lambda _, given: shapes.append(tuple(given[0].shape))
+    ):
         yield shapes
 
 
@@ -68,11 +70,16 @@ def say(engine, monkeypatch, tokens, **fields):
     """The outputs of a request for which the model picks these tokens."""
     script = iter(torch.nn.functional.one_hot(torch.tensor(tokens), engine._vocabulary).float())
     give_logits(engine, monkeypatch, script)
-    return run(engine, [Request.of("Say", {"temperature": 0, "max_tokens": len(tokens), **fields})])[0]
+    return run(
+        engine, [Request.of("Say", {"temperature": 0, "max_tokens": len(tokens), **fields})]
+    )[0]
 
 
 def test_requests_that_join_and_leave_a_batch_equal_generate(engine, small_reference):
-    requests = [Request(prompt=prompt, temperature=0, max_tokens=14 - at) for at, prompt in enumerate(PROMPTS)]
+    requests = [
+        Request(prompt=prompt, temperature=0, max_tokens=14 - at)
+        for at, prompt in enumerate(PROMPTS)
+    ]
     for request, outputs in zip(requests, run(engine, requests)):
         got = tokens_of(outputs), text_of(outputs), outputs[-1].finish_reason
         assert got == small_reference.greedy(request.prompt, request.max_tokens)
@@ -95,7 +102,10 @@ def test_a_full_batch_has_no_room_until_a_request_leaves(engine):
 
 
 def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(engine):
-    requests = [Request(prompt=PROMPTS[at], seed=seed, max_tokens=12) for at, seed in [(7, 1), (1, 1), (1, 1 + 2**32)]]
+    requests = [
+        Request(prompt=PROMPTS[at], seed=seed, max_tokens=12)
+        for at, seed in [(7, 1), (1, 1), (1, 1 + 2**32)]
+    ]
     together = list(map(tokens_of, run(engine, requests)))
     assert together == [tokens_of(run(engine, [request])[0]) for request in requests]
     assert together[1] != together[2]
@@ -122,7 +132,9 @@ def test_sampling_follows_the_distribution(engine, monkeypatch, fields, weights)
 
 
 def test_logprobs_are_the_models_for_prompt_and_reply(engine, small_reference):
-    request = Request(prompt=PROMPTS[5], echo=True, logprobs=3, seed=1, temperature=1.5, max_tokens=5)
+    request = Request(
+        prompt=PROMPTS[5], echo=True, logprobs=3, seed=1, temperature=1.5, max_tokens=5
+    )
     prompt = engine.add(request)
     outputs, _ = run(engine, [Request(prompt=PROMPTS[7], max_tokens=3)], running=[request])
     tokens = prompt["token_ids"] + tokens_of(outputs)
@@ -132,7 +144,9 @@ def test_logprobs_are_the_models_for_prompt_and_reply(engine, small_reference):
     for entry, token, scores in zip(entries, tokens[1:], small_reference.logprobs(tokens)):
         assert entry["token"] == small_reference.tokenizer.decode([token])
         assert entry["logprob"] == pytest.approx(scores[token].item(), abs=1e-3)
-        assert [score for _, score in entry["top"]] == pytest.approx(scores.topk(3).values.tolist(), abs=1e-3)
+        assert [score for _, score in entry["top"]] == pytest.approx(
+            scores.topk(3).values.tolist(), abs=1e-3
+        )
 
 
 def test_a_reply_cut_at_any_token_has_the_tokenizers_text(engine, monkeypatch):
@@ -140,21 +154,44 @@ def test_a_reply_cut_at_any_token_has_the_tokenizers_text(engine, monkeypatch):
     for length in range(1, len(tokens) + 1):
         expected = engine._tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
         assert text_of(say(engine, monkeypatch, tokens[:length])) == expected
-    assert [output.text for output in say(engine, monkeypatch, engine._tokenizer.encode(" 😀!"))] == [" ", "😀", "!"]
+    assert [
+        output.text for output in say(engine, monkeypatch, engine._tokenizer.encode(" 😀!"))
+    ] == [" ", "😀", "!"]
 
 
-def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characters(tmp_path, monkeypatch):
+def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characters(
+    tmp_path, monkeypatch
+):
     pieces = ["<unk>", "▁", "▁one", "▁two", ".", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer = Tokenizer(
+        models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     sizes = {"vocab_size": len(pieces), "n_embd": 8, "n_layer": 1, "n_head": 1}
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).save_pretrained(tmp_path)
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).save_pretrained(
+        tmp_path
+    )
     engine = load(tmp_path)
     tokens = tokenizer.encode("one éé two").ids
-    assert [output.text for output in say(engine, monkeypatch, tokens)] == [" one", " ", "", "é", "", "é", " two"]
+    assert [output.text for output in say(engine, monkeypatch, tokens)] == [
+        " one",
+        " ",
+        "",
+        "é",
+        "",
+        "é",
+        " two",
+    ]
     assert engine.add(Request(prompt_token_ids=tokens))["text"] == "one éé two"
     with pytest.raises(InvalidRequest, match="at least one token"):
         engine.add(Request(prompt=""))
@@ -162,9 +199,20 @@ def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characte
 
 def test_the_end_token_stops_a_reply_unless_it_is_ignored(engine, monkeypatch):
     tokens = engine._tokenizer.encode("Yes<|endoftext|> no")
-    stopped, ignored = say(engine, monkeypatch, tokens), say(engine, monkeypatch, tokens, ignore_eos=True)
-    assert (tokens_of(stopped), text_of(stopped), stopped[-1].finish_reason) == (tokens[:2], "Yes", "stop")
-    assert (tokens_of(ignored), text_of(ignored), ignored[-1].finish_reason) == (tokens, "Yes no", "length")
+    stopped, ignored = (
+        say(engine, monkeypatch, tokens),
+        say(engine, monkeypatch, tokens, ignore_eos=True),
+    )
+    assert (tokens_of(stopped), text_of(stopped), stopped[-1].finish_reason) == (
+        tokens[:2],
+        "Yes",
+        "stop",
+    )
+    assert (tokens_of(ignored), text_of(ignored), ignored[-1].finish_reason) == (
+        tokens,
+        "Yes no",
+        "length",
+    )
 
 
 def test_a_reply_without_max_tokens_ends_with_the_context(engine):
@@ -174,13 +222,18 @@ def test_a_reply_without_max_tokens_ends_with_the_context(engine):
 
 @pytest.mark.parametrize("prompt", [PROMPTS[0], PROMPTS[4], PROMPTS[7]])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_an_adopted_request_goes_on_without_computing_the_prompt(engine, passes, prompt, temperature):
+def test_an_adopted_request_goes_on_without_computing_the_prompt(
+    engine, passes, prompt, temperature
+):
     request = Request(prompt=prompt, temperature=temperature, seed=3, max_tokens=8, logprobs=0)
     [expected] = run(engine, [request])
     engine.add(request)
     first = engine.step()
     state, buffers = engine.export(request.id)
-    state, buffers = json.loads(json.dumps(state)), [memoryview(bytearray(buffer)) for buffer in buffers]
+    state, buffers = (
+        json.loads(json.dumps(state)),
+        [memoryview(bytearray(buffer)) for buffer in buffers],
+    )
     engine.remove(request.id)
     passes.clear()
     engine.adopt(request, state, buffers)

@@ -12,13 +12,17 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def chat(http, **body):
-    return http.call("POST", "/v1/chat/completions", {"messages": QUESTION, "temperature": 0, **body})
+    return http.call(
+        "POST", "/v1/chat/completions", {"messages": QUESTION, "temperature": 0, **body}
+    )
 
 
 def test_eight_concurrent_prompts_equal_generate(mode, chat_reference):
     assert len({len(chat_reference.tokenizer.encode(prompt)) for prompt in PROMPTS}) == 8
     with serve(CHAT, "--mode", mode) as (http, _):
-        got = complete_at_once(http, [{"prompt": prompt, "max_tokens": TOKENS} for prompt in PROMPTS])
+        got = complete_at_once(
+            http, [{"prompt": prompt, "max_tokens": TOKENS} for prompt in PROMPTS]
+        )
     assert got == [chat_reference.greedy(prompt, TOKENS) for prompt in PROMPTS]
 
 
@@ -30,13 +34,22 @@ def test_a_chat_uses_the_models_template_and_ends_at_its_end_token(chat_server, 
     assert choice["prompt_token_ids"] == chat_reference.tokenizer.encode(prompt)
     assert (choice["completion_token_ids"], choice["message"]["content"]) == (tokens, text)
     assert choice["finish_reason"] == "stop"
-    assert streamed_text(chat_server.stream("/v1/chat/completions", messages=QUESTION, temperature=0)) == text
+    assert (
+        streamed_text(chat_server.stream("/v1/chat/completions", messages=QUESTION, temperature=0))
+        == text
+    )
 
 
 def test_a_request_may_bring_a_template_and_its_arguments(chat_server, chat_reference):
-    template = {"chat_template": "{{ mark }} {{ messages[0].content }}", "chat_template_kwargs": {"mark": "Q:"}}
+    template = {
+        "chat_template": "{{ mark }} {{ messages[0].content }}",
+        "chat_template_kwargs": {"mark": "Q:"},
+    }
     [choice] = chat(chat_server, **template, max_tokens=1, return_token_ids=True)[1]["choices"]
-    assert chat_reference.tokenizer.decode(choice["prompt_token_ids"]) == "Q: What is the capital of France?"
+    assert (
+        chat_reference.tokenizer.decode(choice["prompt_token_ids"])
+        == "Q: What is the capital of France?"
+    )
 
 
 @pytest.mark.parametrize("template", ["{% if", "{{ raise_exception('no') }}"])
@@ -47,14 +60,21 @@ def test_a_template_that_fails_is_a_400(chat_server, template):
 
 def test_a_model_without_a_template_gets_the_plain_one(small_server, small_reference):
     [choice] = chat(small_server, max_tokens=4)[1]["choices"]
-    assert choice["message"]["content"] == small_reference.greedy(f"user: {QUESTION[0]['content']}\nassistant:", 4)[1]
+    assert (
+        choice["message"]["content"]
+        == small_reference.greedy(f"user: {QUESTION[0]['content']}\nassistant:", 4)[1]
+    )
 
 
 def test_echo_scores_a_prompt_without_generating(small_server, small_reference):
     tokens = small_reference.tokenizer.encode(PROMPTS[1])
-    _, body = small_server.complete(prompt=[tokens, tokens[:1]], echo=True, logprobs=0, max_tokens=0)
+    _, body = small_server.complete(
+        prompt=[tokens, tokens[:1]], echo=True, logprobs=0, max_tokens=0
+    )
     whole, single = body["choices"]
-    expected = [scores[token].item() for scores, token in zip(small_reference.logprobs(tokens), tokens[1:])]
+    expected = [
+        scores[token].item() for scores, token in zip(small_reference.logprobs(tokens), tokens[1:])
+    ]
     assert (whole["text"], whole["logprobs"]["text_offset"]) == (PROMPTS[1], [0, 4, 9, 11])
     assert whole["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=1e-3)
     assert (single["text"], single["logprobs"]["token_logprobs"]) == ("Once", [None])
@@ -75,8 +95,16 @@ def test_an_odd_prompt_is_served(small_server, prompt):
 @pytest.mark.parametrize(
     "fields, param, message",
     [
-        ({"prompt": [13] * 1000, "max_tokens": 25}, "prompt", "this model's maximum context length is 1024 tokens"),
-        ({"prompt": "word " * 1_000_000}, "prompt", "this model's maximum context length is 1024 tokens"),
+        (
+            {"prompt": [13] * 1000, "max_tokens": 25},
+            "prompt",
+            "this model's maximum context length is 1024 tokens",
+        ),
+        (
+            {"prompt": "word " * 1_000_000},
+            "prompt",
+            "this model's maximum context length is 1024 tokens",
+        ),
         ({"prompt": [50257]}, "prompt", "token ids below 50257"),
         ({"top_k": "many"}, "top_k", "an integer"),
         ({"presence_penalty": 1}, "presence_penalty", "can't honour"),
@@ -98,14 +126,30 @@ def split():
 def test_split_equals_one_engine_and_generate(split, chat_server, chat_reference):
     asked = chat_reference.chat_prompt(QUESTION)
     answered = asked + chat_reference.greedy(asked, 64)[1]
-    assert chat_reference.greedy(answered, TOKENS) == ([chat_reference.tokenizer.eos_token_id], "", "stop")
-    cases = [*((prompt, TOKENS) for prompt in PROMPTS), (asked, 64), (answered, TOKENS), (PROMPTS[4], 1), ("The", 2)]
+    assert chat_reference.greedy(answered, TOKENS) == (
+        [chat_reference.tokenizer.eos_token_id],
+        "",
+        "stop",
+    )
+    cases = [
+        *((prompt, TOKENS) for prompt in PROMPTS),
+        (asked, 64),
+        (answered, TOKENS),
+        (PROMPTS[4], 1),
+        ("The", 2),
+    ]
     first_word = chat_reference.greedy(PROMPTS[5], 1)
     bodies = [{"prompt": prompt, "max_tokens": max_tokens} for prompt, max_tokens in cases]
-    bodies += [{"prompt": PROMPTS[5], "stop": first_word[1]}, {"prompt": PROMPTS[1], "temperature": 1, "seed": 7}]
+    bodies += [
+        {"prompt": PROMPTS[5], "stop": first_word[1]},
+        {"prompt": PROMPTS[1], "temperature": 1, "seed": 7},
+    ]
     got = complete_at_once(split[0], bodies)
     assert got == complete_at_once(chat_server, bodies)
-    assert got[:-1] == [*(chat_reference.greedy(*case) for case in cases), (first_word[0], "", "stop")]
+    assert got[:-1] == [
+        *(chat_reference.greedy(*case) for case in cases),
+        (first_word[0], "", "stop"),
+    ]
     wait_until(lambda: split[0].metrics()["fdcomm_kv_blocks_used"] == 0, "the blocks to be freed")
 
 
@@ -124,4 +168,7 @@ def test_the_decode_node_never_computes_a_prompt(split, chat_reference):
     widths = {}
     for node, width in re.findall(r"node (\d+) computes (\d+) tokens", process.output[before:]):
         widths.setdefault(node, []).append(int(width))
-    assert list(widths.values()) == [[len(chat_reference.tokenizer.encode(PROMPTS[7])) - 1, 1], [1] * 5]
+    assert list(widths.values()) == [
+        [len(chat_reference.tokenizer.encode(PROMPTS[7])) - 1, 1],
+        [1] * 5,
+    ]

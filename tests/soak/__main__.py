@@ -32,12 +32,30 @@ class Phase:
         self.name, self.report = name, Path(directory, f"{name}.xml")
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         selection = f"({selection}) and ({options.k})" if options.k else selection
-        command = [sys.executable, "-m", "pytest", "tests/faults", "-q", "--tb=short", "-k", selection]
-        command += ["-n", str(at_once), "--maxschedchunk=1", "--timeout=600", "-p", "no:cacheprovider"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "tests/faults",
+            "-q",
+            "--tb=short",
+            "-k",
+            selection,
+        ]
+        command += [
+            "-n",
+            str(at_once),
+            "--maxschedchunk=1",
+            "--timeout=600",
+            "-p",
+            "no:cacheprovider",
+        ]
         command += [f"--junitxml={self.report}", "-o", "junit_family=xunit1"]
         env = {**os.environ, "SOAK_SCALE": str(options.scale)}
         print(f"{name}: started", flush=True)
-        self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=self.log, stderr=subprocess.STDOUT)
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=self.log, stderr=subprocess.STDOUT
+        )
 
     def finish(self):
         """Returns whether it passed."""
@@ -58,14 +76,20 @@ def print_figures(figures):
         values.setdefault(name, []).append(value)
     print("\nOver all modes; other than a total, each is the worst that was seen.")
     for name in sorted(values, key=lambda name: (name.startswith("total"), name)):
-        figure = f"{sum(values[name]):,.0f}" if name.startswith("total") else f"{max(values[name]):.2f}"
+        figure = (
+            f"{sum(values[name]):,.0f}" if name.startswith("total") else f"{max(values[name]):.2f}"
+        )
         print(f"{figure:>10}  {name}")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0, help="the share of the cuts, tokens and requests to run")
-    parser.add_argument("-k", metavar="EXPRESSION", help="as pytest's; 'not long_waits' saves the five-minute waits")
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="the share of the cuts, tokens and requests to run"
+    )
+    parser.add_argument(
+        "-k", metavar="EXPRESSION", help="as pytest's; 'not long_waits' saves the five-minute waits"
+    )
     options = parser.parse_args()
     if not options.scale > 0:
         parser.error("--scale must be above 0")

@@ -71,7 +71,11 @@ class Node:
         return self.figure("kv_blocks_used")
 
     def is_idle(self):
-        return not (self.blocks_used or self.figure("requests_running") or getattr(self.engine, "running", ()))
+        return not (
+            self.blocks_used
+            or self.figure("requests_running")
+            or getattr(self.engine, "running", ())
+        )
 
     def close(self):
         self.server.close()
@@ -85,7 +89,10 @@ class Pair:
         self.prefill, self.decode, self.client = prefill, decode, client
 
     def wait_idle(self):
-        wait_until(lambda: self.prefill.is_idle() and self.decode.is_idle(), "both nodes to free everything")
+        wait_until(
+            lambda: self.prefill.is_idle() and self.decode.is_idle(),
+            "both nodes to free everything",
+        )
 
 
 @contextlib.contextmanager

@@ -37,7 +37,11 @@ def node():
 
 
 def total(node, name):
-    return sum(value for sample, value in node.metrics().items() if sample.startswith(f"fdcomm_{name}_total"))
+    return sum(
+        value
+        for sample, value in node.metrics().items()
+        if sample.startswith(f"fdcomm_{name}_total")
+    )
 
 
 def test_a_message_arrives_with_writable_buffers(node, address):
@@ -79,7 +83,10 @@ def test_a_send_to_nobody_fails_is_counted_and_spoils_no_later_one(node):
     with pytest.raises(fdcomm.Unavailable, match=address):
         sender.send(address, "prefill", "lost", {}).result(PATIENCE)
     wait_until(lambda: sender.metrics()[FAILED] == 1)
-    receiver, sender._limits = node(address), Limits()  # the short wait would race with the handshake
+    receiver, sender._limits = (
+        node(address),
+        Limits(),
+    )  # the short wait would race with the handshake
     sender.send(address, "prefill", "next", {}).result(PATIENCE)
     assert receiver.got.get_nowait().request_id == "next" and receiver.got.empty()
 
@@ -96,7 +103,10 @@ def test_a_peer_is_reached_again_after_it_restarts(node):
 
 def test_a_peer_that_takes_nothing_gives_a_timeout(node):
     go_on = threading.Event()
-    sender, stuck = node(timeout=0.3, sync_interval=0.02), node(on_message=lambda _: go_on.wait(PATIENCE))
+    sender, stuck = (
+        node(timeout=0.3, sync_interval=0.02),
+        node(on_message=lambda _: go_on.wait(PATIENCE)),
+    )
     with pytest.raises(fdcomm.Timeout):
         sender.send(stuck.address, "prefill", "r", {}).result(PATIENCE)
     go_on.set()
@@ -119,7 +129,9 @@ def test_a_transfer_survives_connections_that_are_cut(node):
     def relay():
         while allowances:
             near, _ = listener.accept()
-            with near, socket.create_connection(("127.0.0.1", channel_of(receiver.address, "nodes").port)) as far:
+            with near, socket.create_connection(
+                ("127.0.0.1", channel_of(receiver.address, "nodes").port)
+            ) as far:
                 threading.Thread(target=pump, args=[far, near, float("inf")], daemon=True).start()
                 pump(near, far, allowances.pop(0))
 
@@ -132,7 +144,10 @@ def test_a_transfer_survives_connections_that_are_cut(node):
 
 
 def test_another_secret_delivers_nothing(node):
-    sender, receiver = node(secret="one", connect_timeout=0.3, sync_interval=0.02), node(secret="other")
+    sender, receiver = (
+        node(secret="one", connect_timeout=0.3, sync_interval=0.02),
+        node(secret="other"),
+    )
     with pytest.raises(fdcomm.Unavailable):
         sender.send(receiver.address, "prefill", "r", {}).result(PATIENCE)
     assert receiver.got.empty()
@@ -181,7 +196,9 @@ def test_a_message_that_cannot_be_sent_is_refused_at_once(node, message):
 
 
 def test_a_bad_address_fails_its_send(node):
-    assert isinstance(node().send("nowhere", "prefill", "r", {}).exception(PATIENCE), fdcomm.ConfigError)
+    assert isinstance(
+        node().send("nowhere", "prefill", "r", {}).exception(PATIENCE), fdcomm.ConfigError
+    )
 
 
 def test_bad_frames_and_a_failing_callback_stop_nothing(node):
@@ -201,9 +218,9 @@ def test_bad_frames_and_a_failing_callback_stop_nothing(node):
 def test_the_trace_names_each_packet_but_no_content(node):
     lines = []
     sender, receiver = node(trace=lines.append), node()
-    sender.send(receiver.address, "decode", "0123456789abcdef" * 2, {"prompt": "private"}, [b"private"]).result(
-        PATIENCE
-    )
+    sender.send(
+        receiver.address, "decode", "0123456789abcdef" * 2, {"prompt": "private"}, [b"private"]
+    ).result(PATIENCE)
     assert lines[:2] == [
         "node   sent  prefill -> decode  decode  01234567; seq 0; 7 bytes follow",
         "node   sent  prefill -> decode  chunk  01234567; seq 1; buffer 0; offset 0",

@@ -38,7 +38,9 @@ def test_a_large_buffer_goes_in_chunks_within_a_window():
     add(outbox, "big", buffer)
     chunks = drain(outbox)[1:]
     assert 8 <= len(chunks) <= 16
-    assert [(packet["offset"], len(data)) for packet, data in chunks] == [(n * MIB, MIB) for n in range(len(chunks))]
+    assert [(packet["offset"], len(data)) for packet, data in chunks] == [
+        (n * MIB, MIB) for n in range(len(chunks))
+    ]
     assert all(data.obj is buffer for _, data in chunks), "the buffer was copied"
 
 
@@ -71,7 +73,9 @@ def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed,
     sent, got, futures = {name: [] for name in "abcdefgh"}, {name: [] for name in "abcdefgh"}, []
     for _ in range(60):
         name = dice.choice("abcdefgh")
-        buffers = [bytes(dice.choices(range(256), k=dice.randrange(40))) for _ in range(dice.randrange(3))]
+        buffers = [
+            bytes(dice.choices(range(256), k=dice.randrange(40))) for _ in range(dice.randrange(3))
+        ]
         sent[name].append(buffers)
         futures.append(add(outbox, name, *buffers))
     while packets := drain(outbox):

@@ -32,7 +32,11 @@ def test_serve_split_streams_resumes_and_traces():
             assert streamed_text(data for _, data in events(response)) == counted("private", 5)
         assert streamed_text(chunks) == counted("private", 5)
         wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 0)
-        for line in ("prefill -> decode  prefill", "decode -> prefill  cache_sync", "prefill -> decode  decode"):
+        for line in (
+            "prefill -> decode  prefill",
+            "decode -> prefill  cache_sync",
+            "prefill -> decode  decode",
+        ):
             assert line in process.output
         assert "private" not in process.output
         process.signal(signal.SIGTERM)
@@ -45,7 +49,16 @@ def test_serve_split_streams_resumes_and_traces():
         (["serve", "--split", "--port", 0, "--engine", "tests.engines:count"], "can't be a"),
         (["http", "--port", 0, "--prefill", "ipc://IPC", "--decode", "ipc://IPC"], "given twice"),
         (
-            ["complete", "a", "--connect", "ipc://IPC1", "--connect", "ipc://IPC2", "--reply-address", "ipc://IPC"],
+            [
+                "complete",
+                "a",
+                "--connect",
+                "ipc://IPC1",
+                "--connect",
+                "ipc://IPC2",
+                "--reply-address",
+                "ipc://IPC",
+            ],
             "share",
         ),
     ],
@@ -74,18 +87,24 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
     with contextlib.ExitStack() as stack:
 
         def start(name):
-            return stack.enter_context(node(name[:-1], ipc + name, "--step-ms", 10, "--kv-blocks", 6))
+            return stack.enter_context(
+                node(name[:-1], ipc + name, "--step-ms", 10, "--kv-blocks", 6)
+            )
 
         processes = {name: start(name) for name in names}
         clients = {name: Recording(ipc + name) for name in names}
-        nodes = stack.enter_context(SplitNodes(*([clients[name] for name in names[at::2]] for at in (0, 1))))
+        nodes = stack.enter_context(
+            SplitNodes(*([clients[name] for name in names[at::2]] for at in (0, 1)))
+        )
         numbers, stop, failed = itertools.count(), threading.Event(), set()
 
         def work():
             while not stop.is_set():
                 prompt = f"{next(numbers)}:"
                 try:
-                    assert text_of(nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)) == counted(prompt, 5)
+                    assert text_of(
+                        nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)
+                    ) == counted(prompt, 5)
                 except fdcomm.Unavailable:
                     failed.add(prompt)
 
@@ -119,7 +138,10 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
             assert failed <= clients[name].sent
             failures += len(failed)
             failed.clear()
-            wait_until(lambda: nodes.control("get_metrics")["fdcomm_kv_blocks_used"] == 0, "the blocks to be free")
+            wait_until(
+                lambda: nodes.control("get_metrics")["fdcomm_kv_blocks_used"] == 0,
+                "the blocks to be free",
+            )
         assert failures, "no kill hit a request"
         for role in (0, 1):
             assert not clients[names[role]].sent & clients[names[role + 2]].sent
@@ -134,7 +156,11 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
             "decode": stack.enter_context(node("decode", ipc + "d")),
         }
         processes["prefill"].ready(), processes["decode"].ready()
-        http = stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses)).http().wait_healthy()
+        http = (
+            stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses))
+            .http()
+            .wait_healthy()
+        )
         reply = stack.enter_context(ThreadPoolExecutor(1)).submit(http.complete, prompt="a")
         wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 2)
         processes[victim].signal(signal.SIGKILL)
@@ -144,7 +170,9 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
         wait_until(lambda: survivor.control("get_payload")["kv_blocks_used"] == 0)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads Linux's figure for peak memory")
+@pytest.mark.skipif(
+    not os.path.exists("/proc/self/status"), reason="it reads Linux's figure for peak memory"
+)
 def test_a_256_mib_hand_off_takes_little_extra_memory_and_holds_up_no_tokens(ipc):
     size = 256 * 2**20
     with node("prefill", ipc + "p") as prefill, node("decode", ipc + "d", "--step-ms", 1) as decode:
@@ -159,15 +187,25 @@ def test_a_256_mib_hand_off_takes_little_extra_memory_and_holds_up_no_tokens(ipc
 
             def progress():
                 samples = nodes.control("get_node_metrics")
-                return sum(value for name, value in samples.items() if "bytes_received" in name), tokens[-1]
+                return sum(
+                    value for name, value in samples.items() if "bytes_received" in name
+                ), tokens[-1]
 
-            with nodes.generate("other", max_tokens=10**6, on_outputs=note), ThreadPoolExecutor(1) as pool:
+            with nodes.generate("other", max_tokens=10**6, on_outputs=note), ThreadPoolExecutor(
+                1
+            ) as pool:
                 wait_until(lambda: tokens)
-                large = pool.submit(lambda: text_of(nodes.generate("large", max_tokens=2, ballast=size)))
+                large = pool.submit(
+                    lambda: text_of(nodes.generate("large", max_tokens=2, ballast=size))
+                )
                 looks = []
                 while not large.done():
                     looks.append(progress())
                 assert large.result() == counted("large", 2)
-            assert len({token for received, token in looks if 2**20 < received < size}) > 1, "no token came meanwhile"
-            growth = [peak_memory(process.pid) - peak for process, peak in zip((prefill, decode), before)]
+            assert len({token for received, token in looks if 2**20 < received < size}) > 1, (
+                "no token came meanwhile"
+            )
+            growth = [
+                peak_memory(process.pid) - peak for process, peak in zip((prefill, decode), before)
+            ]
             assert all(0.9 * size < each < 1.5 * size for each in growth), growth

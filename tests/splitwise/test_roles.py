@@ -57,7 +57,9 @@ def test_only_prefill_computes_the_prompt_and_both_engines_learn_the_blocks(ipc)
         assert text_of(pair.client.generate("a b c", id="r", max_tokens=4)) == counted("a b c", 4)
         assert pair.decode.blocks_used == 0, "the gauge must fall before the caller sees the end"
         assert (pair.prefill.engine.computed, pair.decode.engine.computed) == (["a b c"], [])
-        assert pair.prefill.engine.blocks == pair.decode.engine.blocks == [("r", (0, 1), (0, 1, 2, 3))]
+        assert (
+            pair.prefill.engine.blocks == pair.decode.engine.blocks == [("r", (0, 1), (0, 1, 2, 3))]
+        )
 
 
 def test_a_request_that_ends_at_its_first_token_moves_no_state(ipc):
@@ -69,7 +71,10 @@ def test_a_request_that_ends_at_its_first_token_moves_no_state(ipc):
 def test_a_character_may_be_split_between_the_nodes(ipc):
     class Bytewise(Counting):
         def step(self):
-            return [fdcomm.Output(each.request_id, "é".encode()[int(each.text) :][:1]) for each in super().step()]
+            return [
+                fdcomm.Output(each.request_id, "é".encode()[int(each.text) :][:1])
+                for each in super().step()
+            ]
 
     with split(ipc, Bytewise) as pair:
         assert text_of(pair.client.generate("", max_tokens=2)) == "é"
@@ -93,10 +98,15 @@ def test_an_engines_failure_on_either_node_reaches_the_caller_alone(ipc, prompt,
 
 def test_refusals_have_their_http_statuses(ipc):
     pools = {"prefill": {"kv_blocks": 4}, "decode": {"kv_blocks": 1000}}
-    with split(ipc, block_size=1, kv_wait=0.1, **pools) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
+    with split(ipc, block_size=1, kv_wait=0.1, **pools) as pair, serving(
+        fdcomm.Pipeline(pair.client)
+    ) as http:
         status, body = http.complete(prompt="invalid", stream=True)
         assert (status, body["error"]["param"], body["error"]["code"]) == (400, "prompt", "no_good")
-        for node, too_much in (("prefill", {"prompt": "a " * 5}), ("decode", {"prompt": "a", "max_tokens": 1000})):
+        for node, too_much in (
+            ("prefill", {"prompt": "a " * 5}),
+            ("decode", {"prompt": "a", "max_tokens": 1000}),
+        ):
             status, body = http.complete(**too_much)
             assert status == 400 and f"the {node} node has" in body["error"]["message"]
         pair.decode.engine.held.add("hog")
@@ -106,18 +116,29 @@ def test_refusals_have_their_http_statuses(ipc):
             assert status == 503 and "free KV blocks" in body["error"]["message"]
         assert pair.prefill.engine.computed == ["hog"]
         pair.wait_idle()
-        assert http.complete(prompt="a", handoff={"role": "decode", "decode": "ipc://elsewhere"})[0] == 200
+        assert (
+            http.complete(prompt="a", handoff={"role": "decode", "decode": "ipc://elsewhere"})[0]
+            == 200
+        )
 
 
 @pytest.mark.parametrize("cache_task", [False, True])
-def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_meanwhile(ipc, cache_task):
+def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_meanwhile(
+    ipc, cache_task
+):
     with split(ipc, prefill={"cache_task": cache_task}, decode={"kv_blocks": 1}) as pair:
         pair.decode.engine.held.add("hog")
         hog = pair.client.generate("hog", max_tokens=5)
         next(hog)
         waiting = pair.client.generate("a", max_tokens=5)
-        wait_until(lambda: pair.decode.role._line and (not cache_task or "a" in pair.prefill.engine.computed))
-        assert ("a" in pair.prefill.engine.computed) == cache_task and pair.decode.engine.adopted == ["hog"]
+        wait_until(
+            lambda: (
+                pair.decode.role._line and (not cache_task or "a" in pair.prefill.engine.computed)
+            )
+        )
+        assert (
+            "a" in pair.prefill.engine.computed
+        ) == cache_task and pair.decode.engine.adopted == ["hog"]
         hog.close()
         assert text_of(waiting) == counted("a", 5)
 
@@ -125,8 +146,13 @@ def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_mean
 @pytest.mark.parametrize("cache_task", [False, True])
 def test_two_front_ends_cannot_deadlock_the_smallest_batches_and_pools(ipc, cache_task):
     smallest = split(ipc, max_batch=1, kv_blocks=1, prefill={"cache_task": cache_task})
-    with smallest as pair, front_end(pair.prefill, pair.decode) as other, ThreadPoolExecutor(8) as pool:
-        texts = pool.map(lambda n: text_of((pair.client, other)[n % 2].generate(f"{n}:", max_tokens=3)), range(64))
+    with smallest as pair, front_end(pair.prefill, pair.decode) as other, ThreadPoolExecutor(
+        8
+    ) as pool:
+        texts = pool.map(
+            lambda n: text_of((pair.client, other)[n % 2].generate(f"{n}:", max_tokens=3)),
+            range(64),
+        )
         assert list(texts) == [counted(f"{n}:", 3) for n in range(64)]
 
 
@@ -134,7 +160,9 @@ def test_a_call_may_have_more_choices_than_the_pool_has_blocks(ipc):
     with split(ipc, kv_blocks=2) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
         _, body = http.complete(prompt="a", n=20, max_tokens=3)
         assert [choice["text"] for choice in body["choices"]] == [counted("a", 3)] * 20
-        chunks = http.stream("/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=9, max_tokens=3)
+        chunks = http.stream(
+            "/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=9, max_tokens=3
+        )
         assert chunks[-1] == "[DONE]" and not any("error" in chunk for chunk in chunks)
 
 
@@ -158,11 +186,18 @@ STAGES = {
 @pytest.mark.parametrize("resumable", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
-    pools = {"in prefill's line": {"prefill": {"kv_blocks": 1}}, "in decode's line": {"decode": {"kv_blocks": 1}}}
+    pools = {
+        "in prefill's line": {"prefill": {"kv_blocks": 1}},
+        "in decode's line": {"decode": {"kv_blocks": 1}},
+    }
     with split(ipc, max_batch=1, **pools.get(stage, {})) as pair:
         slow = pair.prefill if stage in ("in prefill's line", "computing") else pair.decode
         slow.engine.held.update(["hog", "a"])
-        hog = None if stage in ("computing", "decoding") else pair.client.generate("hog", max_tokens=5)
+        hog = (
+            None
+            if stage in ("computing", "decoding")
+            else pair.client.generate("hog", max_tokens=5)
+        )
         wait_until(lambda: not hog or (pair.decode.blocks_used and slow.engine.running))
         wait_until(lambda: slow is pair.prefill or pair.prefill.is_idle())
         before = pair.prefill.blocks_used, pair.decode.blocks_used
@@ -170,7 +205,9 @@ def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
         wait_until(lambda: STAGES[stage](pair), stage)
         assert pair.client.abort(stream.id) if resumable else stream.close() is None
         until_error(stream, fdcomm.Aborted) if resumable else None
-        wait_until(lambda: pair.prefill.figure("requests_running") == before[0], "prefill to give it up")
+        wait_until(
+            lambda: pair.prefill.figure("requests_running") == before[0], "prefill to give it up"
+        )
         wait_until(lambda: (pair.prefill.blocks_used, pair.decode.blocks_used) == before)
         slow.engine.held.clear()
         assert not hog or text_of(hog) == counted("hog", 5)
@@ -210,8 +247,12 @@ def test_a_grant_after_prefill_gave_up_is_never_used(ipc):
         hog = pair.client.generate("hog", max_tokens=5)
         next(hog)
         pair.prefill.role._kv_wait, pair.prefill.role._handoff_timeout = 0, 0.2
-        until_error(pair.client.generate("late", id="late"), fdcomm.Unavailable, "the prefill node waited")
-        grant = pair.decode.role._connector.send(pair.prefill.address, "cache_sync", "late", {"blocks": [0]})
+        until_error(
+            pair.client.generate("late", id="late"), fdcomm.Unavailable, "the prefill node waited"
+        )
+        grant = pair.decode.role._connector.send(
+            pair.prefill.address, "cache_sync", "late", {"blocks": [0]}
+        )
         grant.result(PATIENCE)
         hog.close()
         pair.prefill.role._kv_wait = PATIENCE
@@ -239,7 +280,9 @@ def test_a_kept_result_is_cached_on_the_decode_node_alone(ipc):
         assert text_of(batches.get_nowait()) == "a0 "
         wait_until(lambda: pair.client.control("get_metrics")["fdcomm_cached_requests"] == 1)
         assert pair.decode.figure("cached_requests") == 1
-        wait_until(lambda: pair.client.control("get_metrics")["fdcomm_node_messages_delivered_total"] >= 2)
+        wait_until(
+            lambda: pair.client.control("get_metrics")["fdcomm_node_messages_delivered_total"] >= 2
+        )
 
 
 def test_a_node_used_in_another_role_says_so(ipc):
@@ -253,11 +296,15 @@ def test_a_node_used_in_another_role_says_so(ipc):
 
 @pytest.mark.parametrize(("role", "method"), [(Prefill, "export"), (Decode, "adopt")])
 def test_an_engine_whose_state_cannot_move_is_refused_at_the_start(ipc, role, method):
-    with fdcomm.Server(ipc) as server, pytest.raises(fdcomm.ConfigError, match=f"no {method} method"):
+    with fdcomm.Server(ipc) as server, pytest.raises(
+        fdcomm.ConfigError, match=f"no {method} method"
+    ):
         role(as_engine(count), server)
 
 
-@pytest.mark.parametrize("setting", [{"kv_blocks": 0}, {"block_size": -1}, {"kv_wait": -1}, {"handoff_timeout": 0}])
+@pytest.mark.parametrize(
+    "setting", [{"kv_blocks": 0}, {"block_size": -1}, {"kv_wait": -1}, {"handoff_timeout": 0}]
+)
 def test_bad_settings_are_named(ipc, setting):
     with fdcomm.Server(ipc) as server, pytest.raises(fdcomm.ConfigError, match=next(iter(setting))):
         Decode(Counting(), server, **setting)
@@ -308,11 +355,15 @@ def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc, kind,
 
         def send_damaged(peer, sent_kind, request_id, body, buffers=()):
             if sent_kind == kind and "error" not in body:
-                body = {name: value for name, value in {**body, **damage}.items() if value is not ...}
+                body = {
+                    name: value for name, value in {**body, **damage}.items() if value is not ...
+                }
             return send(peer, sent_kind, request_id, body, buffers)
 
         connector.send = send_damaged
-        until_error(pair.client.generate("bad", timeout=5), fdcomm.Unavailable, f"damaged {kind} message")
+        until_error(
+            pair.client.generate("bad", timeout=5), fdcomm.Unavailable, f"damaged {kind} message"
+        )
         connector.send = send
         assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
         assert good.failure is None
@@ -320,27 +371,41 @@ def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc, kind,
 
 def test_the_runner_hears_of_an_end_before_it_gets_the_next_owner_of_those_blocks(ipc):
     with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:  # noqa: SIM117
-        with Prefill(Counting(), server, kv_blocks=1, cache_task=True, connect_timeout=PATIENCE) as role:
+        with Prefill(
+            Counting(), server, kv_blocks=1, cache_task=True, connect_timeout=PATIENCE
+        ) as role:
             handoff = {"role": "prefill", "ticket": "t", "prefill": ipc, "decode": ipc + "-absent"}
             streams = [client.generate(name, id=name, handoff=handoff) for name in "ab"]
             assert wait_until(lambda: role.receive(0)).id == "a"
             wait_until(lambda: role.receive(0) or role._line)
-            role._post(Message("cache_sync", "a", {"ticket": "t", "error": {"type": "Error", "message": "no"}}, []))
+            role._post(
+                Message(
+                    "cache_sync",
+                    "a",
+                    {"ticket": "t", "error": {"type": "Error", "message": "no"}},
+                    [],
+                )
+            )
             assert role.receive(0) is None
             assert (role.cancelled(), role.receive(0).id) == (["a"], "b")
             until_error(streams[0], fdcomm.Error, "no")
 
 
 def test_a_front_end_that_is_half_closed_does_not_abort_a_resumable_request(ipc):
-    with split(ipc, prefill={"kv_blocks": 1}) as pair:  # so only the front end can end the second request there
+    with split(
+        ipc, prefill={"kv_blocks": 1}
+    ) as pair:  # so only the front end can end the second request there
         pair.prefill.engine.held.add("a")
         decode = fdcomm.Client(pair.decode.address)
         with SplitNodes([fdcomm.Client(pair.prefill.address)], [decode]) as other:
-            kept, ordinary = [other.generate("a", max_tokens=2, resumable=each) for each in (True, False)]
+            kept, ordinary = [
+                other.generate("a", max_tokens=2, resumable=each) for each in (True, False)
+            ]
             decode.close()  # as `close` does first
             until_error(ordinary, fdcomm.Closed)
             wait_until(
-                lambda: all(each.kept for each in list(other._pairs.values())), "the ordinary one to be given up"
+                lambda: all(each.kept for each in list(other._pairs.values())),
+                "the ordinary one to be given up",
             )
         pair.prefill.engine.held.clear()
         assert text_of(pair.client.attach(kept.id)) == counted("a", 2)

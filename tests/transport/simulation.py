@@ -12,9 +12,9 @@ from collections import Counter
 from fdcomm import Aborted, Expired, Output, Unavailable, UnknownRequest
 from fdcomm.limits import Limits
 from fdcomm.transport import wire
-from fdcomm.transport.dispatcher import Dispatcher
+from fdcomm.transport.caller_side.receiver import Subscription, Subscriptions
+from fdcomm.transport.engine_side.dispatcher import Dispatcher
 from fdcomm.transport.modes import PER_QUERY, PER_WORKER
-from fdcomm.transport.subscriptions import Subscription, Subscriptions
 
 TICK = 0.05
 LIMITS = Limits(lease=8, result_ttl=20, grace=1000)
@@ -36,7 +36,8 @@ class Network:
         if self.dice.random() >= self.loss:
             for _ in range(1 + (self.dice.random() < self.repeats)):
                 heapq.heappush(
-                    self.in_flight, (self.tick + self.dice.randint(1, self.jitter), self.dice.random(), to, frame)
+                    self.in_flight,
+                    (self.tick + self.dice.randint(1, self.jitter), self.dice.random(), to, frame),
                 )
 
     def arrivals(self):
@@ -72,8 +73,13 @@ class World:
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.network = Network(self.dice)
-        self.mode, self.aggregate = self.dice.choice([PER_QUERY, PER_WORKER]), self.dice.random() < 0.3
-        self.clients = [Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)]
+        self.mode, self.aggregate = (
+            self.dice.choice([PER_QUERY, PER_WORKER]),
+            self.dice.random() < 0.3,
+        )
+        self.clients = [
+            Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
+        ]
         for client in self.clients:
             client.set_route(self.mode.name, None)
         self.asleep_until = dict.fromkeys(self.clients, 0)
@@ -113,10 +119,14 @@ class World:
         if dice.random() < 0.25:
             request_id, keep = f"r{len(self.lengths)}", dice.random() < 0.3
             self.lengths[request_id], self.epochs[request_id] = dice.randint(1, 25), client.epoch
-            body = json.dumps({"type": "submit", "request": {}, "keep": keep, "meta": request_id})[1:-1]
+            body = json.dumps({"type": "submit", "request": {}, "keep": keep, "meta": request_id})[
+                1:-1
+            ]
             subscription = self.read(client, request_id, 0, body)
             self.kept += [subscription] * keep
-        elif dice.random() < 0.1 and (known := [each for each in self.kept[-9:] if each.submission is None]):
+        elif dice.random() < 0.1 and (
+            known := [each for each in self.kept[-9:] if each.submission is None]
+        ):
             self.read(client, dice.choice(known).request_id, dice.randint(0, 26), None)
         elif dice.random() < 0.03 and open_readings:
             reading = dice.choice(open_readings)
@@ -142,7 +152,9 @@ class World:
                 continue
             client, message = self.clients[int(to[1:])], wire.decode(frame, wire.DOWN)
             if self.asleep_until[client] <= self.network.tick:
-                client.on_out(message["runs"]) if message["type"] == "out" else client.on_status(message)
+                client.on_out(message["runs"]) if message["type"] == "out" else client.on_status(
+                    message
+                )
 
     def step_engine(self):
         cache = self.engine.cache
@@ -151,12 +163,16 @@ class World:
         while request := cache.next_request():
             self.runs[request.id] += 1
             assert self.runs[request.id] == 1, "a request ran twice"
-            assert self.epochs[request.id] == self.engine.epoch, "a request for an earlier engine ran"
+            assert self.epochs[request.id] == self.engine.epoch, (
+                "a request for an earlier engine ran"
+            )
             self.progress[request.id] = 0
         outputs = []
         for request_id, done in list(self.progress.items()):
             last = done + 1 == self.lengths[request_id]
-            outputs.append(Output(request_id, f"{request_id}.{done} ", [done], "stop" if last else None))
+            outputs.append(
+                Output(request_id, f"{request_id}.{done} ", [done], "stop" if last else None)
+            )
             self.progress[request_id] += 1
             if last:
                 del self.progress[request_id]
@@ -186,11 +202,15 @@ class World:
         assert reading.words == [f"{request_id}.{n}" for n in range(reading.start, reached)], (
             "lost, doubled or reordered"
         )
-        assert reached <= reading.subscription.consumed + reading.subscription.window, "sent beyond the window"
+        assert reached <= reading.subscription.consumed + reading.subscription.window, (
+            "sent beyond the window"
+        )
         reading.ending = output.error or output.finish_reason
         if output.finish_reason:
             assert reached == max(self.lengths[request_id], reading.start), "it ended early"
-            assert reading.subscription.meta == request_id or not reading.attached, "it came without its meta"
+            assert reading.subscription.meta == request_id or not reading.attached, (
+                "it came without its meta"
+            )
         elif output.error:
             assert self.has_cause(reading, output.error), f"failed for no reason: {output.error!r}"
         if reading.ending:
@@ -208,7 +228,11 @@ class World:
         return isinstance(error, UnknownRequest) and was_kept and bool(self.restarted_at)
 
     def check_the_end(self):
-        assert all(reading.ending or reading.left for reading in self.readings.values()), "a reader hangs"
+        assert all(reading.ending or reading.left for reading in self.readings.values()), (
+            "a reader hangs"
+        )
         cache = self.engine.cache
-        assert (cache.logs, cache.size, cache.running, self.progress) == ({}, 0, set(), {}), "something leaked"
+        assert (cache.logs, cache.size, cache.running, self.progress) == ({}, 0, set(), {}), (
+            "something leaked"
+        )
         assert not any(each.cursors for each in self.engine.subscribers.values()), "a cursor leaked"

@@ -30,7 +30,10 @@ def client(server):
 
 
 def words(request_id, numbers, finish=False):
-    return [Output(request_id, f"{n} ", [n], "stop" if finish and n == numbers[-1] else None) for n in numbers]
+    return [
+        Output(request_id, f"{n} ", [n], "stop" if finish and n == numbers[-1] else None)
+        for n in numbers
+    ]
 
 
 def ids_of(outputs):
@@ -42,12 +45,23 @@ def cancellations(server):
 
 
 def test_a_request_and_its_outputs_arrive_whole(server, client):
-    stream = client.generate("héllo", max_tokens=3, temperature=0, stop="x", seed=7, flavour=["mint"])
+    stream = client.generate(
+        "héllo", max_tokens=3, temperature=0, stop="x", seed=7, flavour=["mint"]
+    )
     request = server.receive(PATIENCE)
     assert request == fdcomm.Request(
-        stream.id, "héllo", max_tokens=3, temperature=0, stop=["x"], seed=7, options={"flavour": ["mint"]}
+        stream.id,
+        "héllo",
+        max_tokens=3,
+        temperature=0,
+        stop=["x"],
+        seed=7,
+        options={"flavour": ["mint"]},
     )
-    sent = [Output(request.id, "✅", [1], extra={"a": [1]}), Output(request.id, "!", finish_reason="stop")]
+    sent = [
+        Output(request.id, "✅", [1], extra={"a": [1]}),
+        Output(request.id, "!", finish_reason="stop"),
+    ]
     server.send(sent)
     server.send([]), server.send([Output(request.id, "after the end"), Output("nobody's", "x")])
     assert list(stream) == sent
@@ -56,7 +70,9 @@ def test_a_request_and_its_outputs_arrive_whole(server, client):
 
 
 def test_many_threads_each_get_their_own_outputs(address, mode):
-    with running(count, address, mode), fdcomm.Client(address, **PATIENT) as client, ThreadPoolExecutor(8) as pool:
+    with running(count, address, mode), fdcomm.Client(
+        address, **PATIENT
+    ) as client, ThreadPoolExecutor(8) as pool:
         texts = pool.map(lambda n: text_of(client.generate(f"t{n}.", max_tokens=300)), range(24))
         assert list(texts) == [counted(f"t{n}.", 300) for n in range(24)]
 
@@ -67,10 +83,17 @@ def test_attaching_before_during_or_after_replays_at_once(server, client):
     assert server.receive(0).id == request_id and early.meta == {"mine": 1}
     server.send(words(request_id, range(600)))
     during = client.attach(request_id, start=2)
-    assert ids_of(next(during) for _ in range(598)) == list(range(2, 600)), "with no further token sent"
+    assert ids_of(next(during) for _ in range(598)) == list(range(2, 600)), (
+        "with no further token sent"
+    )
     ahead, too_far = client.attach(request_id, start=601), client.attach(request_id, start=999)
     server.send(words(request_id, [600, 601], finish=True))
-    assert [ids_of(each) for each in (early, during, ahead, too_far)] == [list(range(602)), [600, 601], [601], []]
+    assert [ids_of(each) for each in (early, during, ahead, too_far)] == [
+        list(range(602)),
+        [600, 601],
+        [601],
+        [],
+    ]
     for start in (0, 1, 601, 602, 700):
         assert ids_of(client.attach(request_id, start)) == list(range(start, 602))
     assert server.metrics()["fdcomm_cached_requests"] == 1
@@ -86,7 +109,9 @@ def test_another_process_attaches(server, client):
 
 
 def test_attaching_to_what_is_not_kept_is_a_typed_error(address, mode):
-    with running(count, address, mode, step_ms=5, result_ttl=0), fdcomm.Client(address, **PATIENT) as client:
+    with running(count, address, mode, step_ms=5, result_ttl=0), fdcomm.Client(
+        address, **PATIENT
+    ) as client:
         ordinary = client.generate("p")
         for request_id in ("never submitted", ordinary.id):
             with pytest.raises(fdcomm.UnknownRequest):
@@ -106,7 +131,11 @@ def test_closing_or_dropping_a_stream_aborts_its_request(server, client):
     dropped = dropped.id
     gc.collect()
     assert cancellations(server) == [dropped]
-    assert server.metrics()["fdcomm_requests_running"] == server.metrics()["fdcomm_cached_requests"] == 0
+    assert (
+        server.metrics()["fdcomm_requests_running"]
+        == server.metrics()["fdcomm_cached_requests"]
+        == 0
+    )
 
 
 def test_closing_an_attached_stream_only_unsubscribes_and_abort_aborts(server, client):
@@ -123,7 +152,15 @@ def test_closing_an_attached_stream_only_unsubscribes_and_abort_aborts(server, c
 
 def test_an_error_comes_after_the_text_before_it_and_keeps_its_type(server, client):
     stream = client.generate("p")
-    server.send([Output(server.receive(PATIENCE).id, "so far", error=fdcomm.InvalidRequest("no", param="top_k"))])
+    server.send(
+        [
+            Output(
+                server.receive(PATIENCE).id,
+                "so far",
+                error=fdcomm.InvalidRequest("no", param="top_k"),
+            )
+        ]
+    )
     assert next(stream).text == "so far"
     with pytest.raises(fdcomm.InvalidRequest, match="no") as caught:
         next(stream)
@@ -132,11 +169,20 @@ def test_an_error_comes_after_the_text_before_it_and_keeps_its_type(server, clie
 
 def test_what_cannot_be_sent_fails_its_own_request_alone(server, client):
     deep = json.loads("[" * 100 + "]" * 100)
-    faults = [{"extra": object()}, {"extra": deep}, {"text": b"x"}, {"token_ids": ["1"]}, {"embedding": [float("nan")]}]
+    faults = [
+        {"extra": object()},
+        {"extra": deep},
+        {"text": b"x"},
+        {"token_ids": ["1"]},
+        {"embedding": [float("nan")]},
+    ]
     good, *bad = [client.generate("p") for _ in range(1 + len(faults))]
     for _ in (good, *bad):
         server.receive(PATIENCE)
-    server.send([Output(each.id, **fault) for each, fault in zip(bad, faults)] + words(good.id, [0], finish=True))
+    server.send(
+        [Output(each.id, **fault) for each, fault in zip(bad, faults)]
+        + words(good.id, [0], finish=True)
+    )
     for stream in bad:
         with pytest.raises(fdcomm.EngineError, match="can't be sent"):
             next(stream)
@@ -194,7 +240,9 @@ def test_commands_are_answered_once_each_and_a_slow_one_holds_up_nothing(server,
         slow = pool.submit(client.control, "slow")
         assert (client.control("add", a=1, b=2), calls) == (3, [1])
         client.submit("p")
-        assert {"mode": server.mode, "waiting": 1, "max_batch": 4}.items() <= client.control("get_payload").items()
+        assert {"mode": server.mode, "waiting": 1, "max_batch": 4}.items() <= client.control(
+            "get_payload"
+        ).items()
         for name, error in [
             ("nope", fdcomm.InvalidRequest),
             ("add", fdcomm.EngineError),
@@ -208,12 +256,22 @@ def test_commands_are_answered_once_each_and_a_slow_one_holds_up_nothing(server,
 
 def test_both_ends_count_the_same_traffic(server, client):
     def added(samples, name):
-        return sum(value for sample, value in samples.items() if sample.startswith(f"fdcomm_{name}"))
+        return sum(
+            value for sample, value in samples.items() if sample.startswith(f"fdcomm_{name}")
+        )
 
-    assert any(f'address="{server.address[:-1]}' in sample for sample in client.control("get_metrics"))
+    assert any(
+        f'address="{server.address[:-1]}' in sample for sample in client.control("get_metrics")
+    )
     for unit in ("messages", "bytes"):
         for source, sink in ((client, server), (server, client)):
-            wait_until(lambda: added(source.metrics(), f"{unit}_sent") == added(sink.metrics(), f"{unit}_received") > 0)  # noqa: B023
+            wait_until(
+                lambda: (
+                    added(source.metrics(), f"{unit}_sent")
+                    == added(sink.metrics(), f"{unit}_received")
+                    > 0
+                )
+            )  # noqa: B023
     client.submit("p"), client.attach(server.receive(0).id).close()
     wait_until(lambda: added(client.metrics(), "round_trip_seconds_count") > 0)
 

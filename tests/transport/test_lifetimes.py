@@ -20,7 +20,9 @@ PATIENT = {"grace": PATIENCE, "connect_timeout": PATIENCE, "stall_timeout": PATI
 
 @pytest.mark.parametrize("unread", [0, 1])
 def test_a_stream_that_another_thread_closes_does_not_look_complete(ipc, unread):
-    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc, **PATIENT) as client, ThreadPoolExecutor(1) as pool:
+    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc, **PATIENT) as client, ThreadPoolExecutor(
+        1
+    ) as pool:
         stream = client.generate("p")
         server.send([Output(server.receive(PATIENCE).id, "t")] * (1 + unread))
         next(stream)
@@ -35,13 +37,17 @@ def test_a_request_object_is_checked_like_any_other(ipc):
         assert text_of(client.generate(fdcomm.Request(prompt="p", stop="p2"))) == "p0 p1 "
 
 
-def test_a_request_waits_for_the_next_engine_after_one_has_drained_and_its_directory_is_gone(ipc, ipc_directory, mode):
+def test_a_request_waits_for_the_next_engine_after_one_has_drained_and_its_directory_is_gone(
+    ipc, ipc_directory, mode
+):
     with fdcomm.Client(ipc, **PATIENT) as client:
         with running(count, ipc, mode) as server:
             client.check(), server.drain()
             pytest.raises(fdcomm.Unavailable, lambda: client.generate("p").wait())
         shutil.rmtree(ipc_directory), os.mkdir(ipc_directory)
-        wait_until(lambda: isinstance(pytest.raises(fdcomm.Error, client.check, 0).value, fdcomm.Timeout))
+        wait_until(
+            lambda: isinstance(pytest.raises(fdcomm.Error, client.check, 0).value, fdcomm.Timeout)
+        )
         with running(count, ipc, mode):
             assert text_of(client.generate("p", max_tokens=2)) == "p0 p1 "
 
@@ -71,10 +77,16 @@ def test_a_client_that_could_not_take_the_engines_largest_output_is_told(ipc):
 
 
 def test_a_kept_result_does_not_expire_under_its_reader(ipc):
-    with running(count, ipc, result_ttl=0) as server, fdcomm.Client(ipc, window=4, **PATIENT) as client:
+    with running(count, ipc, result_ttl=0) as server, fdcomm.Client(
+        ipc, window=4, **PATIENT
+    ) as client:
         stream = client.generate("p", max_tokens=50, resumable=True)
         wait_until(
-            lambda: server.metrics()["fdcomm_requests_running"] + server.metrics()["fdcomm_requests_waiting"] == 0
+            lambda: (
+                server.metrics()["fdcomm_requests_running"]
+                + server.metrics()["fdcomm_requests_waiting"]
+                == 0
+            )
         )
         client.submit("later, and unread", max_tokens=1)
         wait_until(lambda: server.metrics()["fdcomm_results_expired_total"] == 1)

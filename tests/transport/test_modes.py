@@ -70,7 +70,9 @@ def test_two_steps_of_four_requests_make_these_messages(ipc, ipc_directory, mode
 
 def test_the_pool_chooses_by_current_load_and_releases_however_a_request_ends(ipc):
     lines = []
-    with fdcomm.Server(ipc, "per-query") as server, fdcomm.Client(ipc, connections=3, trace=lines.append) as client:
+    with fdcomm.Server(ipc, "per-query") as server, fdcomm.Client(
+        ipc, connections=3, trace=lines.append
+    ) as client:
 
         def connection_of(stream):
             return next(line.split()[2] for line in lines if f"submit  {stream.id[:8]}" in line)
@@ -80,16 +82,21 @@ def test_the_pool_chooses_by_current_load_and_releases_however_a_request_ends(ip
         assert used == used[:3] * 3 and len(set(used)) == server._payload()["clients"] == 3
         finished, failed, closed = streams[1::3]
         wait_until(lambda: server.metrics()["fdcomm_requests_waiting"] == 9)
-        server.send([Output(finished.id, finish_reason="stop"), Output(failed.id, error=fdcomm.EngineError("x"))])
+        server.send(
+            [
+                Output(finished.id, finish_reason="stop"),
+                Output(failed.id, error=fdcomm.EngineError("x")),
+            ]
+        )
         finished.wait(), pytest.raises(fdcomm.EngineError, failed.wait), closed.close()
         later = [client.generate("p") for _ in range(3)]
         assert [connection_of(stream) for stream in later] == [used[1]] * 3
 
 
 def test_a_per_step_engine_is_busy_until_its_holder_closes(address):
-    with running(count, address, "per-step", step_ms=1), fdcomm.Client(address) as first, fdcomm.Client(
+    with running(count, address, "per-step", step_ms=1), fdcomm.Client(
         address
-    ) as second:
+    ) as first, fdcomm.Client(address) as second:
         stream = first.generate("p", max_tokens=50)
         with pytest.raises(fdcomm.Busy):
             second.generate("p")
@@ -120,7 +127,9 @@ def test_a_client_without_a_mode_follows_the_engine_through_restarts(address):
 
 def test_an_engine_that_cannot_connect_back_names_the_address(tcp):
     nowhere = f"tcp://127.0.0.1:{free_port()}"
-    with fdcomm.Server(tcp, grace=0.1), fdcomm.Client(tcp, reply_address=nowhere, sync_interval=0.05) as client:  # noqa: SIM117
+    with fdcomm.Server(tcp, grace=0.1), fdcomm.Client(
+        tcp, reply_address=nowhere, sync_interval=0.05
+    ) as client:  # noqa: SIM117
         with pytest.raises(fdcomm.Unavailable, match=f"can't connect back to {nowhere}"):
             client.generate("p")
 
@@ -129,10 +138,19 @@ def test_aggregation_merges_what_waits_and_start_still_counts_outputs(ipc, mode)
     with running(count, ipc, mode, aggregate=True) as server, fdcomm.Client(ipc) as client:
         request_id = client.submit("p", max_tokens=10)
         wait_until(
-            lambda: server.metrics()["fdcomm_requests_running"] + server.metrics()["fdcomm_requests_waiting"] == 0
+            lambda: (
+                server.metrics()["fdcomm_requests_running"]
+                + server.metrics()["fdcomm_requests_waiting"]
+                == 0
+            )
         )
         (output,) = client.attach(request_id, start=7)
-        assert (output.text, output.seq, output.count, output.finish_reason) == ("p7 p8 p9 ", 7, 3, "length")
+        assert (output.text, output.seq, output.count, output.finish_reason) == (
+            "p7 p8 p9 ",
+            7,
+            3,
+            "length",
+        )
 
 
 def test_an_oversized_request_or_output_fails_alone(ipc, mode):
@@ -147,7 +165,9 @@ def test_an_oversized_request_or_output_fails_alone(ipc, mode):
         assert text_of(client.generate(size=3)) == "xxx"
 
 
-@pytest.mark.parametrize("arguments", [{"mode": "per-moon"}, {"grace": -1}, {"lease": "long"}, {"graec": 1}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{"mode": "per-moon"}, {"grace": -1}, {"lease": "long"}, {"graec": 1}], ids=str
+)
 def test_a_bad_argument_is_refused_at_once(ipc, arguments):
     for kind in (fdcomm.Server, fdcomm.Client):
         with pytest.raises(fdcomm.ConfigError, match=next(iter(arguments))):
@@ -156,9 +176,14 @@ def test_a_bad_argument_is_refused_at_once(ipc, arguments):
 
 def test_a_trace_shows_who_what_and_which_but_no_text(ipc, mode):
     lines = []
-    with running(count, ipc, mode, trace=lines.append), fdcomm.Client(ipc, trace=lines.append) as client:
+    with running(count, ipc, mode, trace=lines.append), fdcomm.Client(
+        ipc, trace=lines.append
+    ) as client:
         stream = client.generate("SECRET", max_tokens=1, id="cmpl-\n" + "0123abcd" * 4)
         stream.wait()
     shown = "\n".join(lines)
-    assert "-> engine  submit  cmpl-\\n0123abcd#1" in shown and "out  cmpl-\\n0123abcd#1 seq 0 (length)" in shown
+    assert (
+        "-> engine  submit  cmpl-\\n0123abcd#1" in shown
+        and "out  cmpl-\\n0123abcd#1 seq 0 (length)" in shown
+    )
     assert "SECRET" not in shown

@@ -8,7 +8,7 @@ from fdcomm import EngineError, Output
 from fdcomm.limits import BATCH_BYTES, REMEMBERED_IDS, Limits
 from fdcomm.transport import wire
 from fdcomm.transport.clock import PatientClock
-from fdcomm.transport.dispatcher import Dispatcher
+from fdcomm.transport.engine_side.dispatcher import Dispatcher
 from fdcomm.transport.modes import PER_STEP, PER_WORKER
 
 
@@ -55,7 +55,9 @@ class Bench:
         return {key: ending["error"]["type"] for key, ending in ended if "error" in ending}
 
     def rows(self, now=0):
-        return [row for message in self.take("out", now) for run in message["runs"] for row in run[2:]]
+        return [
+            row for message in self.take("out", now) for run in message["runs"] for row in run[2:]
+        ]
 
 
 def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
@@ -93,7 +95,9 @@ def test_a_replay_comes_in_messages_of_bounded_size():
     bench.engine.publish([Output("x", f"{n:<10000}") for n in range(200)], 0)
     messages = bench.take("out")
     assert max(len(json.dumps(message)) for message in messages) < 2.1 * BATCH_BYTES
-    assert [int(row[0]) for message in messages for run in message["runs"] for row in run[2:]] == list(range(200))
+    assert [
+        int(row[0]) for message in messages for run in message["runs"] for row in run[2:]
+    ] == list(range(200))
 
 
 def test_over_budget_old_results_go_first_then_the_request_with_most_unread():
@@ -107,7 +111,12 @@ def test_over_budget_old_results_go_first_then_the_request_with_most_unread():
         bench.engine.publish([Output("hog", "x" * 1000), Output("modest", "x")], 0)
         assert bench.cache.size <= 30_000
         survivors.append(" ".join(bench.cache.logs))
-    assert list(dict.fromkeys(survivors)) == ["old new hog modest", "new hog modest", "hog modest", "modest"]
+    assert list(dict.fromkeys(survivors)) == [
+        "old new hog modest",
+        "new hog modest",
+        "hog modest",
+        "modest",
+    ]
     assert bench.errors() == {"old#1": "Expired", "new#1": "Expired", "hog#1": "Overloaded"}
     assert list(bench.cache.cancelled) == ["hog"]
 
@@ -128,7 +137,11 @@ def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
     bench.engine.expire(29)
     assert set(bench.cache.logs) == {"x", "k"}
     bench.engine.expire(31)
-    assert (set(bench.cache.logs), list(bench.cache.cancelled), bench.engine.subscribers) == ({"k"}, ["x"], {})
+    assert (set(bench.cache.logs), list(bench.cache.cancelled), bench.engine.subscribers) == (
+        {"k"},
+        ["x"],
+        {},
+    )
     assert bench.start("x") is None, "it must not run a second time"
     assert bench.errors() == {"x#1": "Expired"}
 
@@ -141,7 +154,10 @@ def test_a_kept_result_expires_counted_from_its_end():
     bench.engine.expire(109)
     assert "k" in bench.cache.logs
     bench.engine.expire(111)
-    assert bench.cache.size == 0 and bench.engine.metrics.samples()["fdcomm_results_expired_total"] == 1
+    assert (
+        bench.cache.size == 0
+        and bench.engine.metrics.samples()["fdcomm_results_expired_total"] == 1
+    )
 
 
 def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
@@ -149,7 +165,9 @@ def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
     bench.tell("sync", want=dict.fromkeys(keys, [0, 9]), attach=keys)
     assert bench.errors() == dict.fromkeys(keys, "UnknownRequest")
     subscriber = bench.engine.subscribers["a"]
-    assert not (subscriber.cursors or subscriber.refused or subscriber.unknown or subscriber.attached)
+    assert not (
+        subscriber.cursors or subscriber.refused or subscriber.unknown or subscriber.attached
+    )
     assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 500
 
 
@@ -181,7 +199,9 @@ def test_a_per_step_engine_changes_hands_only_when_the_holder_is_unreachable():
     assert list(bench.cache.cancelled) == ["x"]
 
 
-@pytest.mark.parametrize("fields, words", [({"v": 2}, "version 1"), ({"mode": "per-query"}, "per-worker")])
+@pytest.mark.parametrize(
+    "fields, words", [({"v": 2}, "version 1"), ({"mode": "per-query"}, "per-worker")]
+)
 def test_another_version_or_mode_is_refused_by_name(fields, words):
     bench = Bench()
     bench.tell("sync", want={}, **fields)
@@ -193,16 +213,32 @@ def test_clients_are_bounded():
     bench = Bench(max_clients=2)
     for who in "abc":
         bench.tell("sync", who, want={})
-    assert [(message["to"], message["error"]["type"]) for message in bench.take("refuse")] == [("c", "Overloaded")]
+    assert [(message["to"], message["error"]["type"]) for message in bench.take("refuse")] == [
+        ("c", "Overloaded")
+    ]
 
 
 def test_aggregation_loses_no_text_token_logprob_extra_or_error():
     def token(n, **parts):
-        return Output("x", str(n), [n], logprobs=[{"token": str(n), "logprob": -n, "top": []}], reasoning="r", **parts)
+        return Output(
+            "x",
+            str(n),
+            [n],
+            logprobs=[{"token": str(n), "logprob": -n, "top": []}],
+            reasoning="r",
+            **parts,
+        )
 
     bench = Bench(aggregate=True)
     bench.start("x")
-    outputs = [token(0), token(1), token(2, extra={"k": 1}), token(3), token(4), token(5, error=EngineError("late"))]
+    outputs = [
+        token(0),
+        token(1),
+        token(2, extra={"k": 1}),
+        token(3),
+        token(4),
+        token(5, error=EngineError("late")),
+    ]
     bench.engine.publish(outputs, 0)
     got = [wire.decode_row("x", 0, row) for row in bench.rows()]
     assert [(each.text, each.token_ids, each.count, each.reasoning) for each in got[:3]] == [
@@ -210,14 +246,23 @@ def test_aggregation_loses_no_text_token_logprob_extra_or_error():
         ("2", [2], 1, "r"),
         ("345", [3, 4, 5], 3, "rrr"),
     ]
-    assert [entry["logprob"] for each in got[:3] for entry in each.logprobs] == [0, -1, -2, -3, -4, -5]
+    assert [entry["logprob"] for each in got[:3] for entry in each.logprobs] == [
+        0,
+        -1,
+        -2,
+        -3,
+        -4,
+        -5,
+    ]
     assert (got[1].extra, str(got[3].error)) == ({"k": 1}, "late")
     assert outputs[0] == token(0), "the caller's objects must not change"
 
 
 def test_the_clock_leaves_out_a_pause_of_its_own_process(monkeypatch):
     real = [100.0]
-    monkeypatch.setattr("fdcomm.transport.clock.time", type("time", (), {"monotonic": lambda: real[0]}))
+    monkeypatch.setattr(
+        "fdcomm.transport.clock.time", type("time", (), {"monotonic": lambda: real[0]})
+    )
     clock, readings = PatientClock(longest_gap=0.5), []
     for step in (0.25, 60, 0.25):
         real[0] += step

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from fdcomm.transport.dispatcher import Dispatcher
-from fdcomm.transport.subscriber import Subscriber
-from fdcomm.transport.subscriptions import Subscriptions
+from fdcomm.transport.caller_side.receiver import Subscriptions
+from fdcomm.transport.engine_side.dispatcher import Dispatcher
+from fdcomm.transport.engine_side.sender import Subscriber
 
 from .simulation import World
 
@@ -16,15 +16,37 @@ SEEDS = range(12)
 def test_the_promise_holds_under_loss_repeats_reordering_aborts_restarts_and_expiry():
     outcomes = sum((World(seed).run() for seed in SEEDS), Counter())
     assert outcomes["stop"] > 1000
-    assert {"Unavailable", "Aborted", "Expired"} <= set(outcomes), "the histories are too tame to prove much"
+    assert {"Unavailable", "Aborted", "Expired"} <= set(outcomes), (
+        "the histories are too tame to prove much"
+    )
 
 
 BROKEN_RULES = {
-    "accept outputs out of order": (Subscriptions, "on_out", "output.seq != subscription.next", "False"),
-    "never notice a loss": (Subscriptions, "on_status", 'status["sent"][key] > subscription.next', "False"),
-    "never submit again": (Subscriptions, "on_status", "subscription.submission is not None", "False"),
+    "accept outputs out of order": (
+        Subscriptions,
+        "on_out",
+        "output.seq != subscription.next",
+        "False",
+    ),
+    "never notice a loss": (
+        Subscriptions,
+        "on_status",
+        'status["sent"][key] > subscription.next',
+        "False",
+    ),
+    "never submit again": (
+        Subscriptions,
+        "on_status",
+        "subscription.submission is not None",
+        "False",
+    ),
     "never rewind": (Dispatcher, "_sync", "key in redo", "False"),
-    "trust a drop to arrive": (Dispatcher, "_sync", "subscriber.cursors.keys() - want.keys()", "()"),
+    "trust a drop to arrive": (
+        Dispatcher,
+        "_sync",
+        "subscriber.cursors.keys() - want.keys()",
+        "()",
+    ),
     "act on stale messages": (Dispatcher, "handle", 'message["n"] <= subscriber.n', "False"),
     "ignore the epoch": (Dispatcher, "_submit", 'message.get("epoch") != self.epoch', "False"),
     "keep results for ever": (Dispatcher, "expire", "self.cache.expire(now)", "pass"),
@@ -35,7 +57,10 @@ BROKEN_RULES = {
 @pytest.mark.parametrize("fault", BROKEN_RULES)
 def test_the_simulation_catches_a_broken_rule(fault, monkeypatch):
     owner, method, rule, broken = BROKEN_RULES[fault]
-    source, scope = textwrap.dedent(inspect.getsource(getattr(owner, method))), dict(vars(inspect.getmodule(owner)))
+    source, scope = (
+        textwrap.dedent(inspect.getsource(getattr(owner, method))),
+        dict(vars(inspect.getmodule(owner))),
+    )
     assert rule in source
     exec("from __future__ import annotations\n" + source.replace(rule, broken), scope)
     monkeypatch.setattr(owner, method, scope[method])

@@ -10,7 +10,7 @@ import zmq
 
 import fdcomm
 from fdcomm.limits import BATCH_BYTES, FRAME_MESSAGES
-from fdcomm.transport.uplink import MOST_FRAMES, Uplink
+from fdcomm.transport.caller_side.uplink import MOST_FRAMES, Uplink
 
 from ..support import PATIENCE, wait_until
 
@@ -81,7 +81,9 @@ def test_a_ctrl_c_just_after_the_lock_is_taken_leaves_it_free():
 
 def test_the_goodbye_does_not_wait_for_a_slow_callback(ipc):
     released = threading.Event()
-    with fdcomm.Server(ipc, lease=600) as server, fdcomm.Client(ipc) as client, ThreadPoolExecutor(1) as pool:
+    with fdcomm.Server(ipc, lease=600) as server, fdcomm.Client(ipc) as client, ThreadPoolExecutor(
+        1
+    ) as pool:
         stream = client.generate("p", on_outputs=lambda outputs: released.wait(2 * PATIENCE))
         assert server.receive(PATIENCE).id == stream.id
         pool.submit(client.close)
@@ -115,13 +117,26 @@ def test_the_engine_reads_each_good_line_of_a_frame_up_to_the_limit(ipc):
             numbers = iter(range(10**6))
 
             def line(**fields):
-                return json.dumps({"v": 1, "from": "me", "n": next(numbers), "mode": "per-query", **fields})
+                return json.dumps(
+                    {"v": 1, "from": "me", "n": next(numbers), "mode": "per-query", **fields}
+                )
 
-            wait_until(lambda: up.send_string(line(type="sync", epoch="", want={})) or down.poll(100), "a status")
+            wait_until(
+                lambda: up.send_string(line(type="sync", epoch="", want={})) or down.poll(100),
+                "a status",
+            )
             epoch = down.recv_json()["epoch"]
-            a, b, c, d = (line(type="submit", epoch=epoch, stream=f"{name}#1", limit=1, request={}) for name in "abcd")
+            a, b, c, d = (
+                line(type="submit", epoch=epoch, stream=f"{name}#1", limit=1, request={})
+                for name in "abcd"
+            )
             up.send_string("\n".join([a, "garbage", b, ""]))
             up.send_string('{"v":0}\n' * 100_000 + c)
             up.send_string(d)
             assert [server.receive(PATIENCE).id for _ in range(3)] == ["a", "b", "d"]
-            assert sum(value for name, value in server.metrics().items() if "messages_rejected" in name) == 2
+            assert (
+                sum(
+                    value for name, value in server.metrics().items() if "messages_rejected" in name
+                )
+                == 2
+            )

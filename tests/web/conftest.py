@@ -10,7 +10,9 @@ from fdcomm.engine.ngram import NgramEngine  # noqa: E402
 from ..support import running  # noqa: E402
 from .rig import Puppet, endpoint  # noqa: E402
 
-CORPUS = "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
+CORPUS = (
+    "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
+)
 
 
 @contextlib.contextmanager
@@ -52,7 +54,9 @@ def web(_web, puppet):
 def start(puppet):
     """Starts an endpoint of the test's own in front of the puppet."""
     with contextlib.ExitStack() as stack:
-        yield lambda *arguments, **settings: stack.enter_context(endpoint(puppet.address, *arguments, **settings))
+        yield lambda *arguments, **settings: stack.enter_context(
+            endpoint(puppet.address, *arguments, **settings)
+        )
 
 
 @pytest.fixture(scope="module")

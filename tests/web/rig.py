@@ -35,8 +35,14 @@ class Puppet(fdcomm.Engine):
 
     def _play(self, request):
         script = request.options.get("script")
-        for place, piece in enumerate(script or (f"{request.prompt}{number} " for number in itertools.count()), 1):
-            parts = piece if isinstance(piece, dict) else {"text": bytes(piece) if isinstance(piece, list) else piece}
+        for place, piece in enumerate(
+            script or (f"{request.prompt}{number} " for number in itertools.count()), 1
+        ):
+            parts = (
+                piece
+                if isinstance(piece, dict)
+                else {"text": bytes(piece) if isinstance(piece, list) else piece}
+            )
             if "wait" in parts:
                 while parts["wait"] not in self.gates:
                     yield None
@@ -78,7 +84,11 @@ def gauge(web, name):
 def outcomes(web):
     """The outcomes that have happened, with their counts."""
     samples = web.pipeline.metrics().items()
-    return {name.split('"')[1]: count for name, count in samples if name.startswith("fdcomm_requests_total") and count}
+    return {
+        name.split('"')[1]: count
+        for name, count in samples
+        if name.startswith("fdcomm_requests_total") and count
+    }
 
 
 def refusal(answer):
@@ -92,13 +102,18 @@ def refusal(answer):
 
 
 def choices_of(chunks, index=0):
-    choices = [choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())]
+    choices = [
+        choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())
+    ]
     return [choice for choice in choices if choice["index"] == index]
 
 
 def post(body, path="/v1/completions", version="1.1", headers=""):
     data = json.dumps(body).encode()
-    return f"POST {path} HTTP/{version}\r\nHost: x\r\n{headers}Content-Length: {len(data)}\r\n\r\n".encode() + data
+    return (
+        f"POST {path} HTTP/{version}\r\nHost: x\r\n{headers}Content-Length: {len(data)}\r\n\r\n".encode()
+        + data
+    )
 
 
 GET_HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"

@@ -21,15 +21,22 @@ def test_a_whole_chat_reply_has_openais_shape(web):
     _, body = chat(web, script=[{"reasoning": "hm"}, "a", "b"])
     assert (body["object"], body["id"][:9]) == ("chat.completion", "chatcmpl-")
     message = {"role": "assistant", "content": "ab", "reasoning_content": "hm"}
-    assert body["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
+    assert body["choices"] == [
+        {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
+    ]
 
 
 def test_an_empty_chat_reply_still_has_content(web):
-    assert chat(web, max_tokens=0)[1]["choices"][0]["message"] == {"role": "assistant", "content": ""}
+    assert chat(web, max_tokens=0)[1]["choices"][0]["message"] == {
+        "role": "assistant",
+        "content": "",
+    }
 
 
 def test_a_chat_stream_names_the_role_once_and_ends_with_an_empty_delta(web):
-    chunks = web.stream(CHAT, messages=HI, script=["a", "b", ""], stream_options={"include_usage": True})
+    chunks = web.stream(
+        CHAT, messages=HI, script=["a", "b", ""], stream_options={"include_usage": True}
+    )
     assert [(choice["delta"], choice["finish_reason"]) for choice in choices_of(chunks)] == [
         ({"role": "assistant", "content": ""}, None), ({"content": "a"}, None), ({"content": "b"}, None), ({}, "stop"),
     ]  # fmt: skip
@@ -37,8 +44,12 @@ def test_a_chat_stream_names_the_role_once_and_ends_with_an_empty_delta(web):
 
 
 def test_chat_choices_open_in_order_before_any_text(web):
-    opening = [chunk["choices"][0] for chunk in web.stream(CHAT, messages=HI, n=3, max_tokens=2)[:3]]
-    assert [(choice["index"], choice["delta"]["role"]) for choice in opening] == [(i, "assistant") for i in range(3)]
+    opening = [
+        chunk["choices"][0] for chunk in web.stream(CHAT, messages=HI, n=3, max_tokens=2)[:3]
+    ]
+    assert [(choice["index"], choice["delta"]["role"]) for choice in opening] == [
+        (i, "assistant") for i in range(3)
+    ]
 
 
 def test_a_chat_has_no_length_limit_unless_given_and_the_newer_field_wins(web, puppet):
@@ -49,7 +60,10 @@ def test_a_chat_has_no_length_limit_unless_given_and_the_newer_field_wins(web, p
 
 def test_messages_reach_the_engine_as_plain_text(web, puppet):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    messages = [{"role": "developer", "content": parts, "name": "n"}, {"role": "assistant", "content": None}]
+    messages = [
+        {"role": "developer", "content": parts, "name": "n"},
+        {"role": "assistant", "content": None},
+    ]
     assert chat(web, messages=messages, max_tokens=1)[0] == 200
     assert puppet.seen[0].messages == [
         {"role": "developer", "content": "ab", "name": "n"}, {"role": "assistant", "content": ""},
@@ -57,12 +71,24 @@ def test_messages_reach_the_engine_as_plain_text(web, puppet):
 
 
 def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
-    body = {"messages": HI, "logprobs": True, "top_logprobs": 2, "seed": 1, "max_tokens": 4, "ignore_eos": True}
+    body = {
+        "messages": HI,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "seed": 1,
+        "max_tokens": 4,
+        "ignore_eos": True,
+    }
     (choice,) = chat(ngram, **body)[1]["choices"]
     entries, chunks = choice["logprobs"]["content"], ngram.stream(CHAT, **body)
-    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == choice["message"]["content"]
+    assert (
+        b"".join(bytes(entry["bytes"]) for entry in entries).decode()
+        == choice["message"]["content"]
+    )
     assert [len(entry["top_logprobs"]) for entry in entries] == [2] * 4
-    assert [entry for part in choices_of(chunks)[1:] for entry in part["logprobs"]["content"]] == entries
+    assert [
+        entry for part in choices_of(chunks)[1:] for entry in part["logprobs"]["content"]
+    ] == entries
     assert streamed_text(chunks) == choice["message"]["content"]
 
 
@@ -75,7 +101,9 @@ def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
         ({"chat_template": "outer", "chat_template_kwargs": {"chat_template": "inner"}}, "inner"),
     ],
 )
-def test_a_trusted_template_overrides_the_default_and_null_does_not_hide_it(start, puppet, given, expected):
+def test_a_trusted_template_overrides_the_default_and_null_does_not_hide_it(
+    start, puppet, given, expected
+):
     web = start(chat_template="default", trust_request_chat_template=True)
     body = {"messages": HI, "max_tokens": 1, **given}
     before = copy.deepcopy(body)
@@ -105,25 +133,38 @@ def test_template_arguments_are_passed_on_and_the_default_is_for_chats_alone(sta
     extras = {"chat_template_kwargs": {"enable_thinking": False}, "add_stop_sequences": True}
     chat(web, max_tokens=1, **extras)
     web.complete(prompt="p", max_tokens=1)
-    assert [request.options for request in puppet.seen] == [{"chat_template": "{{ 7 * 7 }}", **extras}, {}]
+    assert [request.options for request in puppet.seen] == [
+        {"chat_template": "{{ 7 * 7 }}", **extras},
+        {},
+    ]
 
 
 def test_embeddings_come_in_input_order_with_usage(ngram):
     _, body = embed(ngram, input=[" the cat", " dog"], encoding_format=None)
     assert body["object"] == "list"
-    assert [(item["object"], item["index"]) for item in body["data"]] == [("embedding", 0), ("embedding", 1)]
+    assert [(item["object"], item["index"]) for item in body["data"]] == [
+        ("embedding", 0),
+        ("embedding", 1),
+    ]
     assert body["usage"] == {"prompt_tokens": 3, "total_tokens": 3}
     first, second = (item["embedding"] for item in body["data"])
-    assert first != second == embed(ngram, input=ngram.engine.encode(" dog"))[1]["data"][0]["embedding"]
+    assert (
+        first
+        != second
+        == embed(ngram, input=ngram.engine.encode(" dog"))[1]["data"][0]["embedding"]
+    )
 
 
 def test_a_base64_embedding_is_little_endian_float32(ngram):
     floats, packed = (
-        embed(ngram, input=" the cat", encoding_format=kind)[1]["data"][0]["embedding"] for kind in ("float", "base64")
+        embed(ngram, input=" the cat", encoding_format=kind)[1]["data"][0]["embedding"]
+        for kind in ("float", "base64")
     )
     assert struct.unpack(f"<{len(floats)}f", base64.b64decode(packed)) == pytest.approx(floats)
 
 
 def test_a_call_takes_2048_inputs_and_no_more(ngram):
-    assert [item["index"] for item in embed(ngram, input=[[1]] * 2048)[1]["data"]] == list(range(2048))
+    assert [item["index"] for item in embed(ngram, input=[[1]] * 2048)[1]["data"]] == list(
+        range(2048)
+    )
     assert refusal(embed(ngram, input=[[1]] * 2049))[:2] == (400, "input")

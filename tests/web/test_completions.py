@@ -32,18 +32,38 @@ def both_ways(web, **body):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        pytest.param({"script": list("abcdefghi"), "max_tokens": 3}, ("abc", "length", 3), id="cut by max_tokens"),
-        pytest.param({"script": ["a", "b", ""], "max_tokens": 3}, ("ab", "stop", 2), id="end of sequence"),
+        pytest.param(
+            {"script": list("abcdefghi"), "max_tokens": 3},
+            ("abc", "length", 3),
+            id="cut by max_tokens",
+        ),
+        pytest.param(
+            {"script": ["a", "b", ""], "max_tokens": 3}, ("ab", "stop", 2), id="end of sequence"
+        ),
         pytest.param({"script": ["only"]}, ("only", "stop", 1), id="one message"),
         pytest.param({}, (counted("p", 16), "length", 16), id="16 tokens by default"),
         pytest.param({"max_tokens": 0}, ("", "length", 0), id="no tokens"),
-        pytest.param({"max_tokens": 900}, (counted("p", 900), "length", 900), id="longer than a window"),
-        pytest.param({"script": ["x E", "N", "D y", "z"], "stop": "END"}, ("x ", "stop", 3), id="split stop string"),
-        pytest.param({"script": ["x E", "N", ""], "stop": "END"}, ("x EN", "stop", 2), id="half a stop string"),
+        pytest.param(
+            {"max_tokens": 900}, (counted("p", 900), "length", 900), id="longer than a window"
+        ),
+        pytest.param(
+            {"script": ["x E", "N", "D y", "z"], "stop": "END"},
+            ("x ", "stop", 3),
+            id="split stop string",
+        ),
+        pytest.param(
+            {"script": ["x E", "N", ""], "stop": "END"},
+            ("x EN", "stop", 2),
+            id="half a stop string",
+        ),
         pytest.param({"stop": [*"uvwxyz", "2"]}, ("p0 p1 p", "stop", 3), id="more than four stops"),
         pytest.param({"script": [[0xE2], [0x9C], [0x85]]}, ("✅", "stop", 3), id="split character"),
         pytest.param({"script": ["a", "b"], "echo": True}, ("pab", "stop", 2), id="echo"),
-        pytest.param({"script": [{"text": "ab", "token_ids": [1, 2]}]}, ("ab", "stop", 2), id="tokens, not messages"),
+        pytest.param(
+            {"script": [{"text": "ab", "token_ids": [1, 2]}]},
+            ("ab", "stop", 2),
+            id="tokens, not messages",
+        ),
         pytest.param(
             {"script": ['\n\ndata: [DONE]\r\n"\\', "\u2028\0\ud800"]},
             ('\n\ndata: [DONE]\r\n"\\\u2028\0\ud800', "stop", 2),
@@ -70,11 +90,17 @@ def test_a_whole_reply_has_openais_shape(web):
 
 def test_each_token_is_one_event_and_all_share_an_envelope(web):
     *chunks, done = web.stream(prompt="p", model='a "b"\n', max_tokens=40)
-    assert [choice["text"] for choice in choices_of(chunks)] == [f"p{number} " for number in range(40)]
+    assert [choice["text"] for choice in choices_of(chunks)] == [
+        f"p{number} " for number in range(40)
+    ]
     assert {tuple(chunk) for chunk in chunks} == {("id", "object", "created", "model", "choices")}
     assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
-    assert {(chunk["object"], chunk["model"]) for chunk in chunks} == {("text_completion", 'a "b"\n')}
-    assert len({tuple(choice) for choice in choices_of(chunks)}) == 1  # the fast path and the general one
+    assert {(chunk["object"], chunk["model"]) for chunk in chunks} == {
+        ("text_completion", 'a "b"\n')
+    }
+    assert (
+        len({tuple(choice) for choice in choices_of(chunks)}) == 1
+    )  # the fast path and the general one
     arrivals = [choice["arrival_time"] for choice in choices_of(chunks)]
     assert arrivals == sorted(arrivals)
     assert done == "[DONE]"
@@ -104,14 +130,29 @@ def test_a_prompt_takes_four_shapes(web, puppet, prompt, expected):
 
 
 def test_choices_are_ordered_by_prompt_then_sample_each_with_its_own_logprobs(ngram):
-    body = {"prompt": ["the", "a cat"], "n": 2, "echo": True, "logprobs": 1, "seed": 3, "max_tokens": 6}
+    body = {
+        "prompt": ["the", "a cat"],
+        "n": 2,
+        "echo": True,
+        "logprobs": 1,
+        "seed": 3,
+        "max_tokens": 6,
+    }
     choices, chunks = ngram.complete(**body)[1]["choices"], ngram.stream(**body)
     assert [choice["index"] for choice in choices] == [0, 1, 2, 3]
     for choice, prompt in zip(choices, ["the", "the", "a cat", "a cat"]):
         assert choice["text"].startswith(prompt)
-        assert "".join(choice["logprobs"]["tokens"]) == choice["text"] == streamed_text(chunks, choice["index"])
+        assert (
+            "".join(choice["logprobs"]["tokens"])
+            == choice["text"]
+            == streamed_text(chunks, choice["index"])
+        )
         for name, whole in choice["logprobs"].items():
-            assert [item for part in choices_of(chunks, choice["index"]) for item in part["logprobs"][name]] == whole
+            assert [
+                item
+                for part in choices_of(chunks, choice["index"])
+                for item in part["logprobs"][name]
+            ] == whole
 
 
 def test_each_sample_has_a_seed_of_its_own(web, puppet):
@@ -122,43 +163,61 @@ def test_each_sample_has_a_seed_of_its_own(web, puppet):
 def test_echo_scores_the_prompt_and_exactly_one_generated_token(ngram):
     """As lm-eval asks, and reads."""
     ids = ngram.engine.encode(" the dog sat")
-    _, body = ngram.complete(prompt=[ids], echo=True, logprobs=1, max_tokens=1, temperature=0, seed=1234)
+    _, body = ngram.complete(
+        prompt=[ids], echo=True, logprobs=1, max_tokens=1, temperature=0, seed=1234
+    )
     logprobs = body["choices"][0]["logprobs"]
     assert logprobs["tokens"] == [" the", " dog", " sat", " on"]
     assert logprobs["text_offset"] == [0, 4, 8, 12]
     assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
-    assert [math.exp(score) for score in logprobs["token_logprobs"][1:]] == pytest.approx([0.5, 0.5, 1], abs=1e-4)
+    assert [math.exp(score) for score in logprobs["token_logprobs"][1:]] == pytest.approx(
+        [0.5, 0.5, 1], abs=1e-4
+    )
     assert logprobs["token_logprobs"][-1] == max(logprobs["top_logprobs"][-1].values())
 
 
 def test_the_end_of_sequence_token_has_its_logprob_entry(ngram):
-    _, body = ngram.complete(prompt=" the mat .", echo=True, logprobs=1, max_tokens=1, temperature=0)
+    _, body = ngram.complete(
+        prompt=" the mat .", echo=True, logprobs=1, max_tokens=1, temperature=0
+    )
     assert body["choices"][0]["logprobs"]["tokens"] == [" the", " mat", " .", ""]
 
 
 def test_echo_with_no_tokens_scores_the_prompt_alone(ngram):
-    assert both_ways(ngram, prompt="ab", echo=True, logprobs=10, max_tokens=0) == ("ab", "length", 0)
+    assert both_ways(ngram, prompt="ab", echo=True, logprobs=10, max_tokens=0) == (
+        "ab",
+        "length",
+        0,
+    )
     _, body = ngram.complete(prompt="ab", echo=True, logprobs=10, max_tokens=0)
     assert body["choices"][0]["logprobs"]["tokens"] == ["a", "b"]
 
 
 def test_logprobs_zero_is_not_off(ngram):
-    logprobs = ngram.complete(prompt=" dog sat", logprobs=0, max_tokens=1)[1]["choices"][0]["logprobs"]
+    logprobs = ngram.complete(prompt=" dog sat", logprobs=0, max_tokens=1)[1]["choices"][0][
+        "logprobs"
+    ]
     assert logprobs["top_logprobs"] == [{" on": logprobs["token_logprobs"][0]}]
 
 
 def test_an_overlong_prompt_is_a_400_even_when_streaming(ngram):
     answer = ngram.complete(prompt=[1] * 40000, stream=True)
     assert refusal(answer) == (400, "prompt", "context_length_exceeded")
-    assert "this model's maximum context length is" in answer[1]["error"]["message"]  # LiteLLM looks for it
+    assert (
+        "this model's maximum context length is" in answer[1]["error"]["message"]
+    )  # LiteLLM looks for it
 
 
 def test_ignore_eos_runs_to_max_tokens(ngram):
-    assert both_ways(ngram, prompt="the", ignore_eos=True, max_tokens=200, seed=1)[1:] == ("length", 200)
+    assert both_ways(ngram, prompt="the", ignore_eos=True, max_tokens=200, seed=1)[1:] == (
+        "length",
+        200,
+    )
 
 
 @pytest.mark.parametrize(
-    "extras", [{"max_streaming_response_tokens": 3}, {"suffix": {"max_streaming_response_tokens": 3}}]
+    "extras",
+    [{"max_streaming_response_tokens": 3}, {"suffix": {"max_streaming_response_tokens": 3}}],
 )
 def test_tokens_can_be_merged_into_fewer_events(web, extras):
     chunks = web.stream(prompt="p", script=list("abcdefg"), **extras)
@@ -166,14 +225,20 @@ def test_tokens_can_be_merged_into_fewer_events(web, extras):
 
 
 def test_text_held_for_merging_is_sent_ahead_of_an_error(web):
-    chunks = web.stream(prompt="p", script=["a", "b", {"raise": "boom"}], max_streaming_response_tokens=9)
+    chunks = web.stream(
+        prompt="p", script=["a", "b", {"raise": "boom"}], max_streaming_response_tokens=9
+    )
     assert streamed_text(chunks) == "ab"
     assert "boom" in chunks[-1]["error"]["message"]
 
 
 @pytest.mark.parametrize("extras", [{"return_token_ids": True}, {"suffix": {"training": True}}])
 def test_token_ids_come_with_the_prompts_first(web, extras):
-    body = {"prompt": [5, 6], "script": [{"text": "a", "token_ids": [7]}, {"text": "b", "token_ids": [8]}], **extras}
+    body = {
+        "prompt": [5, 6],
+        "script": [{"text": "a", "token_ids": [7]}, {"text": "b", "token_ids": [8]}],
+        **extras,
+    }
     assert [choice["token_ids"] for choice in choices_of(web.stream(**body))] == [[5, 6], [7], [8]]
     (choice,) = web.complete(**body)[1]["choices"]
     assert choice["token_ids"] == [5, 6, 7, 8]
@@ -181,13 +246,19 @@ def test_token_ids_come_with_the_prompts_first(web, extras):
 
 
 def test_a_field_outside_suffix_wins(web):
-    _, body = web.complete(prompt="p", max_tokens=1, return_token_ids=False, suffix={"training": True})
+    _, body = web.complete(
+        prompt="p", max_tokens=1, return_token_ids=False, suffix={"training": True}
+    )
     assert "token_ids" not in body["choices"][0]
 
 
 def test_reasoning_is_kept_apart_from_the_text(web):
     body = {"prompt": "p", "script": [{"reasoning": "h"}, {"reasoning": "m"}, "yes"]}
-    assert [choice.get("reasoning_content") for choice in choices_of(web.stream(**body))] == ["h", "m", None]
+    assert [choice.get("reasoning_content") for choice in choices_of(web.stream(**body))] == [
+        "h",
+        "m",
+        None,
+    ]
     (choice,) = web.complete(**body)[1]["choices"]
     assert (choice["reasoning_content"], choice["text"]) == ("hm", "yes")
 
@@ -208,7 +279,12 @@ def test_a_loop_that_gives_no_usage_or_prompt_is_still_counted_and_echoed(ipc):
     def answer_twice():
         for _ in range(2):
             request = server.receive()
-            server.send([fdcomm.Output(request.id, "a"), fdcomm.Output(request.id, "b", finish_reason="stop")])
+            server.send(
+                [
+                    fdcomm.Output(request.id, "a"),
+                    fdcomm.Output(request.id, "b", finish_reason="stop"),
+                ]
+            )
 
     with fdcomm.Server(ipc) as server, endpoint(ipc) as web:
         threading.Thread(target=answer_twice, daemon=True).start()

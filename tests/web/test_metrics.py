@@ -54,7 +54,11 @@ def test_prometheus_reads_them_and_the_manual_lists_each(used):
     kinds = {family.name: family.type for family in families}
     assert len(kinds) == len(families)
     assert set(kinds.values()) == {"counter", "gauge", "histogram"}
-    assert kinds["fdcomm_time_to_first_token_seconds"] == kinds["fdcomm_round_trip_seconds"] == "histogram"
+    assert (
+        kinds["fdcomm_time_to_first_token_seconds"]
+        == kinds["fdcomm_round_trip_seconds"]
+        == "histogram"
+    )
     manual = (ROOT / "docs" / "http.md").read_text()
     assert [name for name in re.findall(r"# TYPE (\w+)", text) if f"`{name}`" not in manual] == []
 
@@ -64,7 +68,10 @@ def test_the_gauges_rise_with_work_and_fall_when_it_is_aborted(start, puppet, qu
 
     def gauges():
         samples = web.metrics()
-        return [samples[f"fdcomm_{name}"] for name in ("requests_running", "admitted_calls", "waiting_calls")]
+        return [
+            samples[f"fdcomm_{name}"]
+            for name in ("requests_running", "admitted_calls", "waiting_calls")
+        ]
 
     with Raw(web, post(body)), Raw(web, post(body)):
         wait_until(lambda: gauges() == [2, 1, 1])
@@ -82,7 +89,9 @@ def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_cou
             raise fdcomm.Timeout("a long step")
 
     app = App(fdcomm.Pipeline(Backend()))
-    fresh, stale = (app.respond(Incoming("GET", "/metrics", {}, bytes, bool)).body for _ in range(2))
+    fresh, stale = (
+        app.respond(Incoming("GET", "/metrics", {}, bytes, bool)).body for _ in range(2)
+    )
     assert b"fdcomm_replays_total 5" in fresh
     assert b"fdcomm_replays_total" not in stale
     assert b"fdcomm_requests_running 2" in stale

@@ -46,19 +46,32 @@ def parse(data, dice=None):
 
 def random_request(dice):
     """Its bytes, and what they mean."""
-    method, path = dice.choice(["GET", "POST", "DELETE"]), dice.choice(["/", "/v1/completions", "/a%20b"])
-    body = dice.choice([b"", SMUGGLED, bytes(dice.randrange(256) for _ in range(dice.randrange(60)))])
-    headers = {f"x-{n}": dice.choice(["", "a: b", "é\tz", "chunked"]) for n in range(dice.randrange(4))}
+    method, path = (
+        dice.choice(["GET", "POST", "DELETE"]),
+        dice.choice(["/", "/v1/completions", "/a%20b"]),
+    )
+    body = dice.choice(
+        [b"", SMUGGLED, bytes(dice.randrange(256) for _ in range(dice.randrange(60)))]
+    )
+    headers = {
+        f"x-{n}": dice.choice(["", "a: b", "é\tz", "chunked"]) for n in range(dice.randrange(4))
+    }
     if dice.random() < 0.5:
         headers["content-length"], framed = str(len(body)), body
     else:
-        headers["transfer-encoding"], size = dice.choice(["chunked", "Chunked"]), dice.randint(1, 40)
+        headers["transfer-encoding"], size = (
+            dice.choice(["chunked", "Chunked"]),
+            dice.randint(1, 40),
+        )
         chunks = [body[at : at + size] for at in range(0, len(body), size)]
         lines = [b"%x\r\n%b\r\n", b"00%X;name=value\r\n%b\r\n"]
         framed = b"".join(dice.choice(lines) % (len(chunk), chunk) for chunk in chunks)
         framed += dice.choice([b"0\r\n\r\n", b"0\r\nTrailer: x\r\n\r\n"])
     target = dice.choice(["", "http://host:80"]) + path + dice.choice(["", "?a=b"])
-    fields = [dice.choice([name, name.upper()]) + dice.choice([":", ": \t"]) + value for name, value in headers.items()]
+    fields = [
+        dice.choice([name, name.upper()]) + dice.choice([":", ": \t"]) + value
+        for name, value in headers.items()
+    ]
     head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields, "", ""])
     return head.encode("latin-1") + framed, (method, path, headers, body)
 
@@ -85,7 +98,9 @@ def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
         wire = bytearray(random_request(dice)[0])
         for _ in range(dice.randint(1, 2)):
             at = dice.randrange(len(wire))
-            wire[at : at + dice.randrange(2)] = dice.choice([b"", *(bytes([byte]) for byte in b"\r\n \t\0:;-+0f\xff")])
+            wire[at : at + dice.randrange(2)] = dice.choice(
+                [b"", *(bytes([byte]) for byte in b"\r\n \t\0:;-+0f\xff")]
+            )
         first = parse(bytes(wire))[0]
         assert parse(bytes(wire), dice)[0] == first, seed
         if isinstance(first, int):
@@ -113,7 +128,9 @@ def body_as_the_standard_library_reads_it(wire):
 def test_random_bytes_are_refused():
     for seed in range(500):
         dice = random.Random(seed)
-        assert parse(bytes(dice.randrange(256) for _ in range(dice.randint(2, 200))), dice) == [400], seed
+        assert parse(bytes(dice.randrange(256) for _ in range(dice.randint(2, 200))), dice) == [
+            400
+        ], seed
 
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
@@ -124,7 +141,10 @@ CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
     [
         b"Content-Length: 1\r\nContent-Length: 2\r\n\r\nab",
         b"Content-Length: 5\r\n" + CHUNKED + b"0\r\n\r\n",
-        *(b"Content-Length: %b\r\n\r\nab" % length for length in (b"+2", b"-2", b"0x2", b"2 2", b"0_2", b"\xb2", b"")),
+        *(
+            b"Content-Length: %b\r\n\r\nab" % length
+            for length in (b"+2", b"-2", b"0x2", b"2 2", b"0_2", b"\xb2", b"")
+        ),
         b"Content-Length : 2\r\n\r\nab",
         b"X: y\r\n Content-Length: 2\r\n\r\nab",
         b"X: y\nContent-Length: 2\r\n\r\nab",

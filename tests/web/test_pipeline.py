@@ -29,7 +29,9 @@ def assert_only_a_later_call_runs(web, puppet):
 
 
 def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, puppet):
-    web = start(ips="192.0.2.7, 127.0.0.1", model="m")  # an address reserved for documentation; nothing is sent to it
+    web = start(
+        ips="192.0.2.7, 127.0.0.1", model="m"
+    )  # an address reserved for documentation; nothing is sent to it
     answer = web.complete(model="other", prompt=[])
     assert refusal(answer) == (421, None, "not_master")
     assert "192.0.2.7" in answer[1]["error"]["message"]
@@ -46,7 +48,9 @@ def test_another_model_is_a_404_and_runs_nothing(start, puppet):
     web = start(model="m")
     assert refusal(web.complete(**SHORT, model="other")) == (404, "model", "model_not_found")
     assert_only_a_later_call_runs(web, puppet)
-    assert [web.complete(**SHORT, model=name)[1]["model"] for name in ("m", "default", None)] == ["m"] * 3
+    assert [web.complete(**SHORT, model=name)[1]["model"] for name in ("m", "default", None)] == [
+        "m"
+    ] * 3
     (model,) = web.call("GET", "/v1/models")[1]["data"]
     assert type(model.pop("created")) is int
     assert model == {"id": "m", "root": "m", "object": "model", "owned_by": "fdcomm"}
@@ -113,11 +117,17 @@ def test_admission_holds_its_limit_while_waits_time_out_and_callers_leave():
         pytest.param({"prompt": "p", "script": [{"logprobs": [5]}]}, 500, id="malformed output"),
     ],
 )
-def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot(ipc, body, status, stream):
+def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot(
+    ipc, body, status, stream
+):
     engine = Puppet()
     engine.capabilities = ["logprobs"]
-    with running(engine, ipc, message_bytes=2000), endpoint(ipc, max_concurrency=1, max_waiting_time=0) as web:
-        assert [refusal(web.complete(**body, logprobs=0, stream=stream))[0] for _ in range(3)] == [status] * 3
+    with running(engine, ipc, message_bytes=2000), endpoint(
+        ipc, max_concurrency=1, max_waiting_time=0
+    ) as web:
+        assert [refusal(web.complete(**body, logprobs=0, stream=stream))[0] for _ in range(3)] == [
+            status
+        ] * 3
         assert web.complete(**SHORT)[0] == 200
 
 
@@ -142,16 +152,25 @@ def test_the_slot_is_free_by_the_time_a_client_sees_done(start):
 
 @streamed_or_not
 @pytest.mark.parametrize("resumable", [False, True])
-def test_a_refusal_of_a_later_prompt_is_a_400_and_aborts_the_earlier_ones(web, puppet, monkeypatch, stream, resumable):
+def test_a_refusal_of_a_later_prompt_is_a_400_and_aborts_the_earlier_ones(
+    web, puppet, monkeypatch, stream, resumable
+):
     monkeypatch.setattr("fdcomm.web.sse.OTHER_CHOICES_WAIT", 30)
-    body = {"prompt": ["a", "b", "refuse"], "script": ["x", NEVER], "stream": stream, "resumable": resumable and stream}
+    body = {
+        "prompt": ["a", "b", "refuse"],
+        "script": ["x", NEVER],
+        "stream": stream,
+        "resumable": resumable and stream,
+    }
     assert refusal(web.complete(**body))[:2] == (400, "prompt")
     assert len(puppet.seen) == 3
     puppet.wait_running(0)
 
 
 def test_an_error_in_a_stream_is_an_event_after_the_text_and_the_connection_goes_on(web):
-    with Raw(web, post({"prompt": "p", "script": ["a", "b", {"raise": "boom"}], "stream": True})) as caller:
+    with Raw(
+        web, post({"prompt": "p", "script": ["a", "b", {"raise": "boom"}], "stream": True})
+    ) as caller:
         *chunks, last = [data for _, data in events(caller.response())]
         assert streamed_text(chunks) == "ab"
         assert refusal((200, last)) == (200, None, "internal_error")
@@ -161,10 +180,14 @@ def test_an_error_in_a_stream_is_an_event_after_the_text_and_the_connection_goes
 
 @pytest.mark.parametrize("usage", [{}, {"prompt_tokens": "many", "completion_tokens": 1}])
 def test_malformed_usage_fails_its_own_call_cleanly(ipc, usage):
-    with fdcomm.Server(ipc) as server, endpoint(ipc) as web, Raw(web, post({**SHORT, "stream": True})) as caller:
+    with fdcomm.Server(ipc) as server, endpoint(ipc) as web, Raw(
+        web, post({**SHORT, "stream": True})
+    ) as caller:
         request = server.receive(PATIENCE)
         server.send([fdcomm.Output(request.id, "a", finish_reason="stop", usage=usage)])
-        assert "bad output" in [data for _, data in events(caller.response())][-1]["error"]["message"]
+        assert (
+            "bad output" in [data for _, data in events(caller.response())][-1]["error"]["message"]
+        )
         assert outcomes(web) == {"error": 1}
 
 
@@ -180,7 +203,10 @@ def test_a_whole_reply_is_bounded(start, puppet):
     [
         pytest.param({"max_tokens": 10**9, "script": ["a", NEVER]}, id="whole"),
         pytest.param({"stream": True, "script": [NEVER]}, id="streamed, before the first token"),
-        pytest.param({"stream": True, "script": [NEVER], "resumable": True}, id="resumable, before its id is known"),
+        pytest.param(
+            {"stream": True, "script": [NEVER], "resumable": True},
+            id="resumable, before its id is known",
+        ),
         pytest.param({"stream": True, "script": ["a", NEVER]}, id="streamed, between tokens"),
         pytest.param({"stream": True, "max_tokens": 10**9}, id="streamed, at full speed"),
     ],
@@ -208,7 +234,9 @@ def test_a_caller_that_leaves_the_queue_never_runs(start, puppet, quick_looks):
 
 
 def test_closing_a_stream_from_another_thread_wakes_its_reader(start, puppet):
-    reply = start().pipeline.handle("completions", {"prompt": "p", "script": ["a", NEVER], "stream": True})
+    reply = start().pipeline.handle(
+        "completions", {"prompt": "p", "script": ["a", NEVER], "stream": True}
+    )
     pieces = iter(reply)
     assert b'"a"' in next(pieces)
     threading.Timer(0.05, reply.close).start()
@@ -216,14 +244,18 @@ def test_closing_a_stream_from_another_thread_wakes_its_reader(start, puppet):
 
 
 def test_health_and_requests_follow_the_engine(ipc):
-    with endpoint(ipc, client_limits={"connect_timeout": 0.1, "grace": 0.1, "sync_interval": 0.02}) as web:
+    with endpoint(
+        ipc, client_limits={"connect_timeout": 0.1, "grace": 0.1, "sync_interval": 0.02}
+    ) as web:
         assert refusal(web.call("GET", "/health")) == (503, None, "unavailable")
         with web.open("POST", "/v1/completions", {**SHORT, "stream": True}) as response:
             assert (response.status, response.headers["Retry-After"]) == (503, "1")
         assert web.metrics()["fdcomm_requests_running"] == 0
         with running(count, ipc, step_ms=5):
             web.wait_healthy()
-            response = web.open("POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True})
+            response = web.open(
+                "POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True}
+            )
         with response:
             assert [data for _, data in events(response)][-1]["error"]["code"] == "unavailable"
         wait_until(lambda: web.health() == 503)
@@ -234,8 +266,16 @@ def test_no_prompt_is_logged_or_put_in_a_header_or_a_metric(start, caplog):
     web, secret = start(model="m"), "secret\r\nX-Evil: 1"
     caplog.set_level(logging.DEBUG)
     seen = []
-    for extra in ({}, {"stream": True}, {"model": secret}, {"n": 0}, {"script": [{"raise": secret}]}):
-        with web.open("POST", "/v1/completions", {**SHORT, "prompt": secret, "user": secret, **extra}) as response:
+    for extra in (
+        {},
+        {"stream": True},
+        {"model": secret},
+        {"n": 0},
+        {"script": [{"raise": secret}]},
+    ):
+        with web.open(
+            "POST", "/v1/completions", {**SHORT, "prompt": secret, "user": secret, **extra}
+        ) as response:
             seen.append(str(response.headers))
     assert "secret" not in "".join([*seen, caplog.text, *web.metrics()])
 
@@ -303,14 +343,18 @@ def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):
 # The API key
 
 
-@pytest.mark.parametrize("header", [None, "Bearer", "Bearer ke", "Bearer key2", "Basic key", "key", "Bearer k\xe9y"])
+@pytest.mark.parametrize(
+    "header", [None, "Bearer", "Bearer ke", "Bearer key2", "Basic key", "key", "Bearer k\xe9y"]
+)
 def test_the_api_key_guards_all_of_v1(start, puppet, header):
     web = start(api_key="key")
     for method, path in [
         ("POST", "/v1/completions"), ("POST", "/v1/chat/completions/"), ("POST", "/v1/embeddings"),
         ("GET", "/v1/models"), ("GET", "/v1/streams/x"), ("DELETE", "/v1/streams/x"), ("GET", "/v1/nope"),
     ]:  # fmt: skip
-        assert refusal(web.call(method, path, SHORT, header and {"Authorization": header}))[::2] == (
+        assert refusal(web.call(method, path, SHORT, header and {"Authorization": header}))[
+            ::2
+        ] == (
             401,
             "invalid_api_key",
         )
@@ -322,5 +366,8 @@ def test_the_api_key_may_come_from_the_environment_and_spares_the_probes(start, 
     web = start()
     with web.open("GET", "/v1/models") as response:
         assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
-    assert web.call("POST", "/v1/completions", SHORT, {"Authorization": "bearer voilà".encode()})[0] == 200
+    assert (
+        web.call("POST", "/v1/completions", SHORT, {"Authorization": "bearer voilà".encode()})[0]
+        == 200
+    )
     assert web.wait_healthy().metrics()['fdcomm_http_responses_total{status="401"}'] == 1

@@ -25,21 +25,35 @@ def openai():
 
 @pytest.fixture(scope="module", params=MODES)
 def client(request, openai):
-    with Process("serve", "--port", 0, "--mode", request.param, "--model", "tiny", "--api-key", "key") as process:
-        http_client = openai.DefaultHttpxClient(trust_env=False)  # a proxy in the environment is not for loopback
+    with Process(
+        "serve", "--port", 0, "--mode", request.param, "--model", "tiny", "--api-key", "key"
+    ) as process:
+        http_client = openai.DefaultHttpxClient(
+            trust_env=False
+        )  # a proxy in the environment is not for loopback
         url = process.http().url + "/v1"
-        with openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=http_client) as client:
+        with openai.OpenAI(
+            base_url=url, api_key="key", max_retries=0, http_client=http_client
+        ) as client:
             yield client
 
 
 def test_openai_gets_the_same_completions_whole_and_streamed(client):
     call = {"prompt": ["The", "A class"], "n": 2, "logprobs": 2, **SAMPLED}
     whole = client.completions.create(**call)
-    *chunks, last = client.completions.create(**call, stream=True, stream_options={"include_usage": True})
+    *chunks, last = client.completions.create(
+        **call, stream=True, stream_options={"include_usage": True}
+    )
     for choice in whole.choices:
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert "".join(part.text for part in parts) == choice.text == "".join(choice.logprobs.tokens)
-        assert (len(parts), parts[-1].finish_reason, choice.finish_reason) == (12, "length", "length")
+        assert (
+            "".join(part.text for part in parts) == choice.text == "".join(choice.logprobs.tokens)
+        )
+        assert (len(parts), parts[-1].finish_reason, choice.finish_reason) == (
+            12,
+            "length",
+            "length",
+        )
     assert last.usage == whole.usage
     assert whole.usage.completion_tokens == 48
 
@@ -48,11 +62,17 @@ def test_openai_gets_the_same_chat_whole_and_through_its_stream_helper(client):
     call = {"messages": HI, "n": 3, "logprobs": True, "top_logprobs": 1, **SAMPLED}
     whole = client.chat.completions.create(**call)
     with client.chat.completions.stream(**call, stream_options={"include_usage": True}) as stream:
-        streamed = stream.until_done().current_completion_snapshot  # get_final_completion() raises on "length"
+        streamed = (
+            stream.until_done().current_completion_snapshot
+        )  # get_final_completion() raises on "length"
 
     def said(completion):
         return [
-            (choice.message.role, choice.message.content, [entry.logprob for entry in choice.logprobs.content])
+            (
+                choice.message.role,
+                choice.message.content,
+                [entry.logprob for entry in choice.logprobs.content],
+            )
             for choice in completion.choices
         ]
 
@@ -82,10 +102,14 @@ def test_openai_raises_the_right_errors(client, openai):
 def test_openai_raises_on_an_error_event_after_giving_the_text(web, openai):
     texts, script = [], {"script": ["a", "b", {"raise": "boom"}]}
     client = openai.OpenAI(
-        base_url=web.url + "/v1", api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False)
+        base_url=web.url + "/v1",
+        api_key="-",
+        http_client=openai.DefaultHttpxClient(trust_env=False),
     )
     with client, pytest.raises(openai.APIError, match="boom"):
-        for chunk in client.completions.create(model="m", prompt="p", stream=True, extra_body=script):
+        for chunk in client.completions.create(
+            model="m", prompt="p", stream=True, extra_body=script
+        ):
             texts.append(chunk.choices[0].text)
     assert texts == ["a", "b"]
 
@@ -116,7 +140,9 @@ def test_1100_connections_stream_together_on_one_descriptor_each():
         for number, caller in enumerate(callers):
             caller.send(post({"prompt": f"{number}:", "max_tokens": 3, "stream": True}))
         for number, caller in enumerate(callers):
-            assert streamed_text([data for _, data in events(caller.response())]) == counted(f"{number}:", 3)
+            assert streamed_text([data for _, data in events(caller.response())]) == counted(
+                f"{number}:", 3
+            )
         assert 1100 <= len(descriptors(process.pid)) <= before + 1100
 
         # The highest of them notices a disconnect too, with the real interval between looks.
@@ -167,9 +193,14 @@ def test_a_stream_resumes_on_another_worker(workers):
         first.send(post({"prompt": ["a", "b"], "max_tokens": 4, "stream": True, "resumable": True}))
         uncut = list(events(first.response()))
         for cut, (after, chunk) in enumerate(uncut[:-1], 1):
-            second.send(f"GET /v1/streams/{chunk['id']} HTTP/1.1\r\nLast-Event-ID: {after}\r\n\r\n".encode())
+            second.send(
+                f"GET /v1/streams/{chunk['id']} HTTP/1.1\r\nLast-Event-ID: {after}\r\n\r\n".encode()
+            )
             chunks = [data for _, data in (*uncut[:cut], *events(second.response()))]
-            assert [streamed_text(chunks, index) for index in (0, 1)] == [counted("a", 4), counted("b", 4)]
+            assert [streamed_text(chunks, index) for index in (0, 1)] == [
+                counted("a", 4),
+                counted("b", 4),
+            ]
 
 
 def test_counters_add_up_over_workers_and_never_go_back_even_when_one_is_killed(workers):
@@ -181,7 +212,10 @@ def test_counters_add_up_over_workers_and_never_go_back_even_when_one_is_killed(
         caller.send(b"GET /metrics HTTP/1.1\r\n\r\n")
         for line in caller.response().read().decode().splitlines():
             name, _, value = line.rpartition(" ")
-            if name.partition("{")[0].endswith(("_total", "_count", "_bucket", "_sum")) and line[0] != "#":
+            if (
+                name.partition("{")[0].endswith(("_total", "_count", "_bucket", "_sum"))
+                and line[0] != "#"
+            ):
                 assert float(value) >= seen.get(name, 0), name
                 seen[name] = float(value)
         return seen["fdcomm_completion_tokens_total"] - base

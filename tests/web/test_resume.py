@@ -39,7 +39,13 @@ def by_choice(stream):
 SAMPLED = {"max_tokens": 5, "seed": 2, "ignore_eos": True}
 CALLS = {
     "one choice": {"prompt": "the", **SAMPLED},
-    "choices of unequal length": {"prompt": [" the mat .", "the"], "n": 2, "max_tokens": 5, "seed": 2, **USAGE},
+    "choices of unequal length": {
+        "prompt": [" the mat .", "the"],
+        "n": 2,
+        "max_tokens": 5,
+        "seed": 2,
+        **USAGE,
+    },
     "echo, logprobs and ids": {
         "prompt": "the",
         "n": 2,
@@ -48,8 +54,22 @@ CALLS = {
         "return_token_ids": True,
         **SAMPLED,
     },
-    "merged tokens": {"prompt": "the", "n": 2, "max_streaming_response_tokens": 2, **SAMPLED, **USAGE},
-    "chat": {"path": CHAT, "messages": HI, "n": 3, "logprobs": True, "return_token_ids": True, **SAMPLED, **USAGE},
+    "merged tokens": {
+        "prompt": "the",
+        "n": 2,
+        "max_streaming_response_tokens": 2,
+        **SAMPLED,
+        **USAGE,
+    },
+    "chat": {
+        "path": CHAT,
+        "messages": HI,
+        "n": 3,
+        "logprobs": True,
+        "return_token_ids": True,
+        **SAMPLED,
+        **USAGE,
+    },
 }
 
 
@@ -60,7 +80,9 @@ def test_a_stream_cut_at_every_event_in_turn_goes_on_at_another_endpoint(ngram, 
     assert all(ids) and len(set(ids)) == len(ids) >= 5
     with endpoint(ngram.engine.address) as other:
         for cut, after in enumerate([None, *ids]):
-            assert by_choice(uncut[:cut] + read(resume(other, call_id, after))) == by_choice(uncut), cut
+            assert by_choice(uncut[:cut] + read(resume(other, call_id, after))) == by_choice(
+                uncut
+            ), cut
         # And with a new connection for every single event, so that a resumed stream's ids are used too.
         joined = [(None, None)]
         while joined[-1][1] != "[DONE]":
@@ -69,7 +91,9 @@ def test_a_stream_cut_at_every_event_in_turn_goes_on_at_another_endpoint(ngram, 
         assert by_choice(joined[1:]) == by_choice(uncut)
 
 
-def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(start, puppet, quick_looks):
+def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(
+    start, puppet, quick_looks
+):
     web = start()
     with begin(web, prompt="p", script=["a", "b", {"wait": "go"}, "c"]) as response:
         after, first = next(events(response))
@@ -127,19 +151,26 @@ def test_an_ordinary_stream_has_no_event_ids_and_cannot_be_resumed(web):
         event_id, chunk = next(events(caller.response()))
         assert event_id is None
         assert web.call("GET", "/v1/streams/" + chunk["id"])[0] == 404
-        web.call("DELETE", "/v1/streams/" + chunk["id"])  # sooner than waiting for the disconnect to show
+        web.call(
+            "DELETE", "/v1/streams/" + chunk["id"]
+        )  # sooner than waiting for the disconnect to show
 
 
 @pytest.mark.parametrize("call_id", ["cmpl-0", "a/b", "x" * 250, "x" * 5000, "a#1", "%00"])
 def test_an_unknown_stream_is_a_404(web, call_id):
-    assert [refusal(web.call(method, f"/v1/streams/{call_id}"))[0] for method in ("GET", "DELETE")] == [404, 404]
+    assert [
+        refusal(web.call(method, f"/v1/streams/{call_id}"))[0] for method in ("GET", "DELETE")
+    ] == [404, 404]
 
 
 def test_a_malformed_event_id_is_a_400_and_takes_no_slot(start):
     web = start()
     path = "/v1/streams/" + read(begin(web, prompt="p", n=2))[0][1]["id"]
     for event_id in ("x", "1", "1-2-3", "1--2", "1-²", "1-" + "9" * 30):
-        assert refusal(web.call("GET", path, headers={"Last-Event-ID": event_id}))[:2] == (400, "Last-Event-ID")
+        assert refusal(web.call("GET", path, headers={"Last-Event-ID": event_id}))[:2] == (
+            400,
+            "Last-Event-ID",
+        )
     assert gauge(web, "admitted_calls") == 0
 
 

@@ -24,7 +24,9 @@ def read_stream(response):
 
 def test_one_connection_carries_pipelined_requests_of_every_kind(web):
     head = b"HEAD /health HTTP/1.1\r\n\r\n"
-    with Raw(web, post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)) as caller:
+    with Raw(
+        web, post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)
+    ) as caller:
         assert streamed_text(read_stream(caller.response())) == counted("p", 3)
         assert caller.answer()[0] == 400
         assert caller.response("HEAD").status == 200
@@ -60,7 +62,9 @@ def test_http_1_0_gets_no_chunks_and_a_close(web):
     assert b"chunked" not in head
     assert [event[:6] for event in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
     with Raw(
-        web, post(SHORT, version="1.0", headers="Connection: keep-alive\r\n") + post(SHORT, version="1.0")
+        web,
+        post(SHORT, version="1.0", headers="Connection: keep-alive\r\n")
+        + post(SHORT, version="1.0"),
     ) as caller:
         assert (caller.answer()[0], caller.answer()[0]) == (200, 200)
         assert caller.is_closed()
@@ -68,7 +72,9 @@ def test_http_1_0_gets_no_chunks_and_a_close(web):
 
 def test_a_chunked_body_is_read_and_a_bad_chunk_ends_the_connection(web):
     head = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-    with Raw(web, head + b'5\r\n{"pro\r\n9\r\nmpt":"a"}\r\n0\r\n\r\n' + head + b"zz\r\n" + GET_HEALTH) as caller:
+    with Raw(
+        web, head + b'5\r\n{"pro\r\n9\r\nmpt":"a"}\r\n0\r\n\r\n' + head + b"zz\r\n" + GET_HEALTH
+    ) as caller:
         assert caller.answer()[1]["choices"][0]["text"] == counted("a", 16)
         assert caller.answer()[0] == 400
         assert caller.is_closed()
@@ -103,10 +109,16 @@ def test_a_caller_that_expects_100_is_told_to_go_on_only_if_its_body_is_welcome(
 
 
 def test_a_caller_still_sending_an_oversized_body_gets_its_413(start):
-    assert refusal(start(body_bytes=100).complete(prompt="x" * 8_000_000)) == (413, None, "body_too_large")
+    assert refusal(start(body_bytes=100).complete(prompt="x" * 8_000_000)) == (
+        413,
+        None,
+        "body_too_large",
+    )
 
 
-@pytest.mark.parametrize("data", [b"\x16\x03\x01\x02\x00", b"hello\n", b"GET /\r\n", b"GET / HTTP/1.1\n", b"a\0"])
+@pytest.mark.parametrize(
+    "data", [b"\x16\x03\x01\x02\x00", b"hello\n", b"GET /\r\n", b"GET / HTTP/1.1\n", b"a\0"]
+)
 def test_garbage_is_refused_without_waiting_for_more_and_counted(start, data):
     web = start(request_timeout=10 * PATIENCE)
     with Raw(web, data) as caller:
@@ -122,7 +134,11 @@ def test_a_truncated_request_is_a_400(web, cut):
 
 
 @pytest.mark.parametrize(
-    "opening", [b"GET /health HTTP/1.1\r\nX: ", b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999\r\n\r\n"]
+    "opening",
+    [
+        b"GET /health HTTP/1.1\r\nX: ",
+        b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999\r\n\r\n",
+    ],
 )
 def test_a_request_that_trickles_in_meets_its_deadline(start, opening):
     with Raw(start(request_timeout=0.1), opening) as caller:
@@ -185,7 +201,9 @@ def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode
         response = slow.response()
         wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
         assert web.stream(**SHORT)[-1] == "[DONE]"
-        assert server.metrics()["fdcomm_cache_bytes"] > 1_500_000  # the backlog is not in the endpoint
+        assert (
+            server.metrics()["fdcomm_cache_bytes"] > 1_500_000
+        )  # the backlog is not in the endpoint
         chunks = read_stream(response)
     assert streamed_text(chunks).split() == [str(number) for number in range(2000)]
     assert chunks[-1] == "[DONE]"
@@ -202,13 +220,18 @@ def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "send", a_few_bytes)
     chunks = web.stream(prompt=["a", "b"], max_tokens=2000)
-    assert [streamed_text(chunks, index) for index in (0, 1)] == [counted("a", 2000), counted("b", 2000)]
+    assert [streamed_text(chunks, index) for index in (0, 1)] == [
+        counted("a", 2000),
+        counted("b", 2000),
+    ]
     assert cut
 
 
 def test_a_reader_that_outgrows_the_budget_gets_a_true_prefix_and_an_error(ipc):
     body = {**BIG, "max_tokens": 10**9}
-    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web, Raw(web, post(body)) as slow:
+    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web, Raw(
+        web, post(body)
+    ) as slow:
         response = slow.response()
         wait_until(lambda: server.metrics()["fdcomm_results_evicted_total"] == 1)
         assert web.stream(**SHORT)[-1] == "[DONE]"
@@ -218,7 +241,9 @@ def test_a_reader_that_outgrows_the_budget_gets_a_true_prefix_and_an_error(ipc):
 
 
 def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc):
-    with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web, Raw(web, post(BIG)) as slow:
+    with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web, Raw(
+        web, post(BIG)
+    ) as slow:
         wait_until(lambda: outcomes(web) == {"aborted": 1})
         wait_until(lambda: server.metrics()["fdcomm_cached_requests"] == 0)
         assert gauge(web, "admitted_calls") == 0
@@ -230,7 +255,9 @@ def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc
 
 @contextlib.contextmanager
 def unstarted(puppet):
-    with fdcomm.Client(puppet.address) as client, fdcomm.WebServer(fdcomm.Pipeline(client), port=0) as server:
+    with fdcomm.Client(puppet.address) as client, fdcomm.WebServer(
+        fdcomm.Pipeline(client), port=0
+    ) as server:
         yield server, Http(server.server_address[1]), client
 
 
@@ -242,7 +269,9 @@ def serve(server):
 
 def test_a_burst_of_connections_waits_in_the_backlog(puppet):
     with unstarted(puppet) as (server, web, _), contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(Raw(web, b"GET /v1/models HTTP/1.1\r\n\r\n")) for _ in range(128)]
+        callers = [
+            stack.enter_context(Raw(web, b"GET /v1/models HTTP/1.1\r\n\r\n")) for _ in range(128)
+        ]
         serve(server)
         assert [caller.answer()[0] for caller in callers] == [200] * 128
         assert server.drain(PATIENCE)

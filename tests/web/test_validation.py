@@ -116,15 +116,31 @@ def test_what_real_clients_send_is_taken(ngram, client):
     with ngram.open("POST", path, {"model": "m", **body}, {"x-request-id": "theirs"}) as response:
         data = response.read()
     assert response.status == 200, data
-    assert data.endswith(b"\n\ndata: [DONE]\n\n") if body.get("stream") else json.loads(data)["usage"]
+    assert (
+        data.endswith(b"\n\ndata: [DONE]\n\n") if body.get("stream") else json.loads(data)["usage"]
+    )
 
 
 def test_unknown_keys_and_the_user_reach_the_engine_as_options_and_nothing_else(web, puppet):
-    extras = {"user": "alice", "colour": {"a": [1]}, "id": "mine", "embed": True, "handoff": {}, "timeout": 0}
-    _, body = web.complete(prompt="p", max_tokens=1, temperature=0.5, top_p=0.25, gone=None, **extras)
+    extras = {
+        "user": "alice",
+        "colour": {"a": [1]},
+        "id": "mine",
+        "embed": True,
+        "handoff": {},
+        "timeout": 0,
+    }
+    _, body = web.complete(
+        prompt="p", max_tokens=1, temperature=0.5, top_p=0.25, gone=None, **extras
+    )
     (request,) = puppet.seen
     assert request.options == extras
-    assert (request.temperature, request.top_p, request.embed, request.handoff) == (0.5, 0.25, False, None)
+    assert (request.temperature, request.top_p, request.embed, request.handoff) == (
+        0.5,
+        0.25,
+        False,
+        None,
+    )
     assert request.id == body["id"] + "-0"
     assert "alice" not in request.id
 
@@ -133,13 +149,27 @@ def test_unknown_keys_and_the_user_reach_the_engine_as_options_and_nothing_else(
 @pytest.mark.parametrize("content_type", [None, "application/x-www-form-urlencoded"])
 def test_a_body_is_read_however_it_was_saved_and_labelled(web, encoding, content_type):
     data = '{\r\n"prompt": "é✅", "max_tokens": 1}\r\n'.encode(encoding)
-    _, body = web.call("POST", "/v1/completions/?api-version=1", data, content_type and {"Content-Type": content_type})
+    _, body = web.call(
+        "POST",
+        "/v1/completions/?api-version=1",
+        data,
+        content_type and {"Content-Type": content_type},
+    )
     assert body["choices"][0]["text"] == "é✅0 "
 
 
 @pytest.mark.parametrize(
     "data",
-    [b"", b"[]", b"null", b'{"prompt": "a"', b'{"prompt": "\xe9"}', b"{'prompt': 1}", b'{"a": NaN}', b"\0\0\0\xff"],
+    [
+        b"",
+        b"[]",
+        b"null",
+        b'{"prompt": "a"',
+        b'{"prompt": "\xe9"}',
+        b"{'prompt': 1}",
+        b'{"a": NaN}',
+        b"\0\0\0\xff",
+    ],
 )
 def test_a_body_that_is_no_json_object_is_a_400(web, data):
     assert refusal(web.call("POST", COMPLETIONS, data)) == (400, None, "invalid_json")
@@ -148,7 +178,9 @@ def test_a_body_that_is_no_json_object_is_a_400(web, data):
 def test_a_whole_number_may_be_written_with_a_point(ngram):
     numbers = {"n": 2, "max_tokens": 3, "seed": 4, "logprobs": 1, "top_k": 2}
     plain, pointed = (
-        ngram.complete(prompt="the", **{name: kind(value) for name, value in numbers.items()})[1]["choices"]
+        ngram.complete(prompt="the", **{name: kind(value) for name, value in numbers.items()})[1][
+            "choices"
+        ]
         for kind in (int, float)
     )
     assert [choice["logprobs"] for choice in pointed] == [choice["logprobs"] for choice in plain]
@@ -160,11 +192,21 @@ def test_a_number_too_large_for_json_is_a_400(web):
 
 @pytest.mark.parametrize(
     "shape",
-    ['{"messages":[{"role":"user","content":[{"type":%s}]}]}', '{"messages":[{"role":"user","content":""}],"x":%s}'],
+    [
+        '{"messages":[{"role":"user","content":[{"type":%s}]}]}',
+        '{"messages":[{"role":"user","content":""}],"x":%s}',
+    ],
 )
 def test_deep_nesting_is_a_400_at_any_depth(web, shape):
-    for depth in (70, *range(960, 1001), 1490, 100_000):  # near its limit, the parser leaves others no stack
-        assert web.call("POST", CHAT, (shape % ("[" * depth + "]" * depth)).encode())[0] == 400, depth
+    for depth in (
+        70,
+        *range(960, 1001),
+        1490,
+        100_000,
+    ):  # near its limit, the parser leaves others no stack
+        assert web.call("POST", CHAT, (shape % ("[" * depth + "]" * depth)).encode())[0] == 400, (
+            depth
+        )
 
 
 def test_a_call_may_not_multiply_itself_beyond_bounds(start):
@@ -176,8 +218,35 @@ def test_a_call_may_not_multiply_itself_beyond_bounds(start):
 @pytest.mark.parametrize("path", BAD)
 def test_no_mix_of_values_gives_a_500_or_a_broken_stream(ngram, path):
     dice = random.Random(path)
-    names = [*BAD[COMPLETIONS], *BAD[CHAT], *BAD[EMBEDDINGS], "top_k", "training", "include_usage", "role", "type"]
-    atoms = [None, True, True, False, 0, 1, 2, -1, 0.5, 1e-320, 1e308, 2**63, "", "a", "\ud800", "text", "user"]
+    names = [
+        *BAD[COMPLETIONS],
+        *BAD[CHAT],
+        *BAD[EMBEDDINGS],
+        "top_k",
+        "training",
+        "include_usage",
+        "role",
+        "type",
+    ]
+    atoms = [
+        None,
+        True,
+        True,
+        False,
+        0,
+        1,
+        2,
+        -1,
+        0.5,
+        1e-320,
+        1e308,
+        2**63,
+        "",
+        "a",
+        "\ud800",
+        "text",
+        "user",
+    ]
 
     def value(depth=2):
         kind = dice.randrange(5) if depth else 0
@@ -192,5 +261,8 @@ def test_no_mix_of_values_gives_a_500_or_a_broken_stream(ngram, path):
         with ngram.open("POST", path, body) as response:
             data = response.read()
         statuses.add(response.status)
-        assert response.status == 400 or (response.status == 200 and b'"error"' not in data), (body, data)
+        assert response.status == 400 or (response.status == 200 and b'"error"' not in data), (
+            body,
+            data,
+        )
     assert statuses == {200, 400}

@@ -22,7 +22,12 @@ SHORT = {"prompt": "p", "max_tokens": 3}
 def call(app, method, path, body=None, **extra):
     """Returns the status, and the body's iterable, which the caller must close."""
     data = b"" if body is None else json.dumps(body).encode()
-    environ = {"REQUEST_METHOD": method, "SCRIPT_NAME": "/llm", "PATH_INFO": path, "QUERY_STRING": ""}
+    environ = {
+        "REQUEST_METHOD": method,
+        "SCRIPT_NAME": "/llm",
+        "PATH_INFO": path,
+        "QUERY_STRING": "",
+    }
     environ.update({"CONTENT_LENGTH": str(len(data)), "wsgi.input": io.BytesIO(data), **extra})
     setup_testing_defaults(environ)
     statuses = []
@@ -104,14 +109,20 @@ def test_the_body_is_read_within_its_bounds(start, prompt, extra, status):
 
 def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
     quiet = type("Quiet", (WSGIRequestHandler,), {"log_message": lambda *_: None})
-    with make_server("127.0.0.1", 0, validator(fdcomm.WsgiApp(web.pipeline)), handler_class=quiet) as server:
+    with make_server(
+        "127.0.0.1", 0, validator(fdcomm.WsgiApp(web.pipeline)), handler_class=quiet
+    ) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         site = Http(server.server_port)
         chunks = site.stream(prompt="p", max_tokens=600, resumable=True)
         assert streamed_text(chunks) == counted("p", 600)
-        with site.open("GET", "/v1/streams/" + chunks[0]["id"], headers={"Last-Event-ID": "600"}) as response:
+        with site.open(
+            "GET", "/v1/streams/" + chunks[0]["id"], headers={"Last-Event-ID": "600"}
+        ) as response:
             assert streamed_text([data for _, data in events(response)]) == "p599 "
-        with site.open("POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True}) as response:
+        with site.open(
+            "POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True}
+        ) as response:
             next(events(response))
         puppet.wait_running(0)
         server.shutdown()
@@ -120,10 +131,14 @@ def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
 def test_the_manuals_subclass_runs_mounted_in_flask(puppet):
     site = pytest.importorskip("flask").Flask("site")
     names = {"site": site}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "http.md").read_text(), re.DOTALL):
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "http.md").read_text(), re.DOTALL
+    ):
         exec(code.replace("tcp://127.0.0.1:5555", puppet.address), names)
     with names["pipeline"].client:
         post = site.test_client().post
         reply = post("/llm/v1/completions", json={"prompt": "p", "max_tokens": 999})
         assert reply.json["choices"][0]["text"] == counted("p", 64)
-        assert post("/llm/v1/completions", json={"prompt": "p", "user": "banned"}).status_code == 403
+        assert (
+            post("/llm/v1/completions", json={"prompt": "p", "user": "banned"}).status_code == 403
+        )

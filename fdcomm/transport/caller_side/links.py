@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from ..limits import HEADROOM_BYTES, Limits
-from ..messages import new_id
-from .addresses import advertised, channel_of, parse_endpoint, reply_endpoint
-from .modes import Mode
-from .sockets import Channel, Monitor, Sockets, Waker, Watcher
+from ...limits import HEADROOM_BYTES, Limits
+from ...messages import new_id
+from ..addresses import advertised, channel_of, parse_endpoint, reply_endpoint
+from ..modes import Mode
+from ..sockets import Channel, Monitor, Sockets, Waker, Watcher
 from .uplink import Uplink
 
 REDIAL_INTERVAL = 2.0  # seconds; longer than a handshake may take
@@ -41,7 +41,9 @@ class Links:
         self._settings = settings
         self._tag = new_id()[:8]
         self.largest_output = max(settings.limits.message_bytes, Limits.message_bytes)
-        self.sockets = Sockets("client", self.largest_output + HEADROOM_BYTES, settings.secret, settings.insecure)
+        self.sockets = Sockets(
+            "client", self.largest_output + HEADROOM_BYTES, settings.secret, settings.insecure
+        )
         self._poller = zmq.Poller()
         self._monitors: dict[Channel, Monitor] = {}
         self._redial_at = now
@@ -59,16 +61,24 @@ class Links:
         self._poller.register(self.waker.fd, zmq.POLLIN)
 
     def _dial(self, kind: int, channel_name: str, options: dict[int, Any], now: float) -> Channel:
-        channel = self.sockets.connect(kind, channel_of(self._settings.address, channel_name), options, monitored=True)
+        channel = self.sockets.connect(
+            kind, channel_of(self._settings.address, channel_name), options, monitored=True
+        )
         assert channel.monitor
-        channel.watcher, self._monitors[channel], self.down[channel] = self._settings.watcher, channel.monitor, now
+        channel.watcher, self._monitors[channel], self.down[channel] = (
+            self._settings.watcher,
+            channel.monitor,
+            now,
+        )
         self._poller.register(channel.monitor.socket, zmq.POLLIN)
         return channel
 
     def _add_dealer(self, now: float) -> None:
         name = f"client-{self._tag}" + (f".{len(self.dealers)}" if self.dealers else "")
         # It only receives, and IMMEDIATE would discard what is unread when the link goes down.
-        self.dealers[name] = self._dial(zmq.DEALER, "results", {zmq.IDENTITY: name.encode(), zmq.IMMEDIATE: 0}, now)
+        self.dealers[name] = self._dial(
+            zmq.DEALER, "results", {zmq.IDENTITY: name.encode(), zmq.IMMEDIATE: 0}, now
+        )
         self._poller.register(self.dealers[name].socket, zmq.POLLIN)
 
     def fit(self, mode: Mode, now: float) -> str | None:
@@ -93,7 +103,11 @@ class Links:
             self._poller.unregister(self._monitors.pop(dealer).socket)
             self.down.pop(dealer, None)
             self.sockets.close_channel(dealer)
-        return advertised(self._pull.endpoint, settings.reply_address, settings.address) if self._pull else None
+        return (
+            advertised(self._pull.endpoint, settings.reply_address, settings.address)
+            if self._pull
+            else None
+        )
 
     def reply_file_is_gone(self) -> bool:
         """A service manager may empty the engine's directory between two runs."""
@@ -105,9 +119,15 @@ class Links:
         ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
         if ready.pop(self.waker.fd, None):
             self.waker.clear()
-        inlets = [channel for channel in (self._pull, *self.dealers.values()) if channel and channel.socket in ready]
+        inlets = [
+            channel
+            for channel in (self._pull, *self.dealers.values())
+            if channel and channel.socket in ready
+        ]
         others_are_ready = len(ready) > len(inlets)
-        return [(channel, frame) for channel in inlets for frame in channel.receive()], others_are_ready
+        return [
+            (channel, frame) for channel in inlets for frame in channel.receive()
+        ], others_are_ready
 
     def update(self, now: float) -> bool:
         """Read the monitors. Returns whether any link came up or went down."""

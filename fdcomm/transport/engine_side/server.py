@@ -17,19 +17,19 @@ from typing import Any, Callable, Iterable
 
 import zmq
 
-from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, as_error
-from ..limits import HEADROOM_BYTES, RUNNING_COMMANDS, Limits
-from ..messages import Output, Request
-from ..metrics import Samples
-from . import wire
-from .addresses import channel_of
-from .clock import PatientClock
+from ...errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, as_error
+from ...limits import HEADROOM_BYTES, RUNNING_COMMANDS, Limits
+from ...messages import Output, Request
+from ...metrics import Samples
+from .. import wire
+from ..addresses import channel_of
+from ..clock import PatientClock
+from ..modes import mode_named
+from ..sockets import Sockets, Waker
+from ..trace import Trace, watcher
 from .dispatcher import Dispatcher
-from .modes import mode_named
 from .result_cache import Log
-from .routes import ResultRoutes
-from .sockets import Sockets, Waker
-from .trace import Trace, watcher
+from .result_sockets import ResultRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,9 @@ class Server:
         self.mode = mode
         self.limits = Limits.of(limits)
         send_mode, requests_at = mode_named(mode), channel_of(address, "requests")
-        self._sockets = Sockets("engine", self.limits.message_bytes + HEADROOM_BYTES, secret, insecure)
+        self._sockets = Sockets(
+            "engine", self.limits.message_bytes + HEADROOM_BYTES, secret, insecure
+        )
         try:
             self._requests = self._sockets.bind(zmq.PULL, requests_at)
             self._requests.watcher = watcher(trace, "engine")
@@ -93,7 +95,9 @@ class Server:
                 timeout = None if timeout is None else min(timeout, threading.TIMEOUT_MAX / 2)
                 self._receivers += 1
                 try:
-                    self._changed.wait_for(lambda: self._cache.queue or self._close_by is not None, timeout)
+                    self._changed.wait_for(
+                        lambda: self._cache.queue or self._close_by is not None, timeout
+                    )
                 finally:
                     self._receivers -= 1
             self._note_engine_call()
@@ -184,10 +188,15 @@ class Server:
         return self._engine_seen_at
 
     def _engine_owes_work(self) -> bool:
-        return bool(self._cache.queue or self._cache.running or self._cache.cancelled) and not self._receivers
+        return (
+            bool(self._cache.queue or self._cache.running or self._cache.cancelled)
+            and not self._receivers
+        )
 
     def _vitals(self) -> wire.Message:
-        return {"step_age": self._clock.now() - self._engine_seen_at if self._engine_owes_work() else 0}
+        return {
+            "step_age": self._clock.now() - self._engine_seen_at if self._engine_owes_work() else 0
+        }
 
     def _payload(self) -> dict[str, Any]:
         return {
@@ -220,13 +229,17 @@ class Server:
             error = Overloaded(f"{RUNNING_COMMANDS} commands are running already")
         else:
             work = (command_id, self._handlers[name], args)
-            thread = threading.Thread(target=self._run_command, args=work, name="fdcomm-command", daemon=True)
+            thread = threading.Thread(
+                target=self._run_command, args=work, name="fdcomm-command", daemon=True
+            )
             self._handler_threads.append(thread)
             thread.start()
             return
         self._dispatcher.publish([Output(command_id, error=error)], self._clock.now())
 
-    def _run_command(self, command_id: str, handler: Callable[..., Any], args: wire.Message) -> None:
+    def _run_command(
+        self, command_id: str, handler: Callable[..., Any], args: wire.Message
+    ) -> None:
         try:
             reply = Output(command_id, extra=handler(**args), finish_reason="stop")
         except BaseException as error:
@@ -245,7 +258,9 @@ class Server:
         tidy_at = 0.0
         try:
             while True:
-                ready = dict(poller.poll(math.ceil(max(self._wake_at - self._clock.now(), 0) * 1000)))
+                ready = dict(
+                    poller.poll(math.ceil(max(self._wake_at - self._clock.now(), 0) * 1000))
+                )
                 if self._waker.fd in ready:
                     self._waker.clear()
                 messages = self._read() if self._requests.socket in ready else []
@@ -253,14 +268,22 @@ class Server:
                     now = self._clock.tick()
                     self._handle(messages, now)
                     if now >= tidy_at:
-                        tidy_at = now + self.limits.sync_interval * (1 if self._cache.logs else 2)  # idle, rest more
+                        tidy_at = now + self.limits.sync_interval * (
+                            1 if self._cache.logs else 2
+                        )  # idle, rest more
                         self._dispatcher.expire(now)
                         self._routes.tidy()
-                    self._wake_at = min(self._dispatcher.flush(now) or tidy_at, tidy_at, self._close_by or tidy_at)
-                    if self._close_by is not None and (now >= self._close_by or not self._has_unread_results()):
+                    self._wake_at = min(
+                        self._dispatcher.flush(now) or tidy_at, tidy_at, self._close_by or tidy_at
+                    )
+                    if self._close_by is not None and (
+                        now >= self._close_by or not self._has_unread_results()
+                    ):
                         return
         except Exception:
-            logger.exception("the server's I/O thread failed")  # closing tells the engine and the clients
+            logger.exception(
+                "the server's I/O thread failed"
+            )  # closing tells the engine and the clients
         finally:
             with self._lock:
                 self._close_by = self._clock.now()
@@ -294,11 +317,16 @@ class Server:
             self._changed.notify(len(self._cache.queue))
 
     def _has_unread_results(self) -> bool:
-        return any(log.ending is not None and log.cursors and not log.is_command for log in self._cache.logs.values())
+        return any(
+            log.ending is not None and log.cursors and not log.is_command
+            for log in self._cache.logs.values()
+        )
 
 
 def _holds_a_result(log: Log) -> bool:
     """An ordinary request stops counting once its last output is sent, ahead of the acknowledgement."""
     if log.is_command:
         return False
-    return log.kept or log.ending is None or any(cursor.position < log.end for cursor in log.cursors)
+    return (
+        log.kept or log.ending is None or any(cursor.position < log.end for cursor in log.cursors)
+    )

@@ -22,12 +22,12 @@ from argparse import Namespace as Args
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from .engine.runner import Runner
-from .errors import ConfigError, Error
+from ..engine.runner import Runner
+from ..errors import ConfigError, Error
+from ..limits import Limits
+from ..transport.caller_side.client import Backend
 from .flags import limits_in
 from .launch import Child, Stop, print_line
-from .limits import Limits
-from .transport.client import Backend
 from .tuning import OneCore, collect_garbage_less
 
 logger = logging.getLogger(__name__)
@@ -40,11 +40,15 @@ LAST_WORDS_WAIT = 1.0  # seconds beyond the drain, for open calls to send their 
 Connect = Callable[[Args], Backend]
 
 
-def run_engine(args: Args, server: Any, engine: Any, stop: Stop, say_ready: Callable[[], None]) -> None:
+def run_engine(
+    args: Args, server: Any, engine: Any, stop: Stop, say_ready: Callable[[], None]
+) -> None:
     # A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message.
     sys.setswitchinterval(0.0005)
     collect_garbage_less()
-    frontend = engine if args.role else server  # a role keeps requests that wait for the other node out of the batch
+    frontend = (
+        engine if args.role else server
+    )  # a role keeps requests that wait for the other node out of the batch
     runner = Runner(frontend, engine, max_batch=args.max_batch, step_ms=args.step_ms)
 
     def stop_when_asked() -> None:
@@ -70,7 +74,7 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
 
     The stack unwinds in the order of a clean stop: the endpoint drains, the engines stop, the files go.
     """
-    from .web.server import listen  # not at the top, so that an engine doesn't load the web layer
+    from ..web.server import listen  # not at the top, so that an engine doesn't load the web layer
 
     args.chat_template = _text_or_file(args.chat_template)
     engines: list[Child] = []
@@ -80,7 +84,9 @@ def run_endpoint(args: Args, connect: Connect, stop: Stop) -> None:
         greeting = _greeting(args, listener)
         if args.command == "serve" or args.workers > 1:
             # Mode 0700. A socket's path must be short, and TMPDIR may not be.
-            args.directory = tempfile.mkdtemp(prefix="fdcomm-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+            args.directory = tempfile.mkdtemp(
+                prefix="fdcomm-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None
+            )
             stack.callback(shutil.rmtree, args.directory, ignore_errors=True)
         if args.command == "serve":
             stack.callback(Child.stop_all, engines, 0, stop.at_once)
@@ -122,11 +128,13 @@ def run_worker(args: Args, connect: Connect, stop: Stop, say_ready: Callable[[],
 
 
 @contextlib.contextmanager
-def _serving(args: Args, connect: Connect, listener: socket.socket, stop: Stop) -> Iterator[Backend]:
+def _serving(
+    args: Args, connect: Connect, listener: socket.socket, stop: Stop
+) -> Iterator[Backend]:
     """Serve HTTP on other threads, and drain on leaving."""
-    from .web.pipeline import Pipeline
-    from .web.server import WebServer
-    from .web.workers import SharedMetrics
+    from ..web.pipeline import Pipeline
+    from ..web.server import WebServer
+    from ..web.workers import SharedMetrics
 
     share = math.ceil(Limits.of(limits_in(args)).max_concurrency / args.workers)
     with contextlib.closing(connect(args)) as client:
@@ -140,14 +148,18 @@ def _serving(args: Args, connect: Connect, listener: socket.socket, stop: Stop) 
         )
         server = WebServer(pipeline, api_key=args.api_key, listener=listener)
         if args.workers > 1:
-            server.app.worker_metrics = SharedMetrics(args.directory, args.slot, server.app.own_metrics).samples
+            server.app.worker_metrics = SharedMetrics(
+                args.directory, args.slot, server.app.own_metrics
+            ).samples
         collect_garbage_less()
         _is_healthy(client)  # start connecting
         threading.Thread(target=server.serve_forever, name="fdcomm-accept", daemon=True).start()
         try:
             yield client
             deadline = time.monotonic() + _drain_timeout(args)
-            while not (stop.at_once.is_set() or time.monotonic() >= deadline or server.drain(POLL_INTERVAL)):
+            while not (
+                stop.at_once.is_set() or time.monotonic() >= deadline or server.drain(POLL_INTERVAL)
+            ):
                 pass
         finally:
             client.close()  # what is still open ends with an error
@@ -158,9 +170,17 @@ def _start_engines(args: Args) -> Iterator[Child]:
     """Also points the endpoint's own flags at them."""
     for role in ("prefill", "decode") if args.split else (None,):
         name = role or "engine"
-        address = os.path.basename(args.directory) if args.dialect == "fastdeploy" else f"ipc://{args.directory}/{name}"
+        address = (
+            os.path.basename(args.directory)
+            if args.dialect == "fastdeploy"
+            else f"ipc://{args.directory}/{name}"
+        )
         setattr(args, role or "connect", [address])
-        yield Child(f"{role} node" if role else name, "engine", {**vars(args), "bind": address, "role": role})
+        yield Child(
+            f"{role} node" if role else name,
+            "engine",
+            {**vars(args), "bind": address, "role": role},
+        )
 
 
 def _drain_timeout(args: Args) -> float:
@@ -194,5 +214,9 @@ def _greeting(args: Args, listener: socket.socket) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = json.dumps({"prompt": "The", "max_tokens": 32, "stream": True})
-    key = ' -H "Authorization: Bearer $FDCOMM_API_KEY"' if args.api_key or os.environ.get("FDCOMM_API_KEY") else ""
+    key = (
+        ' -H "Authorization: Bearer $FDCOMM_API_KEY"'
+        if args.api_key or os.environ.get("FDCOMM_API_KEY")
+        else ""
+    )
     return f"fdcomm: serving on {url} - try:\n  curl -N {url}/v1/completions{key} -d {shlex.quote(body)}"

@@ -9,10 +9,10 @@ from collections import OrderedDict, deque
 from itertools import takewhile
 from typing import Any, Callable, NamedTuple
 
-from ..errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest, copy_of
-from ..limits import REMEMBERED_IDS, Limits
-from ..messages import Request
-from ..metrics import Metrics
+from ...errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest, copy_of
+from ...limits import REMEMBERED_IDS, Limits
+from ...messages import Request
+from ...metrics import Metrics
 
 # What Python spends beyond the text itself, in bytes.
 ROW_OVERHEAD = 64
@@ -25,9 +25,22 @@ EVICTED = "fdcomm_results_evicted_total"
 class Log:
     """The outputs of one request. `rows[0]` is output number `first`."""
 
-    __slots__ = ("cursors", "ending", "first", "id", "is_command", "kept", "meta", "owner", "rows", "size")
+    __slots__ = (
+        "cursors",
+        "ending",
+        "first",
+        "id",
+        "is_command",
+        "kept",
+        "meta",
+        "owner",
+        "rows",
+        "size",
+    )
 
-    def __init__(self, request_id: str, owner: object, kept: bool = False, meta: Any = None) -> None:
+    def __init__(
+        self, request_id: str, owner: object, kept: bool = False, meta: Any = None
+    ) -> None:
         self.id = request_id
         self.owner = owner  # who submitted it
         self.kept = kept  # stays whole for late readers; otherwise it is trimmed as it is read
@@ -51,7 +64,9 @@ class Queued(NamedTuple):
 
 
 class ResultCache:
-    def __init__(self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]) -> None:
+    def __init__(
+        self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]
+    ) -> None:
         self._limits = limits
         self._metrics = metrics
         self._on_remove = on_remove
@@ -61,20 +76,28 @@ class ResultCache:
         self._queue_size = 0
         self.running: set[str] = set()
         self.cancelled: deque[str] = deque(maxlen=REMEMBERED_IDS)
-        self._finished: OrderedDict[str, float] = OrderedDict()  # kept results, and when each expires
+        self._finished: OrderedDict[str, float] = (
+            OrderedDict()
+        )  # kept results, and when each expires
         self._tombstones: OrderedDict[str, Error] = OrderedDict()  # why a request is gone
 
-    def add(self, log: Log, request: Request | None, request_size: int = 0, meta_size: int = 0) -> None:
+    def add(
+        self, log: Log, request: Request | None, request_size: int = 0, meta_size: int = 0
+    ) -> None:
         """Open a log and queue its request. A command has no request, and is never refused room."""
         if log.id in self._tombstones:
             raise self.why_missing(log.id)
         if log.id in self.logs:
-            raise InvalidRequest(f"request id {log.id!r} is already in use: an id serves once", "id")
+            raise InvalidRequest(
+                f"request id {log.id!r} is already in use: an id serves once", "id"
+            )
         log.size = LOG_OVERHEAD + meta_size + request_size
         if request is not None:
             # Half is left for outputs, so that a flood of requests can't fail the running ones.
             if self._queue_size + log.size > self._limits.cache_bytes // 2:
-                raise Overloaded(f"no room to queue the request: cache_bytes is {self._limits.cache_bytes}")
+                raise Overloaded(
+                    f"no room to queue the request: cache_bytes is {self._limits.cache_bytes}"
+                )
             self.queue[log.id] = Queued(request, request_size, log.size)
             self._queue_size += log.size
         self.logs[log.id] = log
@@ -141,7 +164,9 @@ class ResultCache:
     def why_missing(self, request_id: str) -> Error:
         if request_id in self._tombstones:
             return copy_of(self._tombstones[request_id])
-        return UnknownRequest(f"no result is kept for {request_id!r}: it was never submitted or resumable, or expired")
+        return UnknownRequest(
+            f"no result is kept for {request_id!r}: it was never submitted or resumable, or expired"
+        )
 
     def expire(self, now: float) -> None:
         """A result that is being read stays until its readers have gone."""
@@ -160,5 +185,9 @@ class ResultCache:
                 oldest = self.logs[next(iter(self._finished))]
                 self.remove(oldest, Expired(f"the result was evicted: cache_bytes is {budget}"))
             else:
-                largest = max(self.logs.values(), key=lambda log: (log.id not in self.queue, log.size))
-                self.remove(largest, Overloaded(f"too much output was left unread: cache_bytes is {budget}"))
+                largest = max(
+                    self.logs.values(), key=lambda log: (log.id not in self.queue, log.size)
+                )
+                self.remove(
+                    largest, Overloaded(f"too much output was left unread: cache_bytes is {budget}")
+                )

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ..errors import Error, Timeout, Unavailable, copy_of
-from ..messages import Output
-from . import wire
-from .wire import Message
+from ...errors import Error, Timeout, Unavailable, copy_of
+from ...messages import Output
+from .. import wire
+from ..wire import Message
 
 
 class Subscription:
     """One reader's place in one request's outputs."""
 
-    def __init__(self, request_id: str, window: int, start: int = 0, submission: str | None = None) -> None:
+    def __init__(
+        self, request_id: str, window: int, start: int = 0, submission: str | None = None
+    ) -> None:
         self.request_id = request_id
         self.key = ""
         self.submission = submission  # encoded fields, held until the engine is known to have them
@@ -60,7 +62,9 @@ class Subscriptions:
         self._streams = 0
 
     def set_route(self, mode: str | None, reply_to: str | None) -> None:
-        self._header = wire.to_json({"v": wire.VERSION, "from": self.name, "mode": mode, "reply_to": reply_to})[:-1]
+        self._header = wire.to_json(
+            {"v": wire.VERSION, "from": self.name, "mode": mode, "reply_to": reply_to}
+        )[:-1]
 
     # To the engine
 
@@ -69,7 +73,9 @@ class Subscriptions:
         self.n += 1
         drop = f'"drop":{wire.to_json(self.dropped)},' if self.dropped else ""
         self.dropped = []
-        self._send(f'{self._header},"n":{self.n},"epoch":{wire.to_json(self.epoch or "")},{drop}{fields}}}'.encode())
+        self._send(
+            f'{self._header},"n":{self.n},"epoch":{wire.to_json(self.epoch or "")},{drop}{fields}}}'.encode()
+        )
 
     def add(self, subscription: Subscription) -> None:
         self._streams += 1
@@ -81,7 +87,9 @@ class Subscriptions:
             self._submit(subscription)
 
     def _submit(self, subscription: Subscription) -> None:
-        self._post(f'"stream":{wire.to_json(subscription.key)},"limit":{subscription.limit},{subscription.submission}')
+        self._post(
+            f'"stream":{wire.to_json(subscription.key)},"limit":{subscription.limit},{subscription.submission}'
+        )
         subscription.asked_in = self.n
 
     def sync(self) -> None:
@@ -95,7 +103,9 @@ class Subscriptions:
             if subscription.attaching:
                 attach.append(key)
         self.dropped = []  # what a sync doesn't list is dropped
-        self._post(wire.to_json({"type": "sync", "want": want, "redo": redo, "attach": attach})[1:-1])
+        self._post(
+            wire.to_json({"type": "sync", "want": want, "redo": redo, "attach": attach})[1:-1]
+        )
 
     def leave(self, subscription: Subscription) -> None:
         """Stop reading. The engine aborts an ordinary request, and lets a kept one run on."""
@@ -146,10 +156,15 @@ class Subscriptions:
                     subscription.redo = ask_again = True
                     continue
             if key in status["ended"]:
-                self._end(subscription, wire.decode_row(subscription.request_id, 0, ["", [], status["ended"][key]]))
+                self._end(
+                    subscription,
+                    wire.decode_row(subscription.request_id, 0, ["", [], status["ended"][key]]),
+                )
             elif key in unknown and subscription.submission is not None:
                 self._submit(subscription)
-            elif key in unknown:  # it arrived once, so it must not run again: find it, or learn why not
+            elif (
+                key in unknown
+            ):  # it arrived once, so it must not run again: find it, or learn why not
                 subscription.attaching = ask_again = True
                 subscription.asked_in = self.n + 1
         if ask_again:
@@ -167,7 +182,9 @@ class Subscriptions:
             if progress is None or progress[0] != subscription.next or held_back:
                 subscription.progress = subscription.next, now
             elif now - progress[1] >= subscription.timeout:
-                self.fail(subscription, Timeout(f"the engine sent no output for {subscription.timeout} s"))
+                self.fail(
+                    subscription, Timeout(f"the engine sent no output for {subscription.timeout} s")
+                )
 
     def fail_all(self, error: Error) -> None:
         for subscription in list(self.open.values()):
@@ -178,7 +195,10 @@ class Subscriptions:
             self._end(subscription, Output(subscription.request_id, error=error))
 
     def _end(self, subscription: Subscription, ending: Output) -> None:
-        ending.seq, ending.count = subscription.next, 0  # an ending alone, not an output of the request
+        ending.seq, ending.count = (
+            subscription.next,
+            0,
+        )  # an ending alone, not an output of the request
         subscription.failure = ending.error
         self.arrived.setdefault(subscription, []).append(ending)
         self._remove(subscription)

@@ -15,17 +15,17 @@ import os
 import threading
 from typing import Any, Callable
 
-from .. import errors
-from ..errors import Closed, ConfigError, Error, InvalidRequest, Timeout, copy_of
-from ..messages import Output
-from ..metrics import Metrics, Samples
-from . import wire
-from .clock import PatientClock
+from ... import errors
+from ...errors import Closed, ConfigError, Error, InvalidRequest, Timeout, copy_of
+from ...messages import Output
+from ...metrics import Metrics, Samples
+from .. import wire
+from ..clock import PatientClock
+from ..modes import Mode, mode_named
 from .health import Health
 from .links import Links, Settings
-from .modes import Mode, mode_named
+from .receiver import Subscriptions
 from .stream import Reader
-from .subscriptions import Subscriptions
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +45,15 @@ class Connection:
         self._mode: Mode | None = None
         self._reply_to: str | None = None
         self._pool: dict[str, Subscriptions] = {}  # one for each DEALER
-        self._unanswered: set[str] = set()  # the pool's members that need a status before more is submitted
+        self._unanswered: set[str] = (
+            set()
+        )  # the pool's members that need a status before more is submitted
         self._last_sync = ("", 0, 0.0)  # from whom, its number, and when it left
         self._others_load = 0  # the engine's requests that aren't ours
         self._closed = False
-        self.abandoned = False  # its Client was collected, perhaps on a thread that can't take the lock
+        self.abandoned = (
+            False  # its Client was collected, perhaps on a thread that can't take the lock
+        )
         self._thread: threading.Thread | None = None
 
     # For any thread
@@ -58,10 +62,14 @@ class Connection:
         """Start reading on the least loaded connection. `confirm` waits until the engine has agreed."""
         if threading.current_thread() is self._thread:
             if confirm or not is_work:
-                raise Error("a callback can't wait for the engine, whose answer would come on this very thread")
+                raise Error(
+                    "a callback can't wait for the engine, whose answer would come on this very thread"
+                )
             timeout = 0
         with self._lock:
-            self._wait(lambda: not self._unanswered and self._health.down_since is None, timeout, is_work)
+            self._wait(
+                lambda: not self._unanswered and self._health.down_since is None, timeout, is_work
+            )
             size, largest = len(reader.submission or ""), self._health.message_bytes
             if size > largest:
                 raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
@@ -78,14 +86,18 @@ class Connection:
 
     def check(self, timeout: float) -> None:
         with self._lock:
-            self._wait(lambda: self._health.served and not self._health.draining, timeout, is_work=True)
+            self._wait(
+                lambda: self._health.served and not self._health.draining, timeout, is_work=True
+            )
 
     def _wait(self, done: Callable[[], bool], timeout: float, is_work: bool) -> None:
         self._reach_out()
         if not (done() or self._closed):
             self._links.uplink.flush()
             if not self._changed.wait_for(lambda: self._obstacle(is_work) or done(), timeout):
-                raise Timeout(f"the engine at {self._settings.address} gave no answer in {timeout} s")
+                raise Timeout(
+                    f"the engine at {self._settings.address} gave no answer in {timeout} s"
+                )
         obstacle = self._obstacle(is_work)
         if obstacle is not None:
             raise copy_of(obstacle)
@@ -94,7 +106,9 @@ class Connection:
         if self._closed:
             return Closed("the client is closed")
         now = self._clock.now()
-        return self._health.outage(now) or (self._health.unfit_for_work(now, not self._unanswered) if is_work else None)
+        return self._health.outage(now) or (
+            self._health.unfit_for_work(now, not self._unanswered) if is_work else None
+        )
 
     def make_room(self, reader: Reader) -> None:
         if self.pid == os.getpid():
@@ -115,13 +129,19 @@ class Connection:
     def load(self) -> float:
         with self._lock:
             self._reach_out()
-            if self._unanswered or self._health.down_since is not None or self._obstacle(is_work=True):
+            if (
+                self._unanswered
+                or self._health.down_since is not None
+                or self._obstacle(is_work=True)
+            ):
                 return math.inf
             return self._others_load + self._open_streams()
 
     def metrics(self) -> Samples:
         with self._lock:
-            return {**self._links.sockets.samples(), **self._metrics.samples()} if self._thread else {}
+            return (
+                {**self._links.sockets.samples(), **self._metrics.samples()} if self._thread else {}
+            )
 
     def close(self) -> None:
         if self.pid != os.getpid():
@@ -153,11 +173,17 @@ class Connection:
     def _on_new_links(self) -> None:
         """Something may have been lost, or the engine may be a new one: submit nothing until it answers."""
         links, mode = self._links, self._mode.name if self._mode else None
-        self._pool = {name: self._pool.get(name) or Subscriptions(name, links.uplink.post) for name in links.dealers}
+        self._pool = {
+            name: self._pool.get(name) or Subscriptions(name, links.uplink.post)
+            for name in links.dealers
+        }
         for member in self._pool.values():
             member.set_route(mode, self._reply_to)
         self._unanswered = set(self._pool)
-        self._health.down_since, self._health.asked_at = min(links.down.values(), default=None), None
+        self._health.down_since, self._health.asked_at = (
+            min(links.down.values(), default=None),
+            None,
+        )
         self._sync_all()
 
     def _sync_all(self) -> None:
@@ -187,7 +213,13 @@ class Connection:
                     for channel, frame in frames:
                         try:
                             self._handle(wire.decode(frame, wire.DOWN), now)
-                        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                        except (
+                            ValueError,
+                            LookupError,
+                            TypeError,
+                            AttributeError,
+                            ArithmeticError,
+                        ) as error:
                             channel.reject(wire.BadMessage(f"{error!r:.100}"))
                     if news_of_links:
                         self._watch_links(now)
@@ -210,7 +242,10 @@ class Connection:
             raise wire.BadMessage("another version of the protocol")
         elif message["type"] == "out":
             member.on_out(message["runs"])
-        elif message["type"] == "status" and message.get("message_bytes", 0) > self._links.largest_output:
+        elif (
+            message["type"] == "status"
+            and message.get("message_bytes", 0) > self._links.largest_output
+        ):
             sizes = f"{message['message_bytes']}, above this client's {self._limits.message_bytes}"
             self._on_refusal(ConfigError(f"the engine's message_bytes is {sizes}"), None, now)
         elif message["type"] == "status":
@@ -219,8 +254,13 @@ class Connection:
             self._others_load = max(self._health.load - self._open_streams(), 0)
             self._unanswered.discard(member.name)
             name, n, sent_at = self._last_sync
-            if (member.name, message["n"]) == (name, n):  # there and back: two hosts' clocks can't be compared
-                self._metrics.observe("fdcomm_round_trip_seconds", max(now - sent_at, 0), self._settings.address)
+            if (member.name, message["n"]) == (
+                name,
+                n,
+            ):  # there and back: two hosts' clocks can't be compared
+                self._metrics.observe(
+                    "fdcomm_round_trip_seconds", max(now - sent_at, 0), self._settings.address
+                )
                 self._last_sync = "", 0, sent_at
             self._changed.notify_all()
 
@@ -259,7 +299,9 @@ class Connection:
             self._fail_all(outage)
         for member in self._pool.values():
             member.check_timers(now)
-        busy = self._unanswered or any(member.open or member.dropped for member in self._pool.values())
+        busy = self._unanswered or any(
+            member.open or member.dropped for member in self._pool.values()
+        )
         if busy or now - self._last_sync[2] >= self._health.idle_sync_interval():
             self._sync_all()
         self._links.redial(now)

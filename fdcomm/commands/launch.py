@@ -25,7 +25,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Sequence, TextIO
 
-from .errors import Error
+from ..errors import Error
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,9 @@ class Stop:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=_release_signals)
-        threading.Thread(target=self._listen, args=[numbers], name="fdcomm-signals", daemon=True).start()
+        threading.Thread(
+            target=self._listen, args=[numbers], name="fdcomm-signals", daemon=True
+        ).start()
 
     def _listen(self, numbers: int) -> None:
         while True:
@@ -78,7 +80,9 @@ def _release_signals() -> None:
 class Child:
     """One place in the parent's care, and the process that fills it now."""
 
-    def __init__(self, name: str, command: str, settings: dict[str, Any], keep_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, name: str, command: str, settings: dict[str, Any], keep_fds: Sequence[int] = ()
+    ) -> None:
         self._name = name
         self._command = command
         self._settings = settings
@@ -94,7 +98,7 @@ class Child:
         self._line, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__.rpartition(".")[0], self._command, "--supervised"],
+                [sys.executable, "-m", __name__.rsplit(".", 2)[0], self._command, "--supervised"],
                 stdin=theirs.fileno(),
                 pass_fds=self._keep_fds,
                 env={**os.environ, "PYTHONPATH": search_path},
@@ -134,15 +138,21 @@ class Child:
         was_steady = self._ready_at is not None and now - self._ready_at > STEADY_AFTER
         self._deaths = 1 if was_steady else self._deaths + 1
         if self._deaths >= MOST_DEATHS:
-            raise Error(f"the {self._name} died {self._deaths} times in a row: {reason or 'it ' + how}")
+            raise Error(
+                f"the {self._name} died {self._deaths} times in a row: {reason or 'it ' + how}"
+            )
         delay = FIRST_BACK_OFF * 2 ** (self._deaths - 1)
-        logger.warning("the %s %s, and restarts in %g s%s", self._name, how, delay, reason and f": {reason}")
+        logger.warning(
+            "the %s %s, and restarts in %g s%s", self._name, how, delay, reason and f": {reason}"
+        )
         self._restart_at = now + delay
 
     def _poll(self) -> int | None:
         """The exit status. What it forked dies with it, or that would hold on to its memory and its addresses."""
         if self._process.returncode is None and self._process.poll() is not None:
-            self._signal_group(signal.SIGKILL)  # now or never, as its number may go to another process
+            self._signal_group(
+                signal.SIGKILL
+            )  # now or never, as its number may go to another process
         return self._process.returncode
 
     def _signal_group(self, number: int) -> None:
@@ -186,7 +196,9 @@ class Parent:
         if not settings.endswith("\n"):
             raise Error("the parent is gone")
         self.settings: dict[str, Any] = json.loads(settings)
-        threading.Thread(target=self._follow, args=[stop], name="fdcomm-parent", daemon=True).start()
+        threading.Thread(
+            target=self._follow, args=[stop], name="fdcomm-parent", daemon=True
+        ).start()
 
     def say_ready(self) -> None:
         self._say(_READY)

@@ -38,7 +38,11 @@ class OneCore:
         if wanted and has_gil and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a sandbox may refuse
                 self._cores = sorted(os.sched_getaffinity(0))
-        self._looked_at, self._used, self._idle = time.monotonic(), time.process_time(), self._idle_seconds()
+        self._looked_at, self._used, self._idle = (
+            time.monotonic(),
+            time.process_time(),
+            self._idle_seconds(),
+        )
         if len(self._cores) > 1:
             self._move_to(self._cores[os.getpid() % len(self._cores)])
 
@@ -74,5 +78,9 @@ class OneCore:
         with contextlib.suppress(OSError), open("/proc/stat") as lines:
             rows = {row[0]: row for row in map(str.split, lines)}
             tick = os.sysconf("SC_CLK_TCK")
-            return {core: int(rows[f"cpu{core}"][4]) / tick for core in self._cores if f"cpu{core}" in rows}
+            return {
+                core: int(rows[f"cpu{core}"][4]) / tick
+                for core in self._cores
+                if f"cpu{core}" in rows
+            }
         return {}

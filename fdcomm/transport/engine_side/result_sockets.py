@@ -9,10 +9,10 @@ import socket
 
 import zmq
 
-from ..errors import ConfigError
-from .addresses import channel_of, parse_endpoint
-from .modes import Mode
-from .sockets import HEARTBEAT_MS, Channel, Sockets, Watcher
+from ...errors import ConfigError
+from ..addresses import channel_of, parse_endpoint
+from ..modes import Mode
+from ..sockets import HEARTBEAT_MS, Channel, Sockets, Watcher
 
 
 class ResultRoutes:
@@ -58,7 +58,9 @@ class ResultRoutes:
 
     def tidy(self) -> None:
         """Clients send nothing to the ROUTER, but only reading it makes it notice those that left."""
-        self._router.messages_rejected += len(self._router.receive()) // 2  # each comes with its sender's name
+        self._router.messages_rejected += (
+            len(self._router.receive()) // 2
+        )  # each comes with its sender's name
 
     def remove_dead_clients_files(self) -> None:
         for pusher in self._pushers.values():

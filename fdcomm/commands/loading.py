@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..engine.base import Engine
+from ..engine.generator import as_engine
 from ..errors import ConfigError
-from .base import Engine
-from .generator import as_engine
 
 
 def load(reference: str) -> Any:
@@ -21,7 +21,9 @@ def load(reference: str) -> Any:
     if not source:
         raise ConfigError(f"can't load {reference!r}: write MODULE:NAME or FILE.py:NAME")
     try:
-        sys.path.insert(0, os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd())
+        sys.path.insert(
+            0, os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd()
+        )
         module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
         return getattr(module, name)
     except Exception as error:
@@ -42,9 +44,15 @@ def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = 
     if corpus is not None and reference != "ngram":
         raise ConfigError("--corpus is for the ngram engine")
     arguments = arguments if corpus is None else {"corpus": _read_corpus(corpus)}
-    found = load(f"{__package__}.ngram:NgramEngine" if reference == "ngram" else reference)
+    found = load(
+        f"{__package__.rpartition(chr(46))[0]}.engine.ngram:NgramEngine"
+        if reference == "ngram"
+        else reference
+    )
     try:
-        if inspect.isclass(found) or (inspect.isfunction(found) and (arguments or not _needs_argument(found))):
+        if inspect.isclass(found) or (
+            inspect.isfunction(found) and (arguments or not _needs_argument(found))
+        ):
             found = found(**arguments)
         return as_engine(found)
     except ConfigError as error:
@@ -67,4 +75,6 @@ def _read_corpus(path: str) -> str:
 
 def _needs_argument(function: Any) -> bool:
     parameters = inspect.signature(function).parameters.values()
-    return inspect.isgeneratorfunction(function) or any(each.default is each.empty for each in parameters)
+    return inspect.isgeneratorfunction(function) or any(
+        each.default is each.empty for each in parameters
+    )

@@ -11,27 +11,34 @@ import threading
 import weakref
 from typing import Any, Protocol, Sequence
 
-from ..errors import Closed, ConfigError, InvalidRequest
-from ..limits import ID_CHARS, Limits
-from ..messages import Request, is_integer, is_number, is_shallow, new_id, require
-from ..metrics import Samples
-from . import wire
-from .addresses import channel_of, parse_endpoint
-from .connection import Connection
+from ...errors import Closed, ConfigError, InvalidRequest
+from ...limits import ID_CHARS, Limits
+from ...messages import Request, is_integer, is_number, is_shallow, new_id, require
+from ...metrics import Samples
+from .. import wire
+from ..addresses import channel_of, parse_endpoint
+from ..modes import mode_named
+from ..sockets import check_may_bind
+from ..trace import Trace, watcher
 from .links import Settings
-from .modes import mode_named
-from .sockets import check_may_bind
+from .session import Connection
 from .stream import Callback, Reader, Stream
-from .trace import Trace, watcher
 
 
 class Backend(Protocol):
     """What the web layer needs of a Client, so that it can be handed something else in its place."""
 
     def generate(
-        self, prompt: Request, *, resumable: bool = ..., meta: Any = ..., on_outputs: Callback | None = ...
+        self,
+        prompt: Request,
+        *,
+        resumable: bool = ...,
+        meta: Any = ...,
+        on_outputs: Callback | None = ...,
     ) -> Stream: ...
-    def attach(self, request_id: str, start: int = ..., *, on_outputs: Callback | None = ...) -> Stream: ...
+    def attach(
+        self, request_id: str, start: int = ..., *, on_outputs: Callback | None = ...
+    ) -> Stream: ...
     def abort(self, request_id: str) -> bool: ...
     def control(self, name: str, *, timeout: float | None = ...) -> Any: ...
     def check(self, timeout: float | None = ...) -> None: ...
@@ -110,10 +117,19 @@ class Client:
             return stream.id
 
     def attach(
-        self, request_id: str, start: int = 0, timeout: float | None = None, *, on_outputs: Callback | None = None
+        self,
+        request_id: str,
+        start: int = 0,
+        timeout: float | None = None,
+        *,
+        on_outputs: Callback | None = None,
     ) -> Stream:
         """Read a submitted or resumable request from output number `start`: replay, then live."""
-        require(isinstance(request_id, str) and len(request_id) <= ID_CHARS, "request_id", "a request's id")
+        require(
+            isinstance(request_id, str) and len(request_id) <= ID_CHARS,
+            "request_id",
+            "a request's id",
+        )
         require(is_integer(start, 0, 2**62), "start", "an integer, 0 or more")
         return self._read(request_id, None, timeout, on_outputs, start)
 
@@ -125,7 +141,9 @@ class Client:
         """Run a command on the engine, once, and return its reply."""
         require(isinstance(name, str), "name", "a string")
         require(is_shallow(args), "args", "less deeply nested")
-        with self._read(new_id(), {"type": "control", "name": name, "args": args}, timeout, None) as stream:
+        with self._read(
+            new_id(), {"type": "control", "name": name, "args": args}, timeout, None
+        ) as stream:
             return next(stream).extra
 
     def check(self, timeout: float | None = None) -> None:
@@ -155,7 +173,9 @@ class Client:
 
     def _connection(self) -> Connection:
         pid = os.getpid()
-        connection = self._connections.get(pid) or self._connections.setdefault(pid, Connection(self._settings))
+        connection = self._connections.get(pid) or self._connections.setdefault(
+            pid, Connection(self._settings)
+        )
         if self._closed:  # checked last, so that close() either sees the connection or is seen here
             raise Closed("the client is closed")
         return connection

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..errors import Error, Unavailable
-from ..limits import Limits
-from .wire import Message
+from ...errors import Error, Unavailable
+from ...limits import Limits
+from ..wire import Message
 
 IDLE_SYNC = 2.0  # seconds between syncs while nothing is open
 
@@ -27,7 +27,9 @@ class Health:
     def on_status(self, status: Message) -> None:
         self.served, self.asked_at = True, None
         self.load = int(status.get("load", 0))
-        self.message_bytes = min(int(status.get("message_bytes", self.message_bytes)), self._limits.message_bytes)
+        self.message_bytes = min(
+            int(status.get("message_bytes", self.message_bytes)), self._limits.message_bytes
+        )
         self._step_age = float(status.get("step_age", 0))
         self.draining = bool(status.get("draining"))
         self.lease = float(status.get("lease", self.lease))
@@ -38,7 +40,11 @@ class Health:
 
     def idle_sync_interval(self) -> float:
         """Rare, unless the engine needs watching."""
-        if not self.served or self.asked_at is not None or self._step_age > self._limits.sync_interval:
+        if (
+            not self.served
+            or self.asked_at is not None
+            or self._step_age > self._limits.sync_interval
+        ):
             return 0.0
         return min(IDLE_SYNC, self.lease / 4)
 
@@ -60,8 +66,13 @@ class Health:
         """Why a new request would be in vain, though the open ones may yet finish."""
         if self.draining and status_is_current:
             return Unavailable(f"the engine at {self._address} is shutting down")
-        if max(self._step_age if status_is_current else 0, self._silence(now)) > self._limits.stall_timeout:
-            return Unavailable(f"the engine at {self._address} has been stuck for over {self._limits.stall_timeout} s")
+        if (
+            max(self._step_age if status_is_current else 0, self._silence(now))
+            > self._limits.stall_timeout
+        ):
+            return Unavailable(
+                f"the engine at {self._address} has been stuck for over {self._limits.stall_timeout} s"
+            )
         return None
 
     def _silence(self, now: float) -> float:

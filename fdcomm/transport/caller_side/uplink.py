@@ -11,8 +11,8 @@ import threading
 from collections import deque
 from typing import Callable
 
-from ..limits import BATCH_BYTES, FRAME_MESSAGES
-from .sockets import LINGER_MS, Channel
+from ...limits import BATCH_BYTES, FRAME_MESSAGES
+from ..sockets import LINGER_MS, Channel
 
 MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
 

@@ -9,16 +9,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, Iterable, Protocol
 
-from .. import errors
-from ..errors import Aborted, Busy, ConfigError, EngineError, Error, Expired, InvalidRequest, Overloaded, Unavailable
-from ..limits import META_BYTES, Limits
-from ..messages import Output, is_shallow, new_id
-from ..metrics import Metrics
-from . import wire
-from .modes import Mode
+from ... import errors
+from ...errors import (
+    Aborted,
+    Busy,
+    ConfigError,
+    EngineError,
+    Error,
+    Expired,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+)
+from ...limits import META_BYTES, Limits
+from ...messages import Output, is_shallow, new_id
+from ...metrics import Metrics
+from .. import wire
+from ..modes import Mode
+from ..wire import Message
 from .result_cache import EVICTED, EXPIRED, Log, ResultCache
-from .subscriber import Subscriber
-from .wire import Message
+from .sender import Subscriber
 
 SUBMITTED = "fdcomm_requests_submitted_total"
 ABORTED = "fdcomm_requests_aborted_total"
@@ -41,7 +51,12 @@ class Routes(Protocol):
 
 class Dispatcher:
     def __init__(
-        self, mode: Mode, limits: Limits, routes: Routes, vitals: Callable[[], Message] = dict, aggregate: bool = False
+        self,
+        mode: Mode,
+        limits: Limits,
+        routes: Routes,
+        vitals: Callable[[], Message] = dict,
+        aggregate: bool = False,
     ) -> None:
         self._mode = mode
         self._limits = limits
@@ -49,10 +64,14 @@ class Dispatcher:
         self._vitals = vitals  # the engine's own part of a status
         self._aggregate = aggregate
         self.epoch = new_id()[:16]  # tells this run of the engine from any other
-        self.metrics = Metrics(SUBMITTED, ABORTED, REFUSED, REPLAYS, REWINDS, UNKNOWN, LAPSED, EXPIRED, EVICTED)
+        self.metrics = Metrics(
+            SUBMITTED, ABORTED, REFUSED, REPLAYS, REWINDS, UNKNOWN, LAPSED, EXPIRED, EVICTED
+        )
         self.cache = ResultCache(limits, self.metrics, self._turn_readers_away)
         self.subscribers: dict[str, Subscriber] = {}
-        self.commands: list[tuple[str, str, Message]] = []  # id, name and arguments, for the caller to run
+        self.commands: list[
+            tuple[str, str, Message]
+        ] = []  # id, name and arguments, for the caller to run
         self.draining = False
 
     # From clients
@@ -91,15 +110,24 @@ class Dispatcher:
             for holder in list(self.subscribers.values()):
                 if self._routes.is_connected(holder.name, wire.encode("ping", {"to": holder.name})):
                     raise Busy("another client holds this per-step engine")
-                self._forget(holder, Busy("another client took the engine over while this one's link was down"))
+                self._forget(
+                    holder,
+                    Busy("another client took the engine over while this one's link was down"),
+                )
         if len(self.subscribers) >= self._limits.max_clients:
-            raise Overloaded(f"the engine has too many clients: max_clients is {self._limits.max_clients}")
+            raise Overloaded(
+                f"the engine has too many clients: max_clients is {self._limits.max_clients}"
+            )
         self._routes.open(name, message.get("reply_to"))
         send = partial(self._routes.send, name)
-        subscriber = self.subscribers[name] = Subscriber(name, send, self._mode.batched, self._aggregate)
+        subscriber = self.subscribers[name] = Subscriber(
+            name, send, self._mode.batched, self._aggregate
+        )
         return subscriber
 
-    def _expect_answers_to_arrive(self, subscriber: Subscriber, reply_to: object, now: float) -> None:
+    def _expect_answers_to_arrive(
+        self, subscriber: Subscriber, reply_to: object, now: float
+    ) -> None:
         """Syncs come up but no status goes down: the client can't know why unless it is told."""
         if not subscriber.unanswered_syncs:
             subscriber.unanswered_since = now
@@ -121,7 +149,9 @@ class Dispatcher:
         log = self.cache.logs.get(wire.request_id_of(key))
         try:
             if log is None or log.owner != owner:
-                log = Log(wire.request_id_of(key), owner, message.get("keep") is True, message.get("meta"))
+                log = Log(
+                    wire.request_id_of(key), owner, message.get("keep") is True, message.get("meta")
+                )
                 self._open(log, message, size)
         except Error as error:
             self.metrics.add(REFUSED)
@@ -141,7 +171,9 @@ class Dispatcher:
         if self.draining:
             raise Unavailable("the engine is shutting down")
         if size > self._limits.message_bytes:
-            raise InvalidRequest(f"the request has {size} bytes: message_bytes is {self._limits.message_bytes}")
+            raise InvalidRequest(
+                f"the request has {size} bytes: message_bytes is {self._limits.message_bytes}"
+            )
         request = wire.decode_request(log.id, message["request"])
         self.cache.add(log, request, size, 0 if log.meta is None else _size_of_meta(log.meta))
         self.metrics.add(SUBMITTED)
@@ -212,7 +244,9 @@ class Dispatcher:
         for subscriber in list(self.subscribers.values()):
             if now - subscriber.heard_at > lease:
                 self.metrics.add(LAPSED)
-                self._forget(subscriber, Expired(f"the engine heard nothing from this client for {lease} s"))
+                self._forget(
+                    subscriber, Expired(f"the engine heard nothing from this client for {lease} s")
+                )
 
     # From the engine
 
@@ -238,7 +272,9 @@ class Dispatcher:
             if output.error is not None:
                 cache.finish(log, {"error": errors.to_dict(output.error)}, now)
             elif output.finish_reason is not None:
-                cache.finish(log, {"finish_reason": output.finish_reason, "usage": output.usage}, now)
+                cache.finish(
+                    log, {"finish_reason": output.finish_reason, "usage": output.usage}, now
+                )
             for cursor in log.cursors:
                 cursor.subscriber.ready[cursor] = None
         cache.make_room()

@@ -13,9 +13,9 @@ import threading
 from collections import deque
 from typing import Any, Callable, List, Protocol
 
-from ..errors import Aborted, Closed, Error, Timeout
-from ..messages import Output
-from .subscriptions import Subscription
+from ...errors import Aborted, Closed, Error, Timeout
+from ...messages import Output
+from .receiver import Subscription
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,9 @@ class Reader(Subscription):
         # An iterator times its own waits, and a callback has none to time.
         self.timeout = timeout if callback else None
         self.patience = None if callback else timeout
-        self.batches: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()  # at most a window of outputs
+        self.batches: queue.SimpleQueue[list[Output]] = (
+            queue.SimpleQueue()
+        )  # at most a window of outputs
         self.paused = False
         self.client: object = None  # kept alive while it is being read
 
@@ -60,14 +62,24 @@ class Reader(Subscription):
         try:
             if not self.closed:
                 self.callback(outputs)
-        except BaseException as error:  # even sys.exit() must not end the thread that all readers share
+        except (
+            BaseException
+        ) as error:  # even sys.exit() must not end the thread that all readers share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
             last = Output(self.request_id, error=Aborted(f"the callback raised {error!r}"))
             self.callback = None
         if last.finish_reason is not None or last.error is not None:
-            self.batches.put([Output(self.request_id, finish_reason=last.finish_reason, error=last.error, count=0)])
-            self.callback = None  # it often holds the stream, and a cycle would wait for the collector
+            self.batches.put(
+                [
+                    Output(
+                        self.request_id, finish_reason=last.finish_reason, error=last.error, count=0
+                    )
+                ]
+            )
+            self.callback = (
+                None  # it often holds the stream, and a cycle would wait for the collector
+            )
         elif not self.paused:
             self.consumed = last.seq + last.count
             if self.needs_room:

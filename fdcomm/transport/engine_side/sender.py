@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections import deque
 from typing import Callable
 
-from .. import errors
-from ..limits import BATCH_BYTES, REMEMBERED_IDS
-from . import wire
+from ... import errors
+from ...limits import BATCH_BYTES, REMEMBERED_IDS
+from .. import wire
 from .result_cache import Log
 
 FIRST_RETRY, LAST_RETRY = 0.001, 0.05  # seconds between tries of a send that fails
@@ -22,7 +22,9 @@ FIRST_RETRY, LAST_RETRY = 0.001, 0.05  # seconds between tries of a send that fa
 class Cursor:
     __slots__ = ("key", "limit", "log", "position", "quoted_key", "subscriber")
 
-    def __init__(self, subscriber: Subscriber, key: str, log: Log, position: int, limit: int) -> None:
+    def __init__(
+        self, subscriber: Subscriber, key: str, log: Log, position: int, limit: int
+    ) -> None:
         self.subscriber = subscriber
         self.key = key
         self.quoted_key = wire.to_json(key)
@@ -32,7 +34,9 @@ class Cursor:
 
 
 class Subscriber:
-    def __init__(self, name: str, send: Callable[[bytes], bool], batched: bool, aggregate: bool) -> None:
+    def __init__(
+        self, name: str, send: Callable[[bytes], bool], batched: bool, aggregate: bool
+    ) -> None:
         self.name = name
         self._quoted_name = wire.to_json(name)
         self._send = send
@@ -73,7 +77,9 @@ class Subscriber:
     def flush(self, now: float, describe_engine: Callable[[], wire.Message]) -> float | None:
         """Send all that can be sent. Returns when to try again, if anything had to stay."""
         if now >= self._retry_at:
-            if (not self.status_due or self._send_status(describe_engine())) and self._send_outputs():
+            if (
+                not self.status_due or self._send_status(describe_engine())
+            ) and self._send_outputs():
                 self._retry_after = FIRST_RETRY
                 return None
             self._retry_at = now + self._retry_after
@@ -92,7 +98,9 @@ class Subscriber:
             "sent": {key: cursor.position for key, cursor in self.cursors.items()},
             "ended": ended,
             "unknown": list(self.unknown),
-            "meta": {key: self.cursors[key].log.meta for key in self.attached if key in self.cursors},
+            "meta": {
+                key: self.cursors[key].log.meta for key in self.attached if key in self.cursors
+            },
         }
         if not self._send(wire.encode("status", {**status, **engine})):
             return False
