@@ -7,14 +7,28 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-_CODES = dict(
-    zip(["b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"], "?bBhHiIqQefd")
-)
+MOST_AXES = 32
+
+# From NumPy's kind and size to the code that `struct` has for it.
+_CODES = {
+    "b1": "?",
+    "i1": "b",
+    "u1": "B",
+    "i2": "h",
+    "u2": "H",
+    "i4": "i",
+    "u4": "I",
+    "i8": "q",
+    "u8": "Q",
+    "f2": "e",
+    "f4": "f",
+    "f8": "d",
+}
 
 
 @dataclass
 class Array:
-    """`numpy.ndarray(a.shape, a.dtype, a.buffer, 0, a.strides)` is the real thing, with no copy."""
+    """`numpy.ndarray(a.shape, a.dtype, a.buffer, 0, a.strides)` makes a real one, with no copy."""
 
     dtype: str  # byte order, kind and size, as in "<f4"
     shape: tuple[int, ...]
@@ -22,20 +36,20 @@ class Array:
     strides: tuple[int, ...] | None = None  # in bytes; None for rows in order
 
     def __post_init__(self) -> None:
-        if type(self.dtype) is not str:  # and not printed, as a pickle can make that take any time
+        if type(self.dtype) is not str:  # not printed, since a pickle can make that take any time
             raise ValueError("an array's dtype must be a string")
         if self.dtype[:1] not in "<>|" or self.dtype[1:] not in _CODES:
             raise ValueError(f"arrays of dtype {self.dtype!r:.40} are refused")
+
         strides = self.shape if self.strides is None else self.strides
         if not (_are_sizes(self.shape) and _are_sizes(strides) and len(strides) == len(self.shape)):
             raise ValueError("an array's shape and strides must be sizes, one for each axis")
-        if (
-            type(self.buffer) not in (bytes, bytearray)
-            or len(self.buffer) != math.prod(self.shape) * self.itemsize
-        ):
+
+        size = math.prod(self.shape) * self.itemsize
+        if type(self.buffer) not in (bytes, bytearray) or len(self.buffer) != size:
             raise ValueError("an array's buffer doesn't match its shape")
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides or ()))
-        if self.buffer and last + self.itemsize > len(self.buffer):
+        last_at = sum((length - 1) * step for length, step in zip(self.shape, self.strides or ()))
+        if size and last_at + self.itemsize > size:
             raise ValueError("an array's strides reach past its buffer")
 
     @classmethod
@@ -51,13 +65,14 @@ class Array:
     def transposed(self, axes: tuple[int, ...]) -> Array:
         if not _are_sizes(axes) or sorted(axes) != list(range(len(self.shape))):
             raise ValueError("an array's axes don't match its shape")
-        shape, strides = (
-            tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self._strides())
-        )
+        old_strides = self._strides()
+        shape = tuple(self.shape[axis] for axis in axes)
+        strides = tuple(old_strides[axis] for axis in axes)
         return Array(self.dtype, shape, self.buffer, strides)
 
     def tolist(self) -> Any:
-        item = struct.Struct(self.dtype[0].replace("|", "<") + _CODES[self.dtype[1:]])
+        byte_order = self.dtype[0].replace("|", "<")
+        item = struct.Struct(byte_order + _CODES[self.dtype[1:]])
         strides = self._strides()
 
         def part(axis: int, at: int) -> Any:
@@ -68,15 +83,13 @@ class Array:
         return part(0, 0)
 
     def _strides(self) -> tuple[int, ...]:
-        in_order = (
-            math.prod(self.shape[axis + 1 :]) * self.itemsize for axis in range(len(self.shape))
-        )
-        return self.strides or tuple(in_order)
+        if self.strides:
+            return self.strides
+        axes = range(len(self.shape))
+        return tuple(math.prod(self.shape[axis + 1 :]) * self.itemsize for axis in axes)
 
 
 def _are_sizes(sizes: Any) -> bool:
-    return (
-        type(sizes) is tuple
-        and len(sizes) <= 32
-        and all(type(size) is int and size >= 0 for size in sizes)
-    )
+    if type(sizes) is not tuple or len(sizes) > MOST_AXES:
+        return False
+    return all(type(size) is int and size >= 0 for size in sizes)

@@ -5,29 +5,47 @@ from __future__ import annotations
 import dataclasses
 from struct import Struct
 from struct import error as StructError
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..limits import JSON_DEPTH
 
 DEPTH = JSON_DEPTH + 8  # a user's data, and the lists and dicts of the message around it
 KEY_TYPES = (str, int, bytes, float, bool, type(None))
 
-_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
-_NUMBERS = {0xCA + at: Struct(">" + code) for at, code in enumerate("fdBHIQbhiq")}
-# A kind's first byte when a short length is folded into it, how many lengths are short, and its longer forms.
-_HEADS: dict[type, tuple[int, int, dict[int, Struct]]] = {
-    str: (0xA0, 32, {0xD9: Struct(">B"), 0xDA: Struct(">H"), 0xDB: Struct(">I")}),
-    bytes: (0, 0, {0xC4: Struct(">B"), 0xC5: Struct(">H"), 0xC6: Struct(">I")}),
-    list: (0x90, 16, {0xDC: Struct(">H"), 0xDD: Struct(">I")}),
-    dict: (0x80, 16, {0xDE: Struct(">H"), 0xDF: Struct(">I")}),
+# A value's first byte, its code, says what follows.
+_NIL = 0xC0
+_FALSE = 0xC2
+_TRUE = 0xC3
+_DOUBLE = 0xCB
+_UNSIGNED = range(0xCC, 0xD0)
+_SIGNED = range(0xD0, 0xD4)
+_CONSTANTS = {_NIL: None, _FALSE: False, _TRUE: True}
+_NUMBERS = {code: Struct(">" + letter) for code, letter in enumerate("fdBHIQbhiq", 0xCA)}
+
+
+class _Codes(NamedTuple):
+    """The codes of a kind that has a length."""
+
+    short: range  # these hold the length themselves: the first stands for 0, the next for 1...
+    long: dict[int, Struct]  # these are followed by it
+
+
+_BYTE = Struct(">B")
+_SHORT = Struct(">H")
+_LONG = Struct(">I")
+_CODES: dict[type, _Codes] = {
+    str: _Codes(range(0xA0, 0xC0), {0xD9: _BYTE, 0xDA: _SHORT, 0xDB: _LONG}),
+    bytes: _Codes(range(0), {0xC4: _BYTE, 0xC5: _SHORT, 0xC6: _LONG}),
+    list: _Codes(range(0x90, 0xA0), {0xDC: _SHORT, 0xDD: _LONG}),
+    dict: _Codes(range(0x80, 0x90), {0xDE: _SHORT, 0xDF: _LONG}),
 }
-_SHORT = {
-    first + length: (kind, length)
-    for kind, (first, count, _) in _HEADS.items()
-    for length in range(count)
+_KIND_AND_LENGTH = {
+    code: (kind, length)
+    for kind, codes in _CODES.items()
+    for length, code in enumerate(codes.short)
 }
-_LONG = {
-    code: (kind, layout) for kind, (_, _, forms) in _HEADS.items() for code, layout in forms.items()
+_KIND_AND_LAYOUT = {
+    code: (kind, layout) for kind, codes in _CODES.items() for code, layout in codes.long.items()
 }
 
 
@@ -50,16 +68,18 @@ def _write(out: bytearray, value: Any, depth: int) -> None:
     if depth < 0:
         raise ValueError(f"nested more than {DEPTH} deep")
     if isinstance(value, str):
-        data = value.encode(
-            errors="replace"
-        )  # a lone surrogate would make the reader drop the whole frame
+        # A lone surrogate would make the reader drop the whole frame.
+        data = value.encode(errors="replace")
         out += _head(str, len(data)) + data
-    elif value is None or isinstance(value, bool):
-        out.append(0xC0 if value is None else 0xC2 + value)
+    elif value is None:
+        out.append(_NIL)
+    elif isinstance(value, bool):
+        out.append(_TRUE if value else _FALSE)
     elif isinstance(value, int):
         out += _integer(value)
     elif isinstance(value, float):
-        out += b"\xcb" + _NUMBERS[0xCB].pack(value)
+        out.append(_DOUBLE)
+        out += _NUMBERS[_DOUBLE].pack(value)
     elif isinstance(value, dict):
         out += _head(dict, len(value))
         for key, item in value.items():
@@ -76,9 +96,9 @@ def _write(out: bytearray, value: Any, depth: int) -> None:
 
 
 def _integer(value: int) -> bytes:
-    if -32 <= value < 128:
+    if -32 <= value < 128:  # it is its own code
         return bytes([value & 0xFF])
-    for code in range(0xCC, 0xD0) if value > 0 else range(0xD0, 0xD4):
+    for code in _UNSIGNED if value > 0 else _SIGNED:
         span = 256 ** _NUMBERS[code].size
         if -span // 2 <= value < span:
             return bytes([code]) + _NUMBERS[code].pack(value)
@@ -86,17 +106,17 @@ def _integer(value: int) -> bytes:
 
 
 def _head(kind: type, length: int) -> bytes:
-    first, count, forms = _HEADS[kind]
-    if length < count:
-        return bytes([first + length])
-    for code, layout in forms.items():
+    short, long = _CODES[kind]
+    if length < len(short):
+        return bytes([short[length]])
+    for code, layout in long.items():
         if length < 256**layout.size:
             return bytes([code]) + layout.pack(length)
     raise ValueError(f"a {kind.__name__} is too long")
 
 
 def unpack(data: bytes) -> Any:
-    """Raises ValueError. Nothing is allocated on a length's word, so memory follows the size of `data`."""
+    """Raises ValueError. No stated length is trusted, so memory follows the size of `data`."""
     try:
         value, end = _read(data, 0, DEPTH)
     except (IndexError, StructError):
@@ -110,34 +130,43 @@ def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
     """The value that starts at `at`, and where it ends."""
     if depth < 0:
         raise ValueError(f"nested more than {DEPTH} deep")
-    code, at = data[at], at + 1
-    if code in _SHORT:
-        kind, length = _SHORT[code]
-    elif code < 0x80 or code >= 0xE0:
-        return code - 256 * (code >= 0xE0), at
+    code = data[at]
+    at += 1
+    if code in _KIND_AND_LENGTH:
+        kind, length = _KIND_AND_LENGTH[code]
+    elif code < 0x80:
+        return code, at
+    elif code >= 0xE0:
+        return code - 256, at
     elif code in _CONSTANTS:
         return _CONSTANTS[code], at
     elif code in _NUMBERS:
-        return _NUMBERS[code].unpack_from(data, at)[0], at + _NUMBERS[code].size
-    elif code in _LONG:
-        kind, layout = _LONG[code]
-        (length,), at = layout.unpack_from(data, at), at + layout.size
+        layout = _NUMBERS[code]
+        return layout.unpack_from(data, at)[0], at + layout.size
+    elif code in _KIND_AND_LAYOUT:
+        kind, layout = _KIND_AND_LAYOUT[code]
+        length = layout.unpack_from(data, at)[0]
+        at += layout.size
     else:
         raise ValueError(f"MessagePack type {code:#x} is not supported")
+
     if length > len(data) - at:
         raise ValueError("the MessagePack is cut short")
-    if kind is str or kind is bytes:
-        chunk = data[at : at + length]
-        return chunk.decode() if kind is str else chunk, at + length
+    if kind is str:
+        return data[at : at + length].decode(), at + length
+    if kind is bytes:
+        return data[at : at + length], at + length
     items = []
     for _ in range(length * 2 if kind is dict else length):
         item, at = _read(data, at, depth - 1)
         items.append(item)
-    return paired(items) if kind is dict else items, at
+    if kind is dict:
+        return paired(items), at
+    return items, at
 
 
 def paired(items: list[Any]) -> dict[Any, Any]:
-    """Keys and values in turn, as a dict. Hashing a key that is a container could take any time."""
+    """Keys and values in turn, as a dict. No key may be a container: hashing one can take hours."""
     keys = items[::2]
     if len(items) % 2 or not set(map(type, keys)).issubset(KEY_TYPES):
         raise ValueError("a key is not a string or a number, or has no value")

@@ -22,21 +22,28 @@ GROWTH = 256
 LARGEST = 2**27  # items and characters, or twice the pickle's own size if that is more
 LONGEST_KEY = 4096  # bytes; two bytes of a pickle can have a key compared again
 
-_B, _H, _I, _Q = (Struct("<" + code) for code in "BHIQ")
+# Instructions
+
+# The layout of the number that follows an instruction.
 _ARGUMENTS = {
-    op.PROTO: _B, op.FRAME: _Q, op.BININT1: _B, op.BININT2: _H, op.BININT: Struct("<i"), op.BINFLOAT: Struct(">d"),
-    op.BINPUT: _B, op.LONG_BINPUT: _I, op.BINGET: _B, op.LONG_BINGET: _I,
-    op.SHORT_BINUNICODE: _B, op.BINUNICODE: _I, op.SHORT_BINBYTES: _B, op.BINBYTES: _I, op.BYTEARRAY8: _Q, op.LONG1: _B,
-}  # fmt: skip
+    **dict.fromkeys([op.PROTO, op.BININT1, op.BINPUT, op.BINGET], Struct("<B")),
+    **dict.fromkeys([op.SHORT_BINUNICODE, op.SHORT_BINBYTES, op.LONG1], Struct("<B")),
+    **dict.fromkeys([op.LONG_BINPUT, op.LONG_BINGET, op.BINUNICODE, op.BINBYTES], Struct("<I")),
+    **dict.fromkeys([op.FRAME, op.BYTEARRAY8], Struct("<Q")),
+    op.BININT2: Struct("<H"),
+    op.BININT: Struct("<i"),
+    op.BINFLOAT: Struct(">d"),
+}
 _NUMBERS = {op.BININT1, op.BININT2, op.BININT, op.BINFLOAT}
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
 _EMPTY = {op.EMPTY_LIST: list, op.EMPTY_SET: list, op.EMPTY_DICT: dict}
 # How many values an instruction takes off the stack. None is all since the last mark.
 _TAKES = {
-    op.APPEND: 1, op.APPENDS: None, op.ADDITEMS: None, op.SETITEM: 2, op.SETITEMS: None,
-    op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3, op.TUPLE: None,
-    op.STACK_GLOBAL: 2, op.REDUCE: 2, op.NEWOBJ: 2, op.BUILD: 1,
-}  # fmt: skip
+    **dict.fromkeys([op.APPEND, op.TUPLE1, op.BUILD], 1),
+    **dict.fromkeys([op.SETITEM, op.TUPLE2, op.STACK_GLOBAL, op.REDUCE, op.NEWOBJ], 2),
+    op.TUPLE3: 3,
+    **dict.fromkeys([op.APPENDS, op.ADDITEMS, op.SETITEMS, op.TUPLE], None),
+}
 
 
 def _text(chunk: bytes) -> str:
@@ -49,10 +56,17 @@ def _long(chunk: bytes) -> int:
     return int.from_bytes(chunk, "little", signed=True)
 
 
+# The number after these is the length of the bytes that follow it.
 _SIZED: dict[bytes, Callable[[bytes], Any]] = {
-    op.SHORT_BINUNICODE: _text, op.BINUNICODE: _text, op.SHORT_BINBYTES: bytes, op.BINBYTES: bytes,
-    op.BYTEARRAY8: bytearray, op.LONG1: _long,
-}  # fmt: skip
+    op.SHORT_BINUNICODE: _text,
+    op.BINUNICODE: _text,
+    op.SHORT_BINBYTES: bytes,
+    op.BINBYTES: bytes,
+    op.BYTEARRAY8: bytearray,
+    op.LONG1: _long,
+}
+
+# Stand-ins for the classes that FastDeploy sends
 
 
 @dataclass
@@ -60,17 +74,19 @@ class _Dtype:
     code: str
     order: str = "|"
 
-    def __str__(self) -> str:
-        if type(self.code) is not str or type(self.order) is not str:
-            raise ValueError("a dtype is malformed")
-        return self.order[:2] + self.code[:16]
-
 
 def _array(buffer: Any, dtype: _Dtype, shape: Any, order: str = "C", axes: Any = None) -> Array:
-    array = Array(_Dtype.__str__(dtype), shape, buffer)
-    if order == "F":
-        array.shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
+    if type(dtype.code) is not str or type(dtype.order) is not str:
+        raise ValueError("a dtype is malformed")
+    array = Array(dtype.order[:2] + dtype.code[:16], shape, buffer)
+    if order == "F":  # Fortran's order: the first axis varies fastest
+        array.shape = shape[::-1]
+        axes = tuple(reversed(range(len(shape))))
     return array if axes is None else array.transposed(axes)
+
+
+def _ndarray(shape: Any, dtype: Any, buffer: Any, offset: Any, strides: Any) -> Array:
+    return Array(dtype, shape, buffer, strides)
 
 
 def _empty() -> dict[str, Any]:
@@ -78,30 +94,32 @@ def _empty() -> dict[str, Any]:
     return {}
 
 
-# What each name that FastDeploy sends is read as. Named tuples become lists, and dataclasses dicts.
+# Named tuples become lists, and dataclasses dicts.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "fastdeploy.worker.output.LogprobsLists": lambda ids, logprobs, ranks: [ids, logprobs, ranks],
     "fastdeploy.worker.output.LogprobsTensors": lambda ids, logprobs, ranks: [ids, logprobs, ranks],
     "fastdeploy.worker.output.Logprob": _empty,
     "fastdeploy.engine.request.ImagePosition": _empty,
     "numpy.dtype": lambda code, align=False, copy=False: _Dtype(code),
-    "numpy.ndarray": lambda shape, dtype, buffer, offset, strides: Array(
-        dtype, shape, buffer, strides
-    ),
+    "numpy.ndarray": _ndarray,
     "numpy.core.numeric._frombuffer": _array,
     "numpy.core.multiarray._reconstruct": lambda kind, shape, code: Array("|u1", (0,), b""),
     "numpy.core.multiarray.scalar": lambda dtype, buffer: _array(buffer, dtype, ()).tolist(),
 }
 
+# Reading
+
 
 def loads(data: bytes, buffers: Sequence[bytes] = ()) -> Any:
     """Raises ValueError, naming the class or the instruction that is refused."""
-    size = len(data) + sum(map(len, buffers))
     try:
         value = _run(data, map(bytearray, buffers))
     except (LookupError, TypeError, AttributeError, StopIteration, StructError) as error:
         raise ValueError(f"the pickle is malformed ({type(error).__name__})") from None
-    if _measure(value, DEPTH, {})[0] > min(GROWTH * size, max(LARGEST, 2 * size)):
+    size = len(data) + sum(map(len, buffers))
+    allowed = min(GROWTH * size, max(LARGEST, 2 * size))
+    full_size, _ = _measure(value, DEPTH, {})
+    if full_size > allowed:
         raise ValueError("the pickle claims to hold far more than its size")
     return value
 
@@ -110,18 +128,24 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
-    at = number = 0
+    at = 0
+    number = 0
     while True:
-        code, at = data[at : at + 1], at + 1
+        code = data[at : at + 1]
+        at += 1
         if code in _ARGUMENTS:
-            (number,), at = _ARGUMENTS[code].unpack_from(data, at), at + _ARGUMENTS[code].size
+            number = _ARGUMENTS[code].unpack_from(data, at)[0]
+            at += _ARGUMENTS[code].size
+
         if code == op.MEMOIZE:
             memo[len(memo)] = stack[-1]
-        elif code in _SIZED:  # a length that lies leaves `at` past the end, where there is no STOP
+        elif code in _SIZED:  # a false length leaves `at` past the end, where there is no STOP
             stack.append(_SIZED[code](data[at : at + number]))
             at += number
-        elif code in _NUMBERS or code in _CONSTANTS:
-            stack.append(_CONSTANTS.get(code, number))
+        elif code in _NUMBERS:
+            stack.append(number)
+        elif code in _CONSTANTS:
+            stack.append(_CONSTANTS[code])
         elif code in (op.BINGET, op.LONG_BINGET):
             stack.append(memo[number])
         elif code in _EMPTY:
@@ -131,22 +155,26 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
         elif code in _TAKES:
             count = _TAKES[code]
             start = marks.pop() if count is None else len(stack) - count
-            taken, stack[start:] = stack[start:], []
+            if not 0 <= start <= len(stack):
+                raise ValueError("the pickle takes more from its stack than is there")
+            taken = stack[start:]
+            del stack[start:]
             _apply(code, taken, stack)
         elif code in (op.BINPUT, op.LONG_BINPUT):
             memo[number] = stack[-1]
         elif code == op.GLOBAL:
-            end = data.index(b"\n", data.index(b"\n", at) + 1)
-            stack.append(_stand_in(*_text(data[at:end]).split("\n")))
+            middle = data.index(b"\n", at)
+            end = data.index(b"\n", middle + 1)
+            stack.append(_stand_in(_text(data[at:middle]), _text(data[middle + 1 : end])))
             at = end + 1
         elif code == op.NEXT_BUFFER:
             stack.append(next(buffers))
         elif code == op.STOP:
             return stack.pop()
+        elif not code:
+            raise ValueError("the pickle is cut short")
         elif code not in (op.PROTO, op.FRAME, op.READONLY_BUFFER):
-            raise ValueError(
-                f"the pickle instruction {code!r} is refused" if code else "the pickle is cut short"
-            )
+            raise ValueError(f"the pickle instruction {code!r} is refused")
 
 
 def _apply(code: bytes, taken: list[Any], stack: list[Any]) -> None:
@@ -180,7 +208,8 @@ def _set_state(target: Any, state: Any) -> None:
         target.order = state[1]
     elif type(target) is Array:
         _, shape, dtype, is_fortran, buffer = state
-        vars(target).update(vars(_array(buffer, dtype, shape, "F" if is_fortran else "C")))
+        filled = _array(buffer, dtype, shape, "F" if is_fortran else "C")
+        vars(target).update(vars(filled))
     elif type(state) is dict and len(state) <= 16:
         dict.update(target, state)
     else:
@@ -188,59 +217,60 @@ def _set_state(target: Any, state: Any) -> None:
 
 
 def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """A value's size when it is written out in full, and its height. Each container is visited once."""
+    """A value's size when written out in full, and its height. Each container is visited once."""
     kind = type(value)
     if kind in (str, bytes, bytearray):
         return 1 + len(value), 0
     if kind in KEY_TYPES:
         return 1, 0
-    if kind is Array:  # an axis of length 0 makes the others free
+    if kind is Array:  # an axis of length 0 must not make the others free
         return math.prod(size or 1 for size in value.shape), 0
     if kind not in (list, tuple, dict):
         raise ValueError("the pickle holds a class where data should be")
+
     if id(value) not in known and depth > 0:
-        parts = [
-            _measure(item, depth - 1, known)
-            for item in ([*value, *value.values()] if kind is dict else value)
-        ]
-        sizes, heights = zip((1, 0), *parts)
-        known[id(value)] = sum(sizes), 1 + max(heights)
+        items = [*value, *value.values()] if kind is dict else value
+        measures = [_measure(item, depth - 1, known) for item in items]
+        sizes, heights = zip((1, 0), *measures)
+        known[id(value)] = (sum(sizes), 1 + max(heights))
     if id(value) not in known or known[id(value)][1] > depth:
         raise ValueError(f"nested more than {DEPTH} deep")
     return known[id(value)]
 
 
+# Writing
+
+
 def dumps(value: Any, buffers: list[bytes] | None = None) -> bytes:
-    """A pickle of built-in types and arrays. Given `buffers`, the arrays' bytes go there, out of band."""
-    return (
-        op.PROTO + (b"\4" if buffers is None else b"\5") + _write(value, buffers, DEPTH) + op.STOP
-    )
+    """A pickle of built-in types and arrays. Given `buffers`, the arrays' bytes go there."""
+    protocol = 4 if buffers is None else 5
+    return op.PROTO + bytes([protocol]) + _write(value, buffers, DEPTH) + op.STOP
 
 
 def _write(value: Any, buffers: list[bytes] | None, depth: int) -> bytes:
-    def marked(items: Iterable[Any]) -> bytes:
-        return op.MARK + b"".join([_write(item, buffers, depth - 1) for item in items])
+    def each(items: Iterable[Any]) -> bytes:
+        return b"".join([_write(item, buffers, depth - 1) for item in items])
 
     if depth < 0:
         raise ValueError(f"nested more than {DEPTH} deep")
     if type(value) in KEY_TYPES:
         return op.dumps(value, 3)[2:-1]  # without its PROTO and STOP
     if isinstance(value, dict):
-        return op.EMPTY_DICT + marked(part for pair in value.items() for part in pair) + op.SETITEMS
-    if isinstance(value, (list, tuple)):
-        return (
-            marked(value) + op.TUPLE
-            if isinstance(value, tuple)
-            else op.EMPTY_LIST + marked(value) + op.APPENDS
-        )
+        keys_and_values = [part for pair in value.items() for part in pair]
+        return op.EMPTY_DICT + op.MARK + each(keys_and_values) + op.SETITEMS
+    if isinstance(value, list):
+        return op.EMPTY_LIST + op.MARK + each(value) + op.APPENDS
+    if isinstance(value, tuple):
+        return op.MARK + each(value) + op.TUPLE
     if not isinstance(value, Array):
         is_array = hasattr(value, "__array_interface__") and value.shape != ()
-        return _write(Array.of(value) if is_array else simplify(value), buffers, depth - 1)
-    if buffers is not None:
+        return each([Array.of(value) if is_array else simplify(value)])
+
+    if buffers is None:
+        buffer = each([bytes(value.buffer)])
+    else:
         buffers.append(bytes(value.buffer))
-    buffer = _write(bytes(value.buffer), None, 0) if buffers is None else op.NEXT_BUFFER
+        buffer = op.NEXT_BUFFER
     # The constructor has one name in NumPy 1 and 2, which NumPy's own helpers don't.
-    arguments = (
-        marked([value.shape, value.dtype]) + buffer + marked([0, value.strides])[1:] + op.TUPLE
-    )
-    return op.GLOBAL + b"numpy\nndarray\n" + arguments + op.REDUCE
+    arguments = each([value.shape, value.dtype]) + buffer + each([0, value.strides])
+    return op.GLOBAL + b"numpy\nndarray\n" + op.MARK + arguments + op.TUPLE + op.REDUCE
