@@ -1,4 +1,7 @@
-"""What many tests share: waiting, addresses, an engine on a thread, real processes and an HTTP client."""
+"""What many tests share: waiting, addresses, engines on threads, processes and an HTTP client.
+
+What /proc says of a process is in `faults.proc`. The benchmark uses this module without pytest.
+"""
 
 import contextlib
 import http.client
@@ -6,6 +9,7 @@ import json
 import os
 import random
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -13,6 +17,8 @@ import sys
 import tempfile
 import threading
 import time
+import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fdcomm
@@ -21,6 +27,10 @@ ROOT = Path(__file__).resolve().parent.parent
 MODES = ["per-query", "per-step", "per-worker"]
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 PATIENCE = 30  # seconds: far more than anything takes, so that only a hang reaches it
+IMPORTABLE = {"PYTHONPATH": str(ROOT)}  # the matrix's environments don't install the package
+
+
+# Waiting
 
 
 def wait_until(condition, what="the condition", timeout=PATIENCE):
@@ -33,6 +43,16 @@ def wait_until(condition, what="the condition", timeout=PATIENCE):
         assert time.monotonic() < deadline, f"waited {timeout} s in vain for {what}"
         time.sleep(0.01)
 
+
+def in_background(function, *arguments, **keywords):
+    """Call it on a thread. Returns a future."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments, **keywords)
+    pool.shutdown(wait=False)
+    return future
+
+
+# Addresses and descriptors
 
 _reservations = []
 
@@ -60,23 +80,56 @@ def tcp_address():
     return f"tcp://127.0.0.1:{free_port()}"
 
 
+def allow_descriptors(count):
+    """Let this process open that many, or skip the test."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < hard < count:
+        raise unittest.SkipTest("the hard limit on descriptors is too low")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
+
+
+# Streams and metrics
+
+
 def text_of(outputs):
     return "".join(output.text for output in outputs)
 
 
-@contextlib.contextmanager
-def running(engine, address, mode="per-worker", *, max_batch=1024, step_ms=0, **server_arguments):
-    """An engine on a thread of this process. Yields its Server."""
-    server = fdcomm.Server(address, mode, **server_arguments)
-    runner = fdcomm.Runner(server, engine, max_batch=max_batch, step_ms=step_ms)
-    thread = threading.Thread(target=runner.run, daemon=True)
-    thread.start()
+def until_error(stream, kind, match=None):
+    """Read a stream that must end with this kind of error, and return the error."""
     try:
+        stream.wait()
+    except kind as error:
+        assert match is None or re.search(match, str(error)), f"{error!r} doesn't match {match!r}"
+        return error
+    raise AssertionError(f"the stream ended without {kind}")
+
+
+def total(samples, family):
+    """The sum of a metric over all its labels."""
+    return sum(value for name, value in samples.items() if name.partition("{")[0] == family)
+
+
+# Parties in this process
+
+
+@contextlib.contextmanager
+def driving(server, engine, **runner_arguments):
+    """A Runner on a thread, for a server of either dialect. Yields the server, and closes it."""
+    with contextlib.closing(server):
+        runner = fdcomm.Runner(server, engine, **runner_arguments)
+        thread = threading.Thread(target=runner.run, daemon=True)
+        thread.start()
         yield server
-    finally:
-        server.close()
-        thread.join(PATIENCE)
-        assert not thread.is_alive(), "the runner didn't stop"
+    thread.join(PATIENCE)
+    assert not thread.is_alive(), "the runner didn't stop"
+
+
+def running(engine, address, mode="per-worker", **arguments):
+    """`driving`, with a new Server. Each argument goes to the Runner or the Server, as it fits."""
+    names = {"max_batch", "step_ms", "threads", "batch_wait_ms"} & arguments.keys()
+    runner_arguments = {name: arguments.pop(name) for name in names}
+    return driving(fdcomm.Server(address, mode, **arguments), engine, **runner_arguments)
 
 
 @contextlib.contextmanager
@@ -88,6 +141,24 @@ def serving(pipeline, **server_arguments):
         yield Http(server.server_address[1])
     finally:
         server.drain(0)
+
+
+# Other processes
+
+
+def run(*command, cwd=ROOT, env=IMPORTABLE, status=0, timeout=2 * PATIENCE):
+    """Run a program to its end, check its exit status, and return the result."""
+    words = [str(word) for word in command]
+    result = subprocess.run(
+        words, cwd=cwd, env={**os.environ, **env}, capture_output=True, text=True, timeout=timeout
+    )
+    story = f"{words} exited with {result.returncode}:\n{result.stdout}\n{result.stderr}"
+    assert result.returncode == status, story
+    return result
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
 
 
 class Process:
@@ -118,7 +189,8 @@ class Process:
         """Wait until the output matches, and return the match."""
 
         def look():
-            exited, found = self.popen.poll() is not None, re.search(pattern, self.output)
+            exited = self.popen.poll() is not None  # first, or its last words could be missed
+            found = re.search(pattern, self.output)
             assert found or not exited, f"it exited without saying {pattern!r}:\n{self.output}"
             return found
 
@@ -131,13 +203,18 @@ class Process:
 
     def http(self, timeout=PATIENCE):
         """Wait for a `serve` or `http` command to announce itself."""
-        return Http(int(self.wait_for(r"serving on http://\S+:(\d+) ", timeout)[1]))
+        port = self.wait_for(r"serving on http://\S+:(\d+) ", timeout)[1]
+        return Http(int(port))
 
     def signal(self, number):
         self.popen.send_signal(number)
 
     def wait(self, timeout=PATIENCE):
         return self.popen.wait(timeout)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
 
     def __enter__(self):
         return self
@@ -150,23 +227,27 @@ class Process:
         try:
             self.popen.wait(2)
         except subprocess.TimeoutExpired:
-            self.popen.kill()
-            self.popen.wait()
+            self.kill()
         self._log.close()
+
+
+# HTTP
 
 
 class Http:
     """A plain HTTP client for one endpoint, with a new connection for each call."""
 
     def __init__(self, port, host="127.0.0.1"):
-        self.host, self.port = host, port
+        self.host = host
+        self.port = port
         self.url = f"http://{host}:{port}"
 
     def open(self, method, path, body=None, headers=None):
         """Returns the response, unread. Closing it closes the connection."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE)
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method, path, data, {"Connection": "close", **(headers or {})})
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        connection.request(method, path, body, {"Connection": "close", **(headers or {})})
         return connection.getresponse()
 
     def call(self, method, path, body=None, headers=None):
@@ -192,10 +273,20 @@ class Http:
 
     def metrics(self):
         with self.open("GET", "/metrics") as response:
-            lines = [
-                line for line in response.read().decode().splitlines() if not line.startswith("#")
-            ]
-        return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines)}
+            lines = response.read().decode().splitlines()
+        samples = {}
+        for line in lines:
+            if not line.startswith("#"):
+                name, _, value = line.rpartition(" ")
+                samples[name] = float(value)
+        return samples
+
+
+def raw_post(body, path="/v1/completions", version="1.1", headers=""):
+    """A call's bytes, for a bare socket. Each of `headers` ends with CRLF."""
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/{version}\r\nHost: x\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
 
 
 def events(response):
@@ -210,13 +301,21 @@ def events(response):
             event_id = None
 
 
+def choices_of(chunks, index=0):
+    """One choice's entries in the events of a stream."""
+    found = []
+    for chunk in chunks:
+        if chunk != "[DONE]":
+            found += [choice for choice in chunk.get("choices", ()) if choice["index"] == index]
+    return found
+
+
 def streamed_text(chunks, index=0):
     """The text of one choice of a completion or chat stream."""
-    choices = [
-        choice for chunk in chunks if isinstance(chunk, dict) for choice in chunk.get("choices", ())
-    ]
-    mine = [choice for choice in choices if choice["index"] == index]
-    return "".join(
-        choice["text"] if "text" in choice else choice["delta"].get("content", "")
-        for choice in mine
-    )
+    pieces = []
+    for choice in choices_of(chunks, index):
+        if "text" in choice:
+            pieces.append(choice["text"])
+        else:
+            pieces.append(choice["delta"].get("content") or "")
+    return "".join(pieces)

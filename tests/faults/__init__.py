@@ -1,1 +1,5 @@
-"""The fault table, with real processes. `make test` runs it with short limits; `make soak` with the real ones."""
+"""The fault table, with real processes.
+
+`make test` runs it with short limits and loose time bounds. `make soak` runs it with the real
+limits, the stated times and the full sizes.
+"""

@@ -1,14 +1,13 @@
-"""What lets one test run twice: quickly with short limits, and as a soak with the real ones and a stopwatch."""
+"""What lets one test run twice: quickly with short limits, and as a soak with the real ones."""
 
 import contextlib
 import itertools
-import json
 import os
-import signal
+import resource
 import socket
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,20 +17,32 @@ from fdcomm.limits import Limits
 
 from ..engines import counted
 from ..support import (
+    HAS_GIL,
     MODES,
     PATIENCE,
     Process,
     events,
     free_port,
+    in_background,
+    raw_post,
     streamed_text,
     text_of,
+    total,
     wait_until,
 )
+from . import proc
 from .proxy import Proxy
 
-SOAK = float(
-    os.environ.get("SOAK_SCALE", 0)
-)  # set by `make soak`: the share of the long runs' full size
+__all__ = ["total"]  # some tests take it from here
+
+# `make soak` sets this to the share of the full sizes that it wants.
+SOAK = float(os.environ.get("SOAK_SCALE", 0))
+ENDLESS = 10**9  # tokens
+
+# Which of an address's ports a channel has. The last is for a per-worker client to bind.
+REQUESTS = 0
+RESULTS = 1
+REPLIES = 3
 
 
 def one_mode(mode):
@@ -45,12 +56,18 @@ def spread(name, values):
     return pytest.mark.parametrize(("mode", name), list(pairs))
 
 
+def loosened(seconds):
+    """A bound that holds on a machine which is busy with other tests."""
+    return 2 * seconds + 5
+
+
 class Rig:
     def __init__(self, mode, directory, stack, record):
         self.mode = mode
         self.directory = Path(directory)
         self.address = f"ipc://{directory}/engine"
-        self.record = record  # a figure for the soak's report
+        self.record = record  # takes a figure for the soak's report
+        self.background = in_background
         self._stack = stack
         self._limits = {}
         os.mkfifo(self.directory / "gate")
@@ -60,7 +77,8 @@ class Rig:
 
     def shrink(self, **limits):
         """For everything started from now on. A soak keeps the defaults."""
-        self._limits.update({} if SOAK else limits)
+        if not SOAK:
+            self._limits.update(limits)
 
     @property
     def limits(self):
@@ -71,36 +89,30 @@ class Rig:
 
     @contextlib.contextmanager
     def within(self, seconds, what):
-        """Only a soak holds the block to its time."""
         began = time.monotonic()
         yield
         self.took(time.monotonic() - began, seconds, what)
 
     def took(self, seconds, most, what):
+        """A soak holds it to the stated time, and any other run to a looser one."""
         self.record(f"{what}, s (at most {most:g})", seconds)
-        assert not SOAK or seconds <= most, f"{what} took {seconds:.2f} s"
+        bound = most if SOAK else loosened(most)
+        assert seconds <= bound, f"{what} took {seconds:.2f} s, not at most {bound:g}"
 
     # Parties. Each is stopped when the test ends.
 
     def start(self, command, *flags, mode=True, **options):
-        limits = [
-            part
-            for name, value in self._limits.items()
-            for part in ("--" + name.replace("_", "-"), value)
-        ]
+        """With `mode=False`, the command is not told the mode."""
+        own = ["--mode", self.mode] if mode else []
+        for name, value in self._limits.items():
+            own += ["--" + name.replace("_", "-"), value]
         if command in ("engine", "serve"):
-            puppet = [
-                "--engine",
-                "tests.faults.puppet:Puppet",
-                "--engine-arg",
-                f"directory={self.directory}",
-            ]
-            flags = (*puppet, "--step-ms", 5, *flags)
+            own += ["--engine", "tests.faults.puppet:Puppet"]
+            own += ["--engine-arg", f"directory={self.directory}"]
+            own += ["--step-ms", 5]
         if command in ("http", "serve"):
-            flags = ("--port", 0, *flags)
-        return self._own(
-            Process(command, *["--mode", self.mode] * mode, *limits, *flags, **options)
-        )
+            own += ["--port", 0]
+        return self._own(Process(command, *own, *flags, **options))
 
     def engine(self, *flags, **options):
         return self.start("engine", "--bind", self.address, *flags, **options).ready()
@@ -111,62 +123,67 @@ class Rig:
 
     def serve(self, *flags):
         """The same for `serve`. Its private directory appears in `self.directory / "tmp"`."""
-        (self.directory / "tmp").mkdir(exist_ok=True)
-        return _healthy(self.start("serve", *flags, env={"TMPDIR": str(self.directory / "tmp")}))
+        temporary = self.directory / "tmp"
+        temporary.mkdir(exist_ok=True)
+        return _healthy(self.start("serve", *flags, env={"TMPDIR": str(temporary)}))
 
     def client(self, **arguments):
-        return self._stack.enter_context(
-            fdcomm.Client(self.address, self.mode, **{**self._limits, **arguments})
-        )
+        client = fdcomm.Client(self.address, self.mode, **{**self._limits, **arguments})
+        return self._stack.enter_context(client)
 
     def script(self, source):
         """A Python process, in which `client` is a Client like the one above."""
-        opening = f"import fdcomm\nclient = fdcomm.Client({self.address!r}, {self.mode!r}, **{self._limits!r})\n"
+        opening = (
+            "import fdcomm\n"
+            f"client = fdcomm.Client({self.address!r}, {self.mode!r}, **{self._limits!r})\n"
+        )
         return self._own(Process(opening + source, program=(sys.executable, "-c")))
 
-    def engine_behind_proxy(self, *flags, **options):
+    def engine_behind_proxy(self, *flags, proxy=Proxy, **options):
         """Returns the proxy, and what a client needs to have its replies pass through it too."""
-        real, seen = free_port(), free_port()
+        real = free_port()
+        seen = free_port()
         self.address = f"tcp://127.0.0.1:{real}"
         self.engine(*flags, **options)
         self.address = f"tcp://127.0.0.1:{seen}"
-        channels = (0, 1, 3) if self.mode == "per-worker" else (0, 1)  # requests, results, replies
-        proxy = Proxy({seen + channel: real + channel for channel in channels})
-        self._stack.callback(proxy.close)
-        return proxy, {
-            "reply_bind": f"tcp://127.0.0.1:{real + 3}",
-            "reply_address": f"tcp://127.0.0.1:{seen + 3}",
+        channels = [REQUESTS, RESULTS]
+        if self.mode == "per-worker":
+            channels.append(REPLIES)
+        between = proxy({seen + channel: real + channel for channel in channels})
+        self._stack.callback(between.close)
+        replies = {
+            "reply_bind": f"tcp://127.0.0.1:{real + REPLIES}",
+            "reply_address": f"tcp://127.0.0.1:{seen + REPLIES}",
         }
-
-    def background(self, function, *arguments, **keywords):
-        """Call it on a thread. Returns a future."""
-        pool = ThreadPoolExecutor(1)
-        future = pool.submit(function, *arguments, **keywords)
-        pool.shutdown(wait=False)
-        return future
+        return between, replies
 
     def _own(self, process):
+        def show_output():  # pytest shows it if the test fails
+            print(f"--- process {process.pid}\n{process.output[-3000:]}")
+
         self._stack.enter_context(process)
-        self._stack.callback(kill, process)  # with streams left open, a drain would only waste time
-        self._stack.callback(
-            lambda: print(f"--- process {process.pid}\n{process.output[-3000:]}")
-        )  # shown on failure
+        self._stack.callback(process.kill)  # with streams left open, a drain would only waste time
+        self._stack.callback(show_output)
         return process
 
     # The puppet's side of the story
 
     def journal(self, event):
-        lines = (self.directory / "journal").read_text().splitlines()
-        return [
-            subject for what, _, subject in (line.partition(" ") for line in lines) if what == event
-        ]
+        """The event's subjects so far."""
+        subjects = []
+        for line in (self.directory / "journal").read_text().splitlines():
+            noted, _, subject = line.partition(" ")
+            if noted == event:
+                subjects.append(subject)
+        return subjects
 
     def wait_for(self, event, subject=None, timeout=PATIENCE):
         """Returns the event's subjects so far."""
 
         def look():
             subjects = self.journal(event)
-            return subjects if subject is None or subject in subjects else None
+            if subject is None or subject in subjects:
+                return subjects
 
         return wait_until(look, f"the engine to note {event} {subject or ''}", timeout)
 
@@ -185,7 +202,36 @@ def _healthy(process):
     return web
 
 
-ENDLESS = 10**9  # tokens
+def cap_memory(pid, more_bytes):
+    """Let a process allocate only this much more, so that a leak can't take the machine."""
+    cap = proc.allocated(pid) + int(more_bytes)
+    if HAS_GIL:  # without one, Python's allocator reserves a GiB at a time
+        resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
+
+
+@contextlib.contextmanager
+def steady_stream(rig, texts, prompt, longest_gap, what):
+    """Read the texts of an endless stream meanwhile. It must stay whole, and never wait long."""
+    over = threading.Event()
+
+    def read():
+        longest = 0
+        last = time.monotonic()
+        for number, text in enumerate(texts):
+            assert text == f"{prompt}{number} "
+            now = time.monotonic()
+            longest = max(longest, now - last)
+            last = now
+            if over.is_set():
+                return longest
+        raise AssertionError("the steady stream ended")
+
+    reading = in_background(read)
+    try:
+        yield
+    finally:
+        over.set()
+    rig.took(reading.result(PATIENCE), longest_gap, what)
 
 
 class Sse:
@@ -199,6 +245,14 @@ class Sse:
 
     def __iter__(self):
         return (data for _, data in events(self.response))
+
+    def texts(self):
+        """Each token's text, as it comes."""
+        with self.response:
+            for data in self:
+                if data != "[DONE]":
+                    assert "error" not in data, data
+                    yield data["choices"][0]["text"]
 
     def text(self):
         """Read to a good end."""
@@ -217,18 +271,15 @@ class Sse:
 
 def raw_call(**body):
     """A completion call, for a bare socket."""
-    data = json.dumps(body).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (
-        len(data),
-        data,
-    )
+    return raw_post(body)
 
 
 def failure_of(stream, prompt):
     """Read a Python stream to a bad end, before which there must have been no gap."""
     outputs = []
     try:
-        outputs.extend(stream)
+        for output in stream:
+            outputs.append(output)
     except fdcomm.Error as error:
         assert text_of(outputs).replace(".", "") == counted(prompt, len(outputs))
         return error
@@ -245,9 +296,8 @@ def assert_serves(party, prompt="next"):
 
 
 def assert_hung_up_on(port, data):
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger, contextlib.suppress(
-        ConnectionError
-    ):
+    stranger = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    with stranger, contextlib.suppress(ConnectionError):
         stranger.sendall(data)
         while stranger.recv(65536):  # a timeout here fails the test
             pass
@@ -261,10 +311,5 @@ def is_ready(client):
     return True
 
 
-def total(samples, family):
-    return sum(value for name, value in samples.items() if name.partition("{")[0] == family)
-
-
 def kill(process):
-    process.signal(signal.SIGKILL)
-    process.wait()
+    process.kill()
