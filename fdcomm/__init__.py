@@ -1,4 +1,4 @@
-"""The layer between an LLM API server and its engine: blocking ZeroMQ sockets, threads and locks."""
+"""The layer between an LLM API server and its engine: ZeroMQ sockets, threads and locks."""
 
 from __future__ import annotations
 
@@ -30,12 +30,14 @@ __version__ = "1.0.0"
 _LAZY = {
     "Engine": ".engine.base",
     "Runner": ".engine.runner",
+    "batched": ".engine.functions",
     "Pipeline": ".web.pipeline",
     "WebServer": ".web.server",
     "WsgiApp": ".web.wsgi",
 }
 if TYPE_CHECKING:
     from .engine.base import Engine as Engine
+    from .engine.functions import batched as batched
     from .engine.runner import Runner as Runner
     from .web.pipeline import Pipeline as Pipeline
     from .web.server import WebServer as WebServer
@@ -43,9 +45,24 @@ if TYPE_CHECKING:
 
 # Without the lazy names, so that `import *` works in such a copy too.
 __all__ = [
-    "Aborted", "Busy", "Client", "Closed", "ConfigError", "EngineError", "Error", "Expired", "InvalidRequest",
-    "Output", "Overloaded", "Request", "Server", "Stream", "Timeout", "Unavailable", "UnknownRequest",
-]  # fmt: skip
+    "Aborted",
+    "Busy",
+    "Client",
+    "Closed",
+    "ConfigError",
+    "EngineError",
+    "Error",
+    "Expired",
+    "InvalidRequest",
+    "Output",
+    "Overloaded",
+    "Request",
+    "Server",
+    "Stream",
+    "Timeout",
+    "Unavailable",
+    "UnknownRequest",
+]
 
 
 def __getattr__(name: str) -> Any:

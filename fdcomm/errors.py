@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+import logging
+import traceback
+from typing import Any, Literal
+
+LONGEST_TEXT = 2000  # characters: an error must fit in any message
+MOST_CAUSES = 16  # in the log of one failure
 
 
 class Error(Exception):
     """The base of all fdcomm's failures. `param` names the field at fault, if one is."""
+
+    # What became of the request, if the caller's side knows. It never crosses the wire.
+    # "lost": its engine died, froze or restarted. "unstarted": it was refused before it ran.
+    fate: Literal["lost", "unstarted"] | None = None
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -60,26 +69,36 @@ class Closed(Error):
 
 
 _TYPES = {
-    kind.__name__: kind
-    for kind in (
-        ConfigError, InvalidRequest, UnknownRequest, Expired, Aborted, EngineError,
-        Overloaded, Timeout, Unavailable, Busy, Closed, Error,
-    )
-}  # fmt: skip
-_LONGEST_TEXT = 2000  # characters: an error must fit in any message
+    name: kind
+    for name, kind in dict(globals()).items()
+    if isinstance(kind, type) and issubclass(kind, Error)
+}
+
+
+def engine_lost(message: str) -> Unavailable:
+    error = Unavailable(message)
+    error.fate = "lost"
+    return error
 
 
 def as_error(error: BaseException) -> Error:
     """What to tell a caller when the engine's code raises."""
-    return error if isinstance(error, Error) else EngineError(f"{type(error).__name__}: {error}")
+    if isinstance(error, Error):
+        return error
+    return EngineError(f"{type(error).__name__}: {_message_of(error)}")
 
 
 def to_dict(error: BaseException) -> dict[str, Any]:
     """Describe an exception as the nearest type that the other side knows."""
     error = as_error(error)
-    name = next(kind.__name__ for kind in type(error).__mro__ if kind in _TYPES.values())
-    parts = {"type": name, "message": str(error), "param": error.param, "code": error.code}
-    return {key: str(part)[:_LONGEST_TEXT] for key, part in parts.items() if part is not None}
+    known_types = [kind for kind in type(error).__mro__ if kind in _TYPES.values()]
+    parts = {
+        "type": known_types[0].__name__,
+        "message": _message_of(error),
+        "param": getattr(error, "param", None),  # a subclass may not have called our __init__
+        "code": getattr(error, "code", None),
+    }
+    return {name: str(part)[:LONGEST_TEXT] for name, part in parts.items() if part is not None}
 
 
 def from_dict(parts: dict[str, Any]) -> Error:
@@ -89,4 +108,37 @@ def from_dict(parts: dict[str, Any]) -> Error:
 
 def copy_of(error: Error) -> Error:
     """A fresh instance: one that is raised again and again grows its traceback for ever."""
-    return from_dict(to_dict(error))
+    copy = from_dict(to_dict(error))
+    copy.fate = error.fate
+    return copy
+
+
+def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
+    """Log where an exception and each of its causes were raised.
+
+    Their messages may quote a prompt, so those go only in the record's `error_text`.
+    """
+    chain = _with_causes(error)
+    places = [
+        f"{type(each).__name__}\n{''.join(traceback.format_tb(each.__traceback__))}"
+        for each in chain
+    ]
+    messages = [f"{type(each).__name__}: {_message_of(each)!r:.{LONGEST_TEXT}}" for each in chain]
+    extra = {"error_text": "\n".join(messages)}
+    logger.error("%s %s", what, "caused by ".join(places).rstrip(), extra=extra)
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and len(chain) < MOST_CAUSES:
+        chain.append(cause)
+        cause = cause.__cause__ if cause.__suppress_context__ else cause.__context__
+    return chain
+
+
+def _message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "its message can't be printed"

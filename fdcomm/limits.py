@@ -6,7 +6,7 @@ commands. The constants below them are fixed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from .errors import ConfigError
@@ -52,9 +52,7 @@ class Limits:
     max_resumable_choices: int = _limit(
         16, "http", "choices in a resumable call; each event id lists them"
     )
-    max_connections: int = _limit(
-        4096, "http", "open HTTP connections in a worker; each has a thread"
-    )
+    max_connections: int = _limit(4096, "http", "open HTTP connections in a worker")
     body_bytes: int = _limit(16 * MIB, "http", "bytes in a request body")
     header_bytes: int = _limit(64 * KIB, "http", "bytes in a request line and its headers")
     reply_bytes: int = _limit(256 * MIB, "http", "bytes of memory for a reply that is not streamed")
@@ -68,24 +66,36 @@ class Limits:
         10.0, "engine http", "seconds open requests get to finish after SIGTERM"
     )
 
+    total_timeout: float = _limit(0.0, "client", "seconds for a whole request; 0 is no limit")
+    bodies_bytes: int = _limit(
+        128 * MIB, "http", "bytes of all the bodies that a worker is reading or that wait"
+    )
+    body_values: int = _limit(1_000_000, "http", "JSON values in a request body")
+
     def __post_init__(self) -> None:
         for limit in fields(self):
-            value = getattr(self, limit.name)
-            kinds = (int,) if limit.type == "int" else (int, float)
-            if type(value) not in kinds or not abs(value) < 2**63:
-                raise ConfigError(f"{limit.name} must be a finite {limit.type}, not {value!r}")
-            if limit.type == "float" and value > LONGEST_TIME:
-                raise ConfigError(f"{limit.name} must be at most 10 days, not {value!r} s")
-            may_be_zero = limit.name in ("grace", "result_ttl", "drain_timeout")
-            if limit.name != "max_waiting_time" and (value < 0 or (value == 0 and not may_be_zero)):
-                raise ConfigError(f"{limit.name} must be above zero, not {value!r}")
+            _check(limit, getattr(self, limit.name))
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Limits:
         unknown = given.keys() - {limit.name for limit in fields(cls)}
         if unknown:
             raise ConfigError(f"there is no argument or limit named {min(unknown)!r}")
+        if given.get("total_timeout", 0) is None:
+            given = {**given, "total_timeout": 0}
         return cls(**given)
+
+
+def _check(limit: Field[Any], value: Any) -> None:
+    kinds = (int,) if limit.type == "int" else (int, float)
+    if type(value) not in kinds or not abs(value) < 2**63:
+        raise ConfigError(f"{limit.name} must be a finite {limit.type}, not {value!r}")
+    if limit.type == "float" and value > LONGEST_TIME:
+        raise ConfigError(f"{limit.name} must be at most 10 days, not {value!r} s")
+    may_be_negative = limit.name == "max_waiting_time"
+    may_be_zero = limit.name in ("grace", "result_ttl", "drain_timeout", "total_timeout")
+    if not (value > 0 or may_be_negative or (value == 0 and may_be_zero)):
+        raise ConfigError(f"{limit.name} must be above zero, not {value!r}")
 
 
 BATCH_BYTES = 256 * KIB  # outputs in one message, so that a replay doesn't hold up live tokens
@@ -94,7 +104,7 @@ HEADROOM_BYTES = 4 * MIB  # above message_bytes, for the envelope and for long s
 META_BYTES = 16 * KIB  # the meta of a kept request, which travels in statuses
 REMEMBERED_IDS = 16384  # tombstones, and cancellations that the engine hasn't collected
 RUNNING_COMMANDS = 16  # the user's control handlers at once; each has a thread
-LONGEST_TIME = 864_000.0  # 10 days, for any limit in seconds: poll() counts milliseconds in 31 bits
+LONGEST_TIME = 864_000.0  # 10 days, for any limit in seconds: poll() counts 31 bits of ms
 ID_CHARS = 256
 JSON_DEPTH = 64  # far below the recursion limit, so what one side encodes the other can decode
 STOP_STRINGS = 64

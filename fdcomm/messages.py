@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field, fields
-from typing import Any, Sequence, TypedDict
+from operator import attrgetter, itemgetter
+from typing import Any, Callable, NamedTuple, Sequence, TypedDict
 
 from .errors import Error, InvalidRequest
 from .limits import ID_CHARS, JSON_DEPTH, STOP_CHARS, STOP_STRINGS
 
+# Ids
 
-class Logprob(TypedDict):
-    token: str
-    logprob: float | None  # None for a prompt's first token, which nothing predicts
-    top: list[Any]  # [token, logprob] pairs, likeliest first
-
-
-class Prompt(TypedDict, total=False):
-    """The prompt as the engine read it."""
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[Logprob]
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: int
+_CHOICE_ID = re.compile(r"(.+[-_][0-9a-f]{32})[-_][0-9]+")
+_RANDOM_PART = re.compile(r"([0-9A-Fa-f]{8})(?:-?[0-9A-Fa-f]){24}")
 
 
 def new_id() -> str:
     """128 random bits: whoever knows an id can read a kept result."""
     return os.urandom(16).hex()
+
+
+def short_id(request_id: str) -> str:
+    """An id as a log may show it: only the first 8 of its random characters."""
+    if _RANDOM_PART.search(request_id):
+        return _RANDOM_PART.sub(r"\1", request_id)
+    # An id of the user's own making may be a name. If it is long enough to be a secret, it is cut.
+    return request_id if len(request_id) <= 20 else request_id[:12]
+
+
+def call_of(request_id: str) -> str:
+    """The id of the API call that a request is one choice of. Any other request is its own call."""
+    choice = _CHOICE_ID.fullmatch(request_id)
+    return choice[1] if choice else request_id
+
+
+# Requests
 
 
 @dataclass
@@ -50,72 +55,71 @@ class Request:
     echo: bool = False  # send the prompt back with the first output
     embed: bool = False  # answer with an embedding, not with text
     handoff: dict[str, Any] | None = None  # the other node of a prefill/decode pair
+    headers: dict[str, str] = field(default_factory=dict)  # the caller's, for tracing
+    said: list[int] | None = None  # on a retry, the token ids that the caller has already
 
     @classmethod
     def of(cls, prompt: str | Sequence[int] | Request, given: dict[str, Any]) -> Request:
         """Build a checked request. None means absent, and unknown names become options."""
+        if isinstance(prompt, Request) and not given and type(prompt.stop) is list:
+            prompt.check()
+            return prompt
+
         if isinstance(prompt, Request):
-            if not given and type(prompt.stop) is list:
-                prompt.check()
-                return prompt
-            given = {**vars(prompt), **given}
+            known = dict(vars(prompt))
         elif isinstance(prompt, (list, tuple)):
-            given = {"prompt_token_ids": list(prompt), **given}
+            known = {"prompt_token_ids": list(prompt)}
         else:
-            given = {"prompt": prompt, **given}
-        given = {name: value for name, value in given.items() if value is not None}
-        request = cls(**{name: given.pop(name) for name in _REQUEST_FIELDS if name in given})
-        if isinstance(request.stop, (str, tuple)):
-            request.stop = [request.stop] if isinstance(request.stop, str) else list(request.stop)
+            known = {"prompt": prompt}
+        options = {}
+        for name, value in given.items():
+            if name in _KEYWORDS:
+                known[name] = value
+            elif value is not None:
+                options[name] = value
+
+        request = cls(**{name: value for name, value in known.items() if value is not None})
+        if isinstance(request.stop, str):
+            request.stop = [request.stop]
+        elif isinstance(request.stop, tuple):
+            request.stop = list(request.stop)
         if isinstance(request.options, dict):
-            request.options = {**request.options, **given}
+            request.options = {**request.options, **options}
         request.check()
         return request
 
     def check(self) -> None:
         """Raise InvalidRequest, naming the first field that an engine could trip over."""
-        require(
-            type(self.id) is str and 0 < len(self.id) <= ID_CHARS,
-            "id",
-            f"1 to {ID_CHARS} characters",
-        )
+        has_id = type(self.id) is str and 0 < len(self.id) <= ID_CHARS
+        require(has_id, "id", f"1 to {ID_CHARS} characters")
         require(isinstance(self.prompt, str), "prompt", "a string or a list of token ids")
-        ids, messages = self.prompt_token_ids, self.messages
-        require(
-            ids is None or (is_list_of(ids, int) and min(ids) >= 0),
-            "prompt",
-            "a list of token ids, 0 or more",
-        )
-        require(
-            messages is None or (is_list_of(messages, dict) and is_shallow(messages)),
-            "messages",
-            "objects",
-        )
-        require(
-            self.max_tokens is None or is_integer(self.max_tokens, 0),
-            "max_tokens",
-            "an integer, 0 or more",
-        )
+        if self.prompt_token_ids is not None:
+            valid = is_list_of(self.prompt_token_ids, int) and min(self.prompt_token_ids) >= 0
+            require(valid, "prompt", "a list of token ids, 0 or more")
+        if self.messages is not None:
+            valid = is_list_of(self.messages, dict) and is_shallow(self.messages)
+            require(valid, "messages", "objects")
+        if self.max_tokens is not None:
+            require(is_integer(self.max_tokens, 0), "max_tokens", "an integer, 0 or more")
         require(is_number(self.temperature, 0, 1e6), "temperature", "a number, 0 or more")
         require(is_number(self.top_p, 0, 1), "top_p", "a number from 0 to 1")
-        require(
-            self.seed is None or is_integer(self.seed, -(2**63), 2**64), "seed", "a 64-bit integer"
-        )
-        require(
-            self.stop == [] or is_list_of(self.stop, str), "stop", "a string or a list of strings"
-        )
-        if len(self.stop) > STOP_STRINGS or any(len(stop) > STOP_CHARS for stop in self.stop):
-            raise InvalidRequest(
-                f"stop takes {STOP_STRINGS} strings of {STOP_CHARS} characters at most", "stop"
-            )
-        require(
-            self.logprobs is None or is_integer(self.logprobs, 0, 20),
-            "logprobs",
-            "an integer from 0 to 20",
-        )
+        if self.seed is not None:
+            require(is_integer(self.seed, -(2**63), 2**64), "seed", "a 64-bit integer")
+        if self.stop != []:
+            require(is_list_of(self.stop, str), "stop", "a string or a list of strings")
+            if len(self.stop) > STOP_STRINGS or max(map(len, self.stop)) > STOP_CHARS:
+                most = f"{STOP_STRINGS} strings of {STOP_CHARS} characters"
+                raise InvalidRequest(f"stop takes {most} at most", "stop")
+        if self.logprobs is not None:
+            require(is_integer(self.logprobs, 0, 20), "logprobs", "an integer from 0 to 20")
         require(type(self.echo) is bool, "echo", "true or false")
         require(type(self.embed) is bool, "embed", "true or false")
         require(self.handoff is None or type(self.handoff) is dict, "handoff", "an object")
+        if self.headers != {}:
+            valid = type(self.headers) is dict and is_list_of(list(self.headers.values()), str)
+            require(valid, "headers", "an object of strings")
+        if self.said not in (None, []):
+            require(is_list_of(self.said, int), "said", "a list of token ids")
         require(type(self.options) is dict, "options", "an object")
         for name, value in self.options.items():
             require(is_shallow(value), name, f"nested at most {JSON_DEPTH} deep")
@@ -125,7 +129,34 @@ class Request:
         return len(self.prompt_token_ids or self.prompt.split())
 
 
-_REQUEST_FIELDS = [each.name for each in fields(Request)]
+# As keywords of `generate`, `headers` and `said` are options like any other unknown name.
+_KEYWORDS = {each.name for each in fields(Request)} - {"headers", "said"}
+
+
+# Outputs
+
+
+class _Scored(TypedDict):
+    token: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: list[Any]  # [token, logprob] pairs, likeliest first
+
+
+class Logprob(_Scored, total=False):
+    bytes: list[int]  # the token's own, for one that is only part of a character
+
+
+class Prompt(TypedDict, total=False):
+    """The prompt as the engine read it."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob]
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
 
 
 @dataclass
@@ -143,32 +174,130 @@ class Output:
     prompt: Prompt | None = None
     extra: Any = None  # the user's own JSON data
     error: Error | None = None
-    # The client fills these in: the output's place in its request, and how many were merged into it.
-    # A count of 0 marks an ending that comes alone, as a timeout does; only callbacks see those.
+    # The client fills in these two: the output's number in its request, and how many outputs were
+    # merged into it. A count of 0 marks an ending that comes alone, as a timeout does.
     seq: int = field(default=0, compare=False)
     count: int = field(default=1, compare=False)
+    tool_calls: list[dict[str, Any]] | None = None  # OpenAI's stream deltas
+
+
+def is_last(output: Output) -> bool:
+    return output.finish_reason is not None or output.error is not None
+
+
+def count_tokens(output: Output, blank: int = 0) -> int:
+    """How many tokens an output stands for. `blank` is for an empty one that is not an ending."""
+    if len(output.token_ids):
+        return len(output.token_ids)
+    if output.text or output.reasoning or output.tool_calls:
+        return output.count
+    return 0 if is_last(output) else blank
+
+
+# The optional parts of an output
+
+OBJECT_BYTES = 400  # about what Python spends on an Output, or on one logprob
+NUMBER_BYTES = 32
+
+
+class Part(NamedTuple):
+    kind: type
+    merge: Callable[[list[Any]], Any]  # makes one value of those in consecutive outputs
+    size: Callable[[Any], int]  # about how many bytes a value holds
+    aggregates: bool = False  # an engine may merge it, since a reader loses nothing by that
+
+
+def _chain(lists: list[list[Any]]) -> list[Any]:
+    return [item for each in lists for item in each]
+
+
+def _join_tool_calls(deltas: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A call's first delta has its id and name, and each brings a piece of its arguments."""
+    by_index: dict[int, list[dict[str, Any]]] = {}
+    for delta in _chain(deltas):
+        by_index.setdefault(delta["index"], []).append(delta)
+    calls = []
+    for first, *later in by_index.values():
+        functions = [delta.get("function") or {} for delta in (first, *later)]
+        arguments = "".join(function.get("arguments") or "" for function in functions)
+        calls.append({**first, "function": {**functions[0], "arguments": arguments}})
+    return calls
+
+
+def _size_of_logprobs(entries: list[Logprob]) -> int:
+    return OBJECT_BYTES * sum(1 + len(entry["top"]) for entry in entries)
+
+
+def _size_of_numbers(numbers: Sequence[float]) -> int:
+    return NUMBER_BYTES * len(numbers)
+
+
+def _size_of_prompt(prompt: Prompt) -> int:
+    return _size_of_logprobs(prompt.get("logprobs", []))
+
+
+def _size_as_text(value: Any) -> int:
+    return len(str(value))
+
+
+_first = itemgetter(0)
+_last = itemgetter(-1)
+
+# Merging, measuring and the wire all go by this table, so a new part needs only a row here.
+PARTS = {
+    "finish_reason": Part(str, _last, len, aggregates=True),
+    "logprobs": Part(list, _chain, _size_of_logprobs, aggregates=True),
+    "reasoning": Part(str, "".join, len, aggregates=True),
+    "embedding": Part(list, _last, _size_of_numbers),
+    "usage": Part(dict, _last, _size_as_text, aggregates=True),
+    "prompt": Part(dict, _first, _size_of_prompt),
+    "extra": Part(object, _last, _size_as_text),
+    "error": Part(BaseException, _last, _size_as_text),
+    "tool_calls": Part(list, _join_tool_calls, _size_as_text),
+}
+_values_of_parts = attrgetter(*PARTS)
+
+
+def parts_of(output: Output) -> dict[str, Any]:
+    """The optional parts that this output has."""
+    values = zip(PARTS, _values_of_parts(output))
+    return {name: value for name, value in values if value is not None}
+
+
+def is_bare(output: Output) -> bool:
+    """Whether it is only text and token ids, as nearly every output is."""
+    for value in _values_of_parts(output):  # noqa: SIM110  (all() takes twice as long)
+        if value is not None:
+            return False
+    return True
+
+
+def size_of(output: Output) -> int:
+    """About how many bytes it holds."""
+    size = OBJECT_BYTES + len(output.text) + _size_of_numbers(output.token_ids)
+    if is_bare(output):
+        return size
+    return size + sum(PARTS[name].size(value) for name, value in parts_of(output).items())
 
 
 def merge(outputs: Sequence[Output]) -> Output:
-    """Join consecutive outputs of one request. Parts that can't be joined come from the last."""
-    return Output(**{
-        **vars(outputs[-1]),
-        "text": "".join([output.text for output in outputs]),
-        "token_ids": [token for output in outputs for token in output.token_ids],
-        "logprobs": [entry for output in outputs for entry in output.logprobs or ()] or None,
-        "reasoning": "".join([output.reasoning or "" for output in outputs]) or None,
-        "prompt": outputs[0].prompt,
-        "seq": outputs[0].seq,
-        "count": sum([output.count for output in outputs]),
-    })  # fmt: skip
+    """Join consecutive outputs of one request."""
+    found: dict[str, list[Any]] = {}
+    for output in outputs:
+        if not is_bare(output):
+            for name, value in parts_of(output).items():
+                found.setdefault(name, []).append(value)
+    return Output(
+        outputs[0].request_id,
+        "".join([output.text for output in outputs]),
+        _chain([output.token_ids for output in outputs]),
+        seq=outputs[0].seq,
+        count=sum([output.count for output in outputs]),
+        **{name: PARTS[name].merge(values) for name, values in found.items()},
+    )
 
 
-def require(holds: bool, param: str, what: str) -> None:
-    if not holds:
-        raise InvalidRequest(f"{param} must be {what}", param)
-
-
-# These compare types exactly, because to isinstance() True is an integer.
+# Checks. They compare types exactly, because to isinstance() True is an integer.
 
 
 def is_integer(value: Any, least: int, most: int = 2**63) -> bool:
@@ -189,3 +318,8 @@ def is_shallow(value: Any, depth: int = JSON_DEPTH) -> bool:
         return True
     items = value.values() if isinstance(value, dict) else value
     return depth > 0 and all(is_shallow(item, depth - 1) for item in items)
+
+
+def require(holds: bool, param: str, what: str) -> None:
+    if not holds:
+        raise InvalidRequest(f"{param} must be {what}", param)

@@ -1,7 +1,8 @@
 """Counters and histograms, as a flat dict from a Prometheus sample name to its value.
 
 That one shape travels as JSON, adds up across processes and prints as Prometheus text. A name says
-its type: `_total` is a counter; `_bucket`, `_sum` and `_count` make a histogram; the rest are gauges.
+its type: `_total` is a counter; `_bucket`, `_sum` and `_count` make a histogram; the rest are
+gauges.
 
 Any thread may use a `Metrics`: its lock guards both of its dicts.
 """
@@ -17,9 +18,12 @@ Samples = Dict[str, float]
 
 BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)  # seconds
 ENGINE_GAUGES = (
-    "fdcomm_requests_running", "fdcomm_requests_waiting", "fdcomm_cached_requests",
-    "fdcomm_cache_bytes", "fdcomm_kv_blocks_used",
-)  # fmt: skip
+    "fdcomm_requests_running",
+    "fdcomm_requests_waiting",
+    "fdcomm_cached_requests",
+    "fdcomm_cache_bytes",
+    "fdcomm_kv_blocks_used",
+)
 
 
 class Metrics:
@@ -27,9 +31,8 @@ class Metrics:
         """The counters named here show as 0 before their first event."""
         self._lock = threading.Lock()
         self._counters: Samples = dict.fromkeys(counters, 0)
-        self._histograms: dict[
-            tuple[str, str], list[float]
-        ] = {}  # a count per bucket, then the sum
+        # By name and address: a count for each bucket, one for the rest, and then the sum.
+        self._histograms: dict[tuple[str, str], list[float]] = {}
 
     def add(self, name: str, amount: float = 1) -> None:
         with self._lock:
@@ -84,7 +87,7 @@ def prometheus_text(samples: Samples) -> str:
     families: dict[tuple[str, str], list[str]] = {}
     for sample, value in samples.items():
         families.setdefault(family(sample), []).append(f"{sample} {value}\n")
-    return "".join(
-        f"# TYPE {name} {kind}\n" + "".join(lines)
-        for (name, kind), lines in sorted(families.items())
-    )
+    text = ""
+    for (name, kind), lines in sorted(families.items()):
+        text += f"# TYPE {name} {kind}\n" + "".join(lines)
+    return text

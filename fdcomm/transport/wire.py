@@ -14,7 +14,8 @@ from ..messages import Output, Request, is_integer, is_shallow, merge
 
 VERSION = 1
 
-Message = Dict[str, Any]
+Fields = Dict[str, Any]
+Message = Fields
 
 
 class BadMessage(ValueError):

@@ -1,0 +1,170 @@
+"""The life of an I/O thread: start, wake, poll and join. Each owner keeps its own loop.
+
+`watch`, `unwatch` and `poll` are for the thread itself; any thread may call the rest.
+`_starting` guards which thread that is. This is the one module that knows about greenlets.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import math
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from typing import Any, Callable
+
+import zmq
+
+from ..errors import Closed, Overloaded
+
+logger = logging.getLogger(__name__)
+
+JOIN_WAIT = 1.9  # seconds, so that every close() returns within two
+
+
+class _Forked(BaseException):
+    """A greenlet, unlike a thread, lives on in a forked child, with its parent's sockets."""
+
+
+class IoThread:
+    def __init__(
+        self,
+        name: str,
+        loop: Callable[[], None],
+        clean_up: Callable[[], None],
+        close: Callable[[], None],
+    ) -> None:
+        """The thread runs `loop`, and then `clean_up` however that ended.
+
+        `close` is the owner's own. It is called when the program exits, so that no file stays.
+        """
+        self._name = name
+        self._loop = loop
+        self._clean_up = clean_up
+        self._close = close
+        self._pid = os.getpid()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._poller = zmq.Poller()
+        self._bell: socket.socket | None = None  # a byte sent here ends a poll
+        self._ear: socket.socket | None = None
+        self._is_greenlet = False
+
+    def start(self) -> None:
+        """Does nothing if it has started. After a failure, or a Ctrl-C, it can be called again."""
+        with self._starting:
+            if self._thread is not None:
+                return
+            try:
+                if self._bell is None:
+                    self._ear, self._bell = _socket_pair()
+                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                thread.start()
+            except (RuntimeError, OSError) as error:
+                raise Overloaded(f"the thread {self._name} can't start: {error}") from None
+            atexit.register(self._close)
+            self._thread = thread  # last: the thread does nothing unless it finds itself here
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread is not None
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    @property
+    def is_forked(self) -> bool:
+        """A forked child has no I/O thread, and the sockets and files are its parent's."""
+        return self._pid != os.getpid()
+
+    def check_process(self, owner: str) -> None:
+        if self.is_forked:
+            raise Closed(f"a {owner} can't be used in a forked child: make it after the fork")
+
+    def wake(self) -> None:
+        if self._bell is not None:
+            # If it is full the thread is awake already, and if it is closed the thread has ended.
+            with contextlib.suppress(OSError):
+                self._bell.send(b"!")
+
+    def join(self, seconds: float = JOIN_WAIT) -> None:
+        if self._thread is not None and not self.is_current:
+            self._thread.join(seconds)
+
+    # On the thread itself
+
+    def watch(self, source: zmq.Socket[bytes]) -> None:
+        self._poller.register(source, zmq.POLLIN)
+
+    def unwatch(self, source: zmq.Socket[bytes]) -> None:
+        self._poller.unregister(source)
+
+    def poll(self, seconds: float) -> dict[Any, int]:
+        """Wait for a watched socket, a `wake` or the time. Returns the sockets that are ready."""
+        assert self._ear
+        seconds = max(seconds, 0)
+        if self._is_greenlet:
+            self._let_other_greenlets_run(seconds)
+            seconds = 0
+        ready = dict(self._poller.poll(math.ceil(seconds * 1000)))
+        if ready.pop(self._ear.fileno(), None):
+            self._ear.recv(4096)
+        return ready
+
+    def _let_other_greenlets_run(self, seconds: float) -> None:
+        """libzmq's own wait would stop them all. The host's patched `select` does not."""
+        # A socket's descriptor signals only news, so look first for what has come already.
+        if self._poller.poll(0):
+            seconds = 0
+        descriptors = [
+            source if isinstance(source, int) else source.getsockopt(zmq.FD)
+            for source, _ in self._poller.sockets
+        ]
+        if seconds:
+            select.select(descriptors, [], [], seconds)
+        else:
+            time.sleep(1e-6)  # a sleep of 0 would not let the others look at their sockets
+        if self.is_forked:
+            raise _Forked
+
+    def _run(self) -> None:
+        with self._starting:
+            if not self.is_current:
+                return  # a Ctrl-C cut its start short
+        assert self._ear and self._bell
+        self._is_greenlet = _threads_are_greenlets()
+        self._poller.register(self._ear.fileno(), zmq.POLLIN)
+        try:
+            self._loop()
+        except _Forked:
+            pass
+        except Exception:
+            logger.exception("the thread %s failed", self._name)  # cleaning up tells every waiter
+        finally:
+            if not self.is_forked:
+                self._clean_up()
+                self._ear.close()
+                self._bell.close()
+                atexit.unregister(self._close)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(False)
+    return pair
+
+
+def _threads_are_greenlets() -> bool:
+    """Only if the host program has had gevent or eventlet patch them. Neither is ever imported."""
+    gevent = sys.modules.get("gevent.monkey")
+    if gevent is not None and gevent.is_module_patched("threading"):
+        return True
+    eventlet = sys.modules.get("eventlet.patcher")
+    return eventlet is not None and bool(eventlet.is_monkey_patched("thread"))
