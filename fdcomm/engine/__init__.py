@@ -1,1 +1,1 @@
-"""What makes tokens: the `Engine` interface, the `Runner` that drives one, and a small model to try."""
+"""What makes tokens. Read `base.py` for the interface, and `runner.py` for the loop."""

@@ -1,70 +1,98 @@
-"""The smallest engine: a function that takes a request and yields its tokens."""
+"""The smallest engine: a function that takes a request, and yields its tokens or returns them."""
 
 from __future__ import annotations
 
-import logging
-import traceback
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
-from ..errors import ConfigError, EngineError, Error, as_error
-from ..messages import Output, Request
-from .base import SAMPLING_OPTIONS, Engine
+from ..errors import EngineError
+from ..messages import Output, Request, is_last
+from .base import Engine, blame_engine
 
-logger = logging.getLogger(__name__)
+Function = Callable[..., Any]
 
-GeneratorFunction = Callable[[Request], Iterable[Any]]
+# A function does its own sampling, so these are its business, as the temperature is.
+# One that declares "strict" has only what it declares.
+SAMPLING_OPTIONS = (
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "top_k",
+    "min_p",
+    "min_tokens",
+)
 
 
-class GeneratorEngine(Engine):
+class FunctionEngine(Engine):
+    """What the engines that are made from a function share."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        declared = set(getattr(function, "capabilities", ()))
+        self.capabilities = declared if "strict" in declared else {*declared, *SAMPLING_OPTIONS}
+
+
+class GeneratorEngine(FunctionEngine):
     """A step advances each request's generator once, so one that blocks holds up the others."""
 
-    def __init__(self, function: GeneratorFunction) -> None:
-        self._function = function
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
         self._generators: dict[str, Iterator[Any]] = {}
-        # It does its own sampling, so those options are its business, as the temperature is.
-        self.capabilities = {*SAMPLING_OPTIONS, *getattr(function, "capabilities", ())}
 
     def add(self, request: Request) -> None:
-        self._generators[request.id] = iter(self._function(request))
+        self._generators[request.id] = tokens_of(request.id, self.function(request))
 
     def step(self) -> list[Output]:
         outputs = []
         for request_id, generator in self._generators.items():
             try:
-                token: Any = next(generator)
-                if isinstance(token, (str, bytes)):
-                    outputs.append(Output(request_id, token))  # type: ignore[arg-type]  # the runner decodes bytes
-                elif isinstance(token, Output):
-                    outputs.append(Output(**{**vars(token), "request_id": request_id}))
-                else:
-                    raise EngineError(
-                        f"the engine yielded {type(token).__name__}, not str, bytes or Output"
-                    )
+                output = as_output(request_id, next(generator))
             except StopIteration:
-                outputs.append(Output(request_id, finish_reason="stop"))
-            except Exception as error:
-                outputs.append(Output(request_id, error=blame_engine(error)))
+                output = Output(request_id, finish_reason="stop")
+            except BaseException as error:
+                output = Output(request_id, error=blame_engine(error, request_id))
+            outputs.append(output)
         return outputs
 
     def remove(self, request_id: str) -> None:
-        generator = self._generators.pop(request_id)
-        if hasattr(generator, "close"):
-            generator.close()
+        close(self._generators.pop(request_id))
 
 
-def as_engine(engine: Engine | GeneratorFunction) -> Engine:
-    if isinstance(engine, Engine):
-        return engine
-    if not callable(engine) or isinstance(engine, type):
-        raise ConfigError(
-            f"an engine is an instance of Engine or a generator function, not {engine!r}"
-        )
-    return GeneratorEngine(engine)
+def tokens_of(request_id: str, result: Any) -> Iterator[Any]:
+    """What a function returned, as tokens. A whole answer is one token that ends its request."""
+    is_whole = isinstance(result, (str, bytes, Output))
+    # Iterating over these would give keys, or items in no order.
+    is_misleading = isinstance(result, (Mapping, set, frozenset))
+    is_iterable = isinstance(result, Iterable) or hasattr(result, "__getitem__")
+    if is_iterable and not is_whole and not is_misleading:
+        tokens: Iterator[Any] = iter(result)
+        return tokens
+    return iter([whole_answer(request_id, result)])
 
 
-def blame_engine(error: Exception) -> Error:
-    """Log where the engine's code raised. The message may quote a prompt, so only the caller gets it."""
-    if not isinstance(error, Error):
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("the engine raised %s\n%s", type(error).__name__, frames.rstrip())
-    return as_error(error)
+def whole_answer(request_id: str, answer: Any) -> Output:
+    output = as_output(request_id, answer, "returned")
+    if not is_last(output):
+        output.finish_reason = "stop"
+    return output
+
+
+def as_output(request_id: str, token: Any, verb: str = "yielded") -> Output:
+    if isinstance(token, (str, bytes)):
+        return Output(request_id, token)  # type: ignore[arg-type]  # the runner decodes bytes
+    if isinstance(token, Output):
+        output = Output(**vars(token))  # a copy, as the function may use its own again
+        output.request_id = request_id
+        return output
+    raise EngineError(f"the engine {verb} {type(token).__name__}, not str, bytes or Output")
+
+
+def close(tokens: Iterator[Any]) -> None:
+    """Let a generator run its `finally` blocks."""
+    if hasattr(tokens, "close"):
+        tokens.close()
+
+
+def as_engine(engine: Any) -> Engine:  # MOVED
+    from . import functions
+
+    return functions.as_engine(engine)

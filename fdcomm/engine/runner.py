@@ -1,27 +1,35 @@
 """The engine's loop: take requests in, step, send, and again.
 
-One thread runs it, and that thread alone calls the engine. `stop` may be called from any thread or
-a signal handler: it only sets a deadline.
+One thread runs it, and that thread alone calls the engine. The watchdog's thread only reads
+`_activity`. `stop` may be called from any thread or a signal handler: it only sets a deadline.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
+import threading
 import time
-from typing import Any, Iterable, Protocol
+from typing import Any, Callable, Iterable, Literal, Protocol
 
-from ..errors import Closed, ConfigError, EngineError, Error, InvalidRequest, Unavailable
-from ..messages import Output, Prompt, Request, is_integer, is_number
-from .base import Engine, check_capabilities
-from .generator import GeneratorFunction, as_engine, blame_engine
-from .text import TextFilter, plain_chat
+from ..errors import Closed, ConfigError, EngineError, Error, Unavailable
+from ..messages import Output, Request, is_integer, is_last, is_number
+from .base import Engine, blame_engine, is_scoring, prepare
+from .functions import as_engine
+from .generator import Function, GeneratorEngine
+from .job import Job
+from .threads import ThreadedEngine
+from .watchdog import Activity, Watchdog
 
-IDLE_WAIT = 0.5  # seconds between looks at the stop deadline while there is no work
-FIRST_TOKEN_PAUSE = (
-    0.0002  # seconds; or the threads that carry it wait milliseconds for the engine's core
-)
-EMPTY_STEP_WAIT = 0.001  # seconds of rest after a step that gave nothing
+logger = logging.getLogger(__name__)
+
+# All in seconds
+IDLE_WAIT = 0.5  # between looks at the stop deadline while there is no work
+ADMISSION_TIME = 0.05  # for adding requests between two steps, unless a step takes longer
+EMPTY_STEP_TIME = 0.001  # the least that a step takes if it gives nothing
+FIRST_TOKEN_PAUSE = 0.0002  # frees the core for the threads that carry a first token
+STALL_PRECISION = 0.05  # of the stall that clients are told of
 
 
 class Frontend(Protocol):
@@ -34,187 +42,268 @@ class Frontend(Protocol):
     def drain(self) -> bool: ...
 
 
-class Job:
-    """One running request: turns the engine's tokens into the outputs that its reader gets."""
-
-    def __init__(self, request: Request, prompt: Prompt | None) -> None:
-        ids = (prompt or {}).get("token_ids")
-        self._prompt_tokens = request.count_prompt() if ids is None else len(ids)
-        self._prompt: Prompt | None = None  # goes out with the first output, if it was asked for
-        if request.echo and request.prompt_token_ids and "text" not in (prompt or {}):
-            raise InvalidRequest("this engine has no tokenizer, so it can't echo token ids", "echo")
-        if request.echo or request.options.get("return_token_ids"):
-            self._prompt = {
-                "text": request.prompt,
-                "token_ids": request.prompt_token_ids or [],
-                **(prompt or {}),
-            }
-        self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
-        self._tokens = 0
-        self._text = TextFilter(request.stop)
-
-    def advance(self, token: Output) -> Output:
-        reason, failed = token.finish_reason, token.error is not None
-        if reason is None and not failed:
-            self._tokens += len(token.token_ids) or 1
-            if self._tokens >= self._max_tokens:
-                reason = "length"
-            elif self._text.transparent and self._prompt is None and type(token.text) is str:
-                return token  # most tokens need no change, and this saves copying them
-        else:
-            self._tokens += len(token.token_ids) or (
-                1 if token.text or token.reasoning else 0
-            )  # an ending may be bare
-        output = Output(**vars(token))
-        output.text = self._text.feed(token.text, last=reason is not None or failed)
-        output.prompt, self._prompt = self._prompt, None
-        if self._text.stopped:
-            reason, output.error = "stop", None
-        if reason is not None:
-            output.finish_reason = reason
-            output.usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
-        return output
-
-
 class Runner:
-    """Continuous batching: a request joins the batch at the next step, and leaves it when it ends."""
+    """Continuous batching: a request joins the batch at the next step, and leaves when it ends."""
 
     def __init__(
         self,
         server: Frontend,
-        engine: Engine | GeneratorFunction,
+        engine: Engine | Function,
         *,
         max_batch: int = 1024,
         step_ms: float = 0,
+        threads: int | None = None,
+        batch_wait_ms: float = 0,
     ) -> None:
-        if not is_integer(max_batch, 1) or not is_number(step_ms, 0, 3_600_000):
-            raise ConfigError(
-                f"max_batch must be 1 or more and step_ms 0 or more, not {max_batch} and {step_ms}"
-            )
+        if not is_integer(max_batch, 1):
+            raise ConfigError(f"max_batch must be 1 or more, not {max_batch!r}")
         self._server = server
-        self._engine = as_engine(engine)
+        self._engine = as_engine(engine, threads)
+        self._pool = self._engine if isinstance(self._engine, ThreadedEngine) else None
         self._max_batch = max_batch
-        self._step_seconds = step_ms / 1000
+        self._step_time = _seconds("step_ms", step_ms)
+        self._batch_wait = _seconds("batch_wait_ms", batch_wait_ms)
+        # Told a request's id and True before the engine gets it, and False once it has let go.
+        self.on_running: Callable[[str, bool], None] = lambda request_id, is_running: None
         self._jobs: dict[str, Job] = {}
         self._held: Request | None = None  # received, but the engine has no room yet
+        self._warned_options: set[str] = set()
+        self._activity: Activity | None = None  # None while the runner waits
+        self._stalled_for = 0.0
+        self._admission_time = ADMISSION_TIME
         self._step_began = 0.0
         self._was_idle = False
-        self._stop_by: float | None = None
+        self._stop_by = math.inf
         server.report(max_batch=max_batch, capabilities=sorted(self._engine.capabilities))
 
     def run(self) -> None:
         """Serve until `stop` is called or the server is closed."""
         try:
-            while self._stop_by is None or (
-                not self._server.drain() and time.monotonic() < self._stop_by
-            ):
-                self._drop_cancelled()
-                self._admit()
-                if self._jobs:
-                    self._step()
+            with self._watchdog():
+                while not self._should_stop():
+                    self._drop_cancelled()
+                    self._admit()
+                    if self._jobs:
+                        self._step()
+                    if self._pool is not None:
+                        self._tend_pool(self._pool)
         except Closed:
             pass
         finally:  # also if the engine's code calls sys.exit()
-            farewell = Unavailable("the engine shut down before the request's end")
-            with contextlib.suppress(Closed):
-                self._server.send(
-                    [self._fail(request_id, farewell) for request_id in self._unfinished()]
-                )
-            for request_id in list(self._jobs):
-                self._remove(request_id)
+            self._shut_down()
 
     def stop(self, drain_timeout: float = 0) -> None:
         """Take no new requests, and give the open ones this many seconds to finish."""
-        self._stop_by = min(time.monotonic() + drain_timeout, self._stop_by or math.inf)
+        # A finite deadline is also the sign that a stop was asked for.
+        drain_timeout = min(drain_timeout, threading.TIMEOUT_MAX)
+        self._stop_by = min(time.monotonic() + drain_timeout, self._stop_by)
 
-    def _unfinished(self) -> list[str]:
-        queued = [self._held, *iter(lambda: self._server.receive(0), None)]
-        return [*self._jobs, *(request.id for request in queued if request)]
+    # Between steps
+
+    def _should_stop(self) -> bool:
+        if self._stop_by == math.inf:
+            return False
+        return self._server.drain() or time.monotonic() >= self._stop_by
 
     def _drop_cancelled(self) -> None:
         for request_id in self._server.cancelled():
             if request_id in self._jobs:
+                self._note_activity()
                 self._remove(request_id)
             elif self._held is not None and self._held.id == request_id:
                 self._held = None
 
     def _admit(self) -> None:
-        wait = 0 if self._jobs else IDLE_WAIT
-        # Counted, so that a flood of requests which end at once can't starve the running ones.
-        for _ in range(self._max_batch - len(self._jobs)):
-            request = self._held or self._server.receive(wait)
-            if request is None:
-                return
-            if not self._jobs:
-                self._step_began, self._was_idle = time.monotonic(), True
-            self._held, wait = None, 0
-            try:
-                if not self._add(request):
-                    self._held = request
-                    time.sleep(0 if self._jobs else EMPTY_STEP_WAIT)
-                    return
-            except Exception as error:
-                self._server.send([self._fail(request.id, blame_engine(error))])
+        """Add the waiting requests, for a limited time, so that the running ones aren't starved."""
+        if len(self._jobs) >= self._max_batch:
+            return
+        is_idle = not self._jobs
+        request = self._receive(IDLE_WAIT if is_idle else 0)
+        if request is None:
+            return
+        now = time.monotonic()
+        if is_idle:
+            self._step_began = now
+            self._was_idle = True
+        wait_until = now + self._batch_wait if is_idle else now
+        admit_until = wait_until + self._admission_time
+        while request is not None and self._offer(request):
+            if len(self._jobs) >= self._max_batch or time.monotonic() >= admit_until:
+                break
+            request = self._receive_by(wait_until)
+        if is_idle and self._batch_wait:
+            self._drop_cancelled()  # some may have been given up during the wait
+        if self._held is not None and not self._jobs:
+            time.sleep(EMPTY_STEP_TIME)
 
-    def _add(self, request: Request) -> bool:
-        check_capabilities(request, self._engine.capabilities)
-        if request.messages and not request.prompt:
-            request.prompt = plain_chat(request.messages)
-        if not self._engine.has_room(request):
-            return False
-        prompt = self._engine.add(request)
+    def _receive(self, timeout: float) -> Request | None:
+        self._activity = None
+        request = self._held or self._server.receive(timeout)
+        self._held = None
+        return request
+
+    def _receive_by(self, deadline: float) -> Request | None:
+        while True:
+            is_stopping = self._stop_by != math.inf
+            wait = 0 if is_stopping else max(deadline - time.monotonic(), 0)
+            request = self._receive(min(wait, IDLE_WAIT))
+            if request is not None or wait == 0:
+                return request
+
+    def _offer(self, request: Request) -> bool:
+        """Start the request or refuse it. Returns False if it has to wait for room."""
+        self._note_activity()
         try:
-            job = self._jobs[request.id] = Job(request, prompt)
-        except Exception:
-            self._engine.remove(request.id)
+            self._warn_of(prepare(request, self._engine.capabilities))
+            if not self._engine.has_room(request):
+                self._held = request
+                return False
+            ending = self._add(request)
+        except (SystemExit, KeyboardInterrupt):
+            with contextlib.suppress(Closed):
+                self._server.send([Output(request.id, error=_farewell("lost"))])
             raise
-        if request.max_tokens == 0:
-            ending = job.advance(Output(request.id, finish_reason="length"))
-            self._remove(request.id)
+        except BaseException as error:
+            ending = Output(request.id, error=blame_engine(error, request.id))
+        if ending is not None:
             self._server.send([ending])
         return True
 
-    def _step(self) -> None:
-        outputs = []
+    def _add(self, request: Request) -> Output | None:
+        """Returns the request's ending, if it needs no step."""
+        self.on_running(request.id, True)
         try:
-            tokens = list(self._engine.step())
-            for token in tokens:
-                job = self._jobs.get(token.request_id)
-                if job is None:
-                    continue
-                try:
-                    output = job.advance(token)
-                except Exception as error:
-                    output = Output(
-                        token.request_id,
-                        error=EngineError(f"the engine gave a bad output: {error}"),
-                    )
-                outputs.append(output)
-                if output.finish_reason is not None or output.error is not None:
-                    self._remove(output.request_id)
-        except Exception as error:  # there is no telling which request caused it
-            failure = blame_engine(error)
-            outputs += [self._fail(request_id, failure) for request_id in list(self._jobs)]
-        rest = self._step_began + self._step_seconds - time.monotonic()
-        if rest > 0 or not outputs:
-            time.sleep(max(rest, 0 if outputs else EMPTY_STEP_WAIT))
+            prompt = self._engine.add(request)
+        except BaseException:
+            self.on_running(request.id, False)
+            raise
+        try:
+            job = Job(request, prompt)
+            if request.max_tokens != 0 or is_scoring(prompt):
+                self._jobs[request.id] = job
+                return None
+            return job.advance(Output(request.id, finish_reason="length"))
+        finally:
+            if request.id not in self._jobs:
+                self._remove(request.id)
+
+    def _warn_of(self, undeclared: list[str]) -> None:
+        for name in undeclared:
+            if name not in self._warned_options:
+                self._warned_options.add(name)
+                logger.warning(
+                    "the engine may be ignoring the option %s: add it to the engine's capabilities "
+                    'if it is honoured, or add "strict" to refuse such options',
+                    name,
+                )
+
+    # A step
+
+    def _step(self) -> None:
+        began = self._note_activity()
+        outputs = self._compute()
+        self._activity = None
+        now = time.monotonic()
+        self._admission_time = max(ADMISSION_TIME, now - began)
+        rest_until = self._step_began + self._step_time
+        if not outputs:
+            rest_until = max(rest_until, began + EMPTY_STEP_TIME)
+        if rest_until > now:
+            time.sleep(rest_until - now)
         self._step_began = time.monotonic()
         self._server.send(outputs)
         if self._was_idle and self._jobs:
             time.sleep(FIRST_TOKEN_PAUSE)
         self._was_idle = False
 
+    def _compute(self) -> list[Output]:
+        outputs = []
+        try:
+            for token in list(self._engine.step()):
+                job = self._jobs.get(token.request_id)
+                if job is None:
+                    continue  # it ended at an earlier token of this step
+                try:
+                    output = job.advance(token)
+                except Exception as error:
+                    output = _bad_output(token.request_id, error)
+                outputs.append(output)
+                if is_last(output):
+                    self._remove(output.request_id)
+        except BaseException as error:  # there is no telling which request caused it
+            failure = blame_engine(error, *self._jobs)
+            outputs += [self._fail(request_id, failure) for request_id in list(self._jobs)]
+        return outputs
+
+    # Endings
+
     def _fail(self, request_id: str, error: Error) -> Output:
         """End a request with an error, after any text that was being held back."""
         ending = Output(request_id, error=error)
         if request_id in self._jobs:
-            ending = self._jobs[request_id].advance(ending)
+            with contextlib.suppress(Exception):  # a bad prompt must not hide the error
+                ending = self._jobs[request_id].advance(ending)
             self._remove(request_id)
         return ending
 
     def _remove(self, request_id: str) -> None:
-        del self._jobs[request_id]
+        self._jobs.pop(request_id, None)
         try:
             self._engine.remove(request_id)
-        except Exception as error:
-            blame_engine(error)
+        except BaseException as error:
+            blame_engine(error, request_id)
+        self.on_running(request_id, False)
+
+    def _shut_down(self) -> None:
+        lost = _farewell("lost")
+        endings = [self._fail(request_id, lost) for request_id in list(self._jobs)]
+        with contextlib.suppress(Closed):
+            while (request := self._receive(0)) is not None:
+                endings.append(Output(request.id, error=_farewell("unstarted")))
+            self._server.send(endings)
+        if self._pool is not None:
+            self._pool.close()
+
+    # Blocked code
+
+    def _note_activity(self) -> float:
+        now = time.monotonic()
+        self._activity = Activity(threading.get_ident(), now)
+        return now
+
+    def _watchdog(self) -> Watchdog:
+        if self._pool is not None:
+            return Watchdog(self._pool.saturation, "every thread is busy, so raise --threads")
+        if isinstance(self._engine, GeneratorEngine):
+            return Watchdog(lambda: self._activity, "run a function that blocks with --threads N")
+        hint = "do less in one step, or serve a function of one request with --threads N"
+        return Watchdog(lambda: self._activity, hint)
+
+    def _tend_pool(self, pool: ThreadedEngine) -> None:
+        """This loop goes on while every thread is stuck, so the server can't see that stall."""
+        pool.check_exit()
+        saturation = pool.saturation()
+        stalled_for = 0.0 if saturation is None else time.monotonic() - saturation.since
+        if stalled_for < STALL_PRECISION:
+            stalled_for = 0.0
+        if abs(stalled_for - self._stalled_for) >= STALL_PRECISION:
+            self._stalled_for = stalled_for
+            self._server.report(stalled_for=stalled_for)
+
+
+def _seconds(name: str, milliseconds: float) -> float:
+    if not is_number(milliseconds, 0, 3_600_000):
+        raise ConfigError(f"{name} must be 0 or more, and an hour at most, not {milliseconds!r}")
+    return milliseconds / 1000
+
+
+def _bad_output(request_id: str, cause: Exception) -> Output:
+    error = EngineError(f"the engine gave a bad output: {cause}")
+    error.__cause__ = cause
+    return Output(request_id, error=blame_engine(error, request_id))
+
+
+def _farewell(fate: Literal["lost", "unstarted"]) -> Error:
+    error = Unavailable("the engine shut down before the request's end")
+    error.fate = fate
+    return error
