@@ -100,10 +100,12 @@ def _check(limit: Field[Any], value: Any) -> None:
 
 BATCH_BYTES = 256 * KIB  # outputs in one message, so that a replay doesn't hold up live tokens
 FRAME_MESSAGES = 64  # a client's messages in one frame
+PIECE_BYTES = 32 * KIB  # a longer message travels in pieces, so that a slow link shows life
 HEADROOM_BYTES = 4 * MIB  # above message_bytes, for the envelope and for long syncs
 META_BYTES = 16 * KIB  # the meta of a kept request, which travels in statuses
 REMEMBERED_IDS = 16384  # tombstones, and cancellations that the engine hasn't collected
 RUNNING_COMMANDS = 16  # the user's control handlers at once; each has a thread
+FAILING_AFTER = 20  # requests in a row that raised in the engine, before it counts as unhealthy
 LONGEST_TIME = 864_000.0  # 10 days, for any limit in seconds: poll() counts 31 bits of ms
 ID_CHARS = 256
 JSON_DEPTH = 64  # far below the recursion limit, so what one side encodes the other can decode

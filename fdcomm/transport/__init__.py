@@ -1,6 +1,5 @@
 """Requests to an engine and outputs back, over ZeroMQ.
 
-The rules of delivery use no socket and no clock: `result_cache`, `subscriber` and `dispatcher` on the
-engine's side, `subscriptions` and `health` on the client's. `server` and `connection` give them a
-thread, and sockets from `routes` and `links`.
+Begin with `modes`. Then `engine_side` has the `Server` and `caller_side` the `Client`. The other
+modules here are what the two ends share.
 """

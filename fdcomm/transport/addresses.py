@@ -1,4 +1,7 @@
-"""One address names all of an engine's channels."""
+"""One address names all of an engine's channels. Here are its grammar, its hosts and its files.
+
+A `Lookup` has a thread while it works, which only stores its answer.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,19 @@ import ipaddress
 import os
 import re
 import socket
+import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ConfigError
 
 CHANNELS = ("requests", "results", "nodes")  # over TCP, each takes the next port
+LOOKUP_WAIT = 0.01  # seconds to wait for a name's first answer: enough for "localhost"
+LOOKUP_AGE = 2.0  # seconds after which a name is looked up again, while its link is down
+
 _LONGEST_SUFFIX = len(".r01234567")  # a per-worker client's own file
 _LONGEST_PATH = 103  # bytes in a Unix socket's path, on every system
-
 _TCP = re.compile(r"tcp://(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+|\*)):([0-9]{1,5}|\*)")
 
 
@@ -28,71 +35,65 @@ class Endpoint(NamedTuple):
     port: int = 0
 
     def __str__(self) -> str:
+        if self.path:
+            return f"ipc://{self.path}"
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"ipc://{self.path}" if self.path else f"tcp://{host}:{self.port or '*'}"
+        return f"tcp://{host}:{self.port or '*'}"
+
+    @property
+    def file(self) -> str:
+        """Its socket file, if it has one. On Linux, @name is a socket that has none."""
+        return "" if self.path.startswith("@") else self.path
 
 
 def parse_endpoint(text: object) -> Endpoint:
-    if isinstance(text, str):
-        path, tcp = text[len("ipc://") :], _TCP.fullmatch(text)
-        if text.startswith("ipc://") and path and path.isprintable():
-            path = os.path.abspath(path)  # the other side may have another working directory
-            if len(os.fsencode(path)) > _LONGEST_PATH:
-                raise ConfigError(f"bad address {text!r}: the path is too long for a Unix socket")
-            return Endpoint(path=path)
-        if tcp and int(tcp[3].replace("*", "0")) < 65536:
-            return Endpoint(
-                host=tcp[1] or tcp[2].replace("*", "0.0.0.0"), port=int(tcp[3].replace("*", "0"))
-            )
+    clean = text.strip() if isinstance(text, str) else ""
+    scheme, _, path = clean.partition("://")
+    if scheme == "ipc" and path and path.isprintable():
+        if not path.startswith("@"):
+            path = os.path.abspath(os.path.expanduser(path))  # the peer may work elsewhere
+        _check_length(path, text)
+        return Endpoint(path=path)
+    if tcp := _TCP.fullmatch(clean):
+        host = tcp[1] or tcp[2].replace("*", "0.0.0.0")
+        port = int(tcp[3].replace("*", "0"))
+        if port < 65536:
+            return Endpoint(host=host, port=port)
     raise ConfigError(f"bad address {text!r:.200}: use ipc://PATH or tcp://HOST:PORT")
+
+
+def _check_length(path: str, address: object, room: int = 0) -> None:
+    if len(os.fsencode(path)) + room > _LONGEST_PATH:
+        raise ConfigError(f"bad address {address!r}: the path is too long for a Unix socket")
 
 
 def channel_of(address: str, channel: str) -> Endpoint:
     """The endpoint of one of the CHANNELS of the engine at this address."""
     base = parse_endpoint(address)
-    if len(os.fsencode(base.path)) + _LONGEST_SUFFIX > _LONGEST_PATH:
-        raise ConfigError(f"bad address {address!r}: the path is too long for a Unix socket")
     if base.path:
+        _check_length(base.path, address, _LONGEST_SUFFIX)
         return Endpoint(path=f"{base.path}.{channel}")
     if not 0 < base.port <= 65536 - len(CHANNELS):
-        raise ConfigError(
-            f"bad address {address!r}: an engine takes {len(CHANNELS)} ports in a row, from 1 to 65535"
-        )
+        needs = f"{len(CHANNELS)} ports in a row, from 1 to 65535"
+        raise ConfigError(f"bad address {address!r}: an engine takes {needs}")
     return base._replace(port=base.port + CHANNELS.index(channel))
 
 
-def reply_endpoint(address: str, tag: str) -> Endpoint:
-    """Where a per-worker client binds: beside the engine's files, or on the interface that reaches it."""
-    engine = parse_endpoint(address)
-    if engine.path:
-        return Endpoint(path=f"{engine.path}.r{tag[:8]}")
-    host = resolve(engine.host)
-    try:
-        with socket.socket(
-            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM
-        ) as probe:
-            probe.connect(
-                (host, engine.port)
-            )  # sends nothing: it only makes the kernel choose a route
-            return Endpoint(host=probe.getsockname()[0])
-    except OSError as error:
-        raise ConfigError(f"no interface reaches {address}: {error}") from None
-
-
-def advertised(bound: Endpoint, reply_address: str | None, address: str) -> str:
-    """What the engine is told to connect to. Whatever `reply_address` leaves open comes from the socket."""
-    endpoint = parse_endpoint(reply_address) if reply_address else bound
-    if endpoint.host in ("0.0.0.0", "::"):
-        endpoint = endpoint._replace(host=reply_endpoint(address, "").host or "127.0.0.1")
-    return str(endpoint._replace(port=endpoint.port or bound.port))
+# Hosts
 
 
 def resolve(host: str) -> str:
-    """libzmq binds to numbers, not to names."""
+    """A host as a number. It may block for seconds."""
+    if is_numeric(host):
+        return host
     try:
-        return host if ":" in host else socket.gethostbyname(host)
+        return str(socket.getaddrinfo(host, None, socket.AF_INET)[0][4][0])
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"can't resolve the host {host!r}: {error}") from None
+
+
+def is_numeric(host: str) -> bool:
+    return ":" in host or re.fullmatch(r"[0-9]+(\.[0-9]+){3}", host) is not None
 
 
 def is_loopback(host: str) -> bool:
@@ -100,6 +101,49 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(resolve(host)).is_loopback
     except ValueError as error:
         raise ConfigError(str(error)) from None
+
+
+def interface_towards(peer: Endpoint) -> str:
+    """The address of this machine's that reaches a peer."""
+    if peer.path:
+        return "127.0.0.1"
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((peer.host, peer.port))  # it sends nothing, but the kernel picks a route
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ConfigError(f"no interface reaches {peer}: {error}") from None
+
+
+class Lookup:
+    """Resolves a name aside. libzmq would do it on the one thread that serves all of its links."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._number: str | None = None
+        self.answered_at: float | None = None  # even if the answer was that there is no such host
+        self._thread: threading.Thread | None = None
+
+    def latest(self) -> str | None:
+        """The last answer, if there has been one. If it is old, another is asked for."""
+        is_running = self._thread is not None and self._thread.is_alive()
+        is_fresh = self.answered_at is not None and time.monotonic() - self.answered_at < LOOKUP_AGE
+        if not (is_running or is_fresh):
+            is_first = self._thread is None
+            self._thread = threading.Thread(target=self._run, name="fdcomm-lookup", daemon=True)
+            with contextlib.suppress(RuntimeError):  # no thread to spare: the next call tries again
+                self._thread.start()
+                self._thread.join(LOOKUP_WAIT if is_first else 0)
+        return self._number
+
+    def _run(self) -> None:
+        with contextlib.suppress(ConfigError):  # its link stays down, and that is reported
+            self._number = resolve(self._name)
+        self.answered_at = time.monotonic()
+
+
+# Files
 
 
 class PathClaim:
@@ -112,20 +156,21 @@ class PathClaim:
     _held: dict[tuple[int, str], PathClaim] = {}
 
     def __init__(self, path: str) -> None:
-        self._path, self._lock_path = path, path + ".lock"
+        self._path = path
+        self._lock_path = path + ".lock"
         self._key = (os.getpid(), os.path.realpath(self._lock_path))
+        refusal = f"can't bind ipc://{path}"
         if os.path.lexists(path) and not Path(path).is_socket():
-            raise ConfigError(f"can't bind ipc://{path}: a file that is not a socket is in the way")
+            raise ConfigError(f"{refusal}: a file that is not a socket is in the way")
         if self._held.setdefault(self._key, self) is not self:
-            raise ConfigError(f"can't bind ipc://{path}: address already in use")
+            raise ConfigError(f"{refusal}: address already in use")
         try:
             self._lock = self._take_lock()
         except OSError as error:
             del self._held[self._key]
-            reason = (
-                "address already in use" if isinstance(error, BlockingIOError) else error.strerror
-            )
-            raise ConfigError(f"can't bind ipc://{path}: {reason}") from None
+            is_taken = isinstance(error, BlockingIOError)
+            reason = "address already in use" if is_taken else error.strerror
+            raise ConfigError(f"{refusal}: {reason}") from None
 
     def _take_lock(self) -> int:
         while True:

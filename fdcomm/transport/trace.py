@@ -3,89 +3,86 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
+from ..messages import short_id
 from . import wire
-from .sockets import Watcher
+from .channel import Watcher
 
 Trace = Callable[[str], object]
-Wording = Callable[[wire.Message], str]
+Describe = Callable[[Sequence[Any]], Sequence[str]]  # from a message's frames to lines of a trace
+Wording = Callable[[wire.Fields], str]
 
-_SHOWN = 6  # streams named in one line
+MOST_STREAMS = 6  # named in one line
 
 
-def _wording(message: wire.Message) -> str:
+def _wording(message: wire.Fields) -> str:
     way = f"{message['from']} -> engine" if "from" in message else f"engine -> {message['to']}"
     return f"{way}  {message['type']}  {'; '.join(_details(message))}"
 
 
-def watcher(trace: Trace | None, side: str, wording: Wording = _wording) -> Watcher | None:
+def describe(line: bytes, wording: Wording = _wording) -> str:
+    try:
+        text = wording(wire.from_json(line.decode())).rstrip()
+    except Exception:
+        text = f"{len(line)} bytes that are not a message"
+    return ascii(text[:1000])[1:-1]
+
+
+def _describe_frames(frames: Sequence[bytes]) -> list[str]:
+    return [describe(line) for line in wire.lines_of(b"".join(frames))]
+
+
+def watcher(trace: Trace | None, side: str, lines: Describe = _describe_frames) -> Watcher | None:
     if trace is None:
         return None
 
-    def watch(sent: bool, frame: bytes) -> None:
+    def watch(sent: bool, frames: Sequence[Any]) -> None:
         with contextlib.suppress(Exception):  # a trace that can't be written must not stop delivery
-            for line in wire.lines_of(frame):
-                trace(f"{side} {'sent' if sent else 'got '}  {describe(line, wording)}")
+            for line in lines(frames):
+                trace(f"{side} {'sent' if sent else 'got '}  {line}")
 
     return watch
 
 
-def describe(frame: bytes, wording: Wording = _wording) -> str:
-    try:
-        line = wording(wire.from_json(frame.decode())).rstrip()
-    except Exception:
-        line = f"{len(frame)} bytes that are not a message"
-    return ascii(line[:1000])[1:-1]
-
-
-def _details(message: wire.Message) -> list[str]:
+def _details(message: wire.Fields) -> list[str]:
     kind = message["type"]
+    details = []
     if kind in ("submit", "control"):
-        details = [short(message["stream"]), message.get("name") or f"limit {message['limit']}"]
-        details += ["kept"] if message.get("keep") else []
+        details.append(_short(message["stream"]))
+        details.append(message.get("name") or f"limit {message['limit']}")
+        if message.get("keep"):
+            details.append("kept")
     elif kind == "sync":
-        details = _some(
-            [
-                f"{short(key)} next {at} limit {limit}"
-                for key, (at, limit) in message["want"].items()
-            ]
-        )
+        wanted = message["want"].items()
+        details += _some([f"{_short(key)} next {at} limit {limit}" for key, (at, limit) in wanted])
     elif kind == "out":
-        details = _some([_describe_run(*run) for run in message["runs"]])
+        details += _some([_describe_run(*run) for run in message["runs"]])
     elif kind == "status":
-        details = _some([f"{short(key)} sent {count}" for key, count in message["sent"].items()])
-        details = [f"epoch {message['epoch'][:4]}", *details]
+        details.append(f"epoch {message['epoch'][:4]}")
+        details += _some([f"{_short(key)} sent {count}" for key, count in message["sent"].items()])
     elif kind == "refuse":
-        details = [message["error"]["message"]]
-    else:
-        details = []
-    for name in ("redo", "attach", "drop", "unknown", "ended"):
-        details += _some(
-            [
-                short(key) if name == kind else f"{name} {short(key)}"
-                for key in message.get(name, ())
-            ]
-        )
+        details.append(message["error"]["message"])
+    for field in ("redo", "attach", "drop", "unknown", "ended"):
+        label = "" if field == kind else f"{field} "
+        details += _some([label + _short(key) for key in message.get(field, ())])
     return details
 
 
 def _describe_run(key: str, seq: int, *rows: list[Any]) -> str:
-    parts: list[wire.Message] = [row[2] if len(row) > 2 else {} for row in rows]
+    parts: list[wire.Fields] = [row[2] if len(row) > 2 else {} for row in rows]
     last = seq + sum(part.get("count", 1) for part in parts) - 1
+    numbers = f"{seq}-{last}" if last > seq else str(seq)
     ending = parts[-1].get("finish_reason") or parts[-1].get("error", {}).get("type")
-    return (
-        f"{short(key)} seq {seq}"
-        + (f"-{last}" if last > seq else "")
-        + (f" ({ending})" if ending else "")
-    )
+    return f"{_short(key)} seq {numbers}" + (f" ({ending})" if ending else "")
 
 
-def short(key: str) -> str:
-    """A whole id would let whoever reads the log fetch a kept result."""
-    return re.sub(r"([0-9a-f]{8})[0-9a-f]{24}", r"\1", key)
+def _short(key: str) -> str:
+    request_id, mark, number = key.rpartition("#")
+    return short_id(request_id) + mark + short_id(number)
 
 
 def _some(items: list[str]) -> list[str]:
-    return items if len(items) <= _SHOWN else [*items[:_SHOWN], f"{len(items) - _SHOWN} more"]
+    if len(items) <= MOST_STREAMS:
+        return items
+    return [*items[:MOST_STREAMS], f"{len(items) - MOST_STREAMS} more"]

@@ -1,25 +1,37 @@
-"""Messages as bytes: each is one line of JSON. docs/protocol.md is the specification."""
+"""Messages as bytes: each is one line of JSON. docs/protocol.md is the specification.
+
+This is the only place in the transport that joins JSON by hand. It does so where a part is encoded
+once and may be sent often: an output's row, and a request.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 from itertools import groupby
 from json.encoder import encode_basestring_ascii as quote
 from operator import index
 from typing import Any, Dict
 
 from .. import errors
-from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH
-from ..messages import Output, Request, is_integer, is_shallow, merge
+from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH, PIECE_BYTES
+from ..messages import PARTS, Output, Request, is_bare, is_integer, is_shallow, merge, parts_of
 
 VERSION = 1
+MINOR = 1  # the additions to this version that we know. Each is used only if the peer knows it too
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON can't hold
 
 Fields = Dict[str, Any]
 Message = Fields
+Shapes = Dict[str, Dict[str, type]]
 
 
 class BadMessage(ValueError):
     """A frame that is not a message of this protocol."""
+
+
+# JSON
 
 
 def _as_list(value: Any) -> Any:
@@ -33,19 +45,24 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_as_list).encode
+_STRICT: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": _as_list}
+to_json = json.JSONEncoder(**_STRICT).encode
 from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_to_unescaped_json = json.JSONEncoder(ensure_ascii=False, **_STRICT).encode
+
+
+# Reading a message
 
 # The fields that a message of each type must have. Others are optional, and unknown ones ignored.
-_SENDER = {"from": str, "n": int}
-UP: dict[str, dict[str, type]] = {
-    "submit": {**_SENDER, "stream": str, "limit": int, "request": dict},
-    "control": {**_SENDER, "stream": str, "limit": int, "name": str, "args": dict},
-    "sync": {**_SENDER, "want": dict},
-    "drop": _SENDER,
-    "bye": _SENDER,
+_FROM = {"from": str, "n": int}
+UP: Shapes = {
+    "submit": {**_FROM, "stream": str, "limit": int, "request": dict},
+    "control": {**_FROM, "stream": str, "limit": int, "name": str, "args": dict},
+    "sync": {**_FROM, "want": dict},
+    "drop": _FROM,
+    "bye": _FROM,
 }
-DOWN: dict[str, dict[str, type]] = {
+DOWN: Shapes = {
     "out": {"to": str, "runs": list},
     "status": {
         "to": str,
@@ -61,130 +78,214 @@ DOWN: dict[str, dict[str, type]] = {
 }
 
 
-def encode(kind: str, body: Message) -> bytes:
-    return to_json({"v": VERSION, "type": kind, **body}).encode()
-
-
 def lines_of(frame: bytes) -> list[bytes]:
     """Any beyond the limit stay joined to the last, which then fails to parse."""
     return frame.rstrip(b"\n").split(b"\n", FRAME_MESSAGES - 1)
 
 
-def decode(frame: bytes, types: dict[str, dict[str, type]]) -> Message:
-    """Parse a frame and check its shape. A message of another version is returned unchecked."""
+def decode(line: bytes, shapes: Shapes) -> Fields:
+    """Parse a message and check its shape. One of another version is returned unchecked."""
     try:
-        message: Message = from_json(frame.decode())
+        message: Fields = from_json(line.decode())
         if message["v"] != VERSION:
             return message
-        for name, kind in types[message["type"]].items():
+        for name, kind in shapes[message["type"]].items():
             if type(message[name]) is not kind:
                 raise TypeError(f"{name} must be {kind.__name__}")
-        if types is UP:
+        if shapes is UP:
             _check_streams(message)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BadMessage(f"{type(error).__name__}: {str(error)[:80]!r}") from None
     return message
 
 
-def _check_streams(message: Message) -> None:
+def _check_streams(message: Fields) -> None:
     want = message.get("want", {})
-    lists = [message.get(name, []) for name in ("drop", "redo", "attach")]
-    if type(want) is not dict or any(type(keys) is not list for keys in lists):
-        raise TypeError("want must be an object; drop, redo and attach must be lists")
-    for keys in ([message["from"], message.get("stream", "")], want, *lists):
-        for key in keys:
-            if type(key) is not str or len(key) > ID_CHARS + 32:
-                raise ValueError("a name is too long, or not a string")
+    if type(want) is not dict:
+        raise TypeError("want must be an object")
+    names = [message["from"], message.get("stream", ""), *want]
+    for field in ("drop", "redo", "attach"):
+        keys = message.get(field, [])
+        if type(keys) is not list:
+            raise TypeError(f"{field} must be a list")
+        names += keys
+    for name in names:
+        if type(name) is not str or len(name) > ID_CHARS + 32:
+            raise ValueError("a name is too long, or not a string")
     for position, limit in want.values():
         if not (is_integer(position, 0) and is_integer(limit, 0)):
             raise ValueError("want holds pairs of integers")
 
 
-def request_id_of(stream: str) -> str:
-    """A stream's key is `id#number`, so that one client can read a request several times at once."""
-    return stream.rpartition("#")[0]
+def knows_additions(message: Fields) -> bool:
+    return is_integer(message.get("minor"), MINOR)
+
+
+def request_id_of(key: str) -> str:
+    """A stream's key is `id#number`, so one client can read a request several times at once."""
+    return key.rpartition("#")[0]
+
+
+def pieces_of(frame: bytes) -> list[bytes]:
+    """libzmq takes a link for dead unless whole frames keep arriving, so a long one is cut up."""
+    return [frame[start : start + PIECE_BYTES] for start in range(0, len(frame), PIECE_BYTES)]
+
+
+# Messages from a client. Each is a header and a body.
+
+
+def _body(fields: Fields) -> bytes:
+    # Escapes would triple the size of most scripts. Only half a surrogate pair gets one.
+    return _to_unescaped_json(fields)[1:-1].encode(errors="backslashreplace")
+
+
+def submit(request: Request, keep: bool = False, meta: Any = None) -> bytes:
+    body: Fields = {"type": "submit", "request": encode_request(request)}
+    if keep:
+        body.update(keep=True, meta=meta)
+    return _body(body)
+
+
+def control(name: str, args: Fields) -> bytes:
+    return _body({"type": "control", "name": name, "args": args})
+
+
+def on_stream(body: bytes, key: str, limit: int) -> bytes:
+    """Add to a `submit` or a `control` the stream that its outputs are to take."""
+    return b'"stream":%b,"limit":%d,%b' % (quote(key).encode(), limit, body)
+
+
+def sync(want: dict[str, tuple[int, int]], redo: list[str], attach: list[str]) -> bytes:
+    return _body({"type": "sync", "want": want, "redo": redo, "attach": attach, "minor": MINOR})
+
+
+DROP = _body({"type": "drop"})
+BYE = _body({"type": "bye"})
+
+
+def header(name: str, mode: str | None, reply_to: str | None, epoch: str) -> bytes:
+    return _body({"v": VERSION, "from": name, "mode": mode, "reply_to": reply_to, "epoch": epoch})
+
+
+def upward(header: bytes, n: int, dropped: list[str], body: bytes) -> bytes:
+    drop = b'"drop":%b,' % to_json(dropped).encode() if dropped else b""
+    return b'{%b,"n":%d,%b%b}' % (header, n, drop, body)
 
 
 _REQUEST_DEFAULTS = vars(Request(id=""))
 
 
-def encode_request(request: Request) -> Message:
-    return {
-        name: value for name, value in vars(request).items() if value != _REQUEST_DEFAULTS.get(name)
-    }
+def encode_request(request: Request) -> Fields:
+    given = vars(request).items()
+    return {name: value for name, value in given if value != _REQUEST_DEFAULTS.get(name)}
 
 
-def decode_request(request_id: str, parts: Message) -> Request:
-    known = {name: value for name, value in parts.items() if name in _REQUEST_DEFAULTS}
+def decode_request(request_id: str, fields: Fields) -> Request:
+    known = {name: value for name, value in fields.items() if name in _REQUEST_DEFAULTS}
     request = Request(**{**known, "id": request_id})
     request.check()
     return request
 
 
+# Messages from the engine
+
+
+def encode(kind: str, fields: Fields) -> bytes:
+    return to_json({"v": VERSION, "type": kind, **fields}).encode()
+
+
+def status(to: str, fields: Fields) -> bytes:
+    return encode("status", {"to": to, **fields})
+
+
+def refuse(to: str, mode: str, error: errors.Error) -> bytes:
+    return encode("refuse", {"to": to[:300], "mode": mode, "error": errors.to_dict(error)})
+
+
+def ping(to: str) -> bytes:
+    return encode("ping", {"to": to})
+
+
+def run(key: str, seq: int, rows: list[str]) -> str:
+    return f"[{quote(key)},{seq},{','.join(rows)}]"
+
+
+def out(to: str, runs: list[str]) -> bytes:
+    return f'{{"v":{VERSION},"type":"out","to":{quote(to)},"runs":[{",".join(runs)}]}}'.encode()
+
+
 # An output travels as a row: [text, token ids], and an object with its other parts if it has any.
-_PARTS = {
-    "finish_reason": str, "logprobs": list, "reasoning": str, "embedding": list,
-    "usage": dict, "prompt": dict, "extra": object,
-}  # fmt: skip
 
 
 def encode_row(output: Output, count: int = 1) -> str:
     """Raises whatever a wrong type causes. The result is ASCII, so its length is its size."""
-    # Nearly every row is one bare token, and these paths are several times cheaper than the encoder.
     tokens = output.token_ids
-    if len(tokens) == 1 and type(tokens[0]) is int:
+    if len(tokens) == 1 and type(tokens[0]) is int:  # the usual case, at a third of the cost
         ids = str(tokens[0])
     else:
-        ids = ",".join(map(int.__repr__, map(index, tokens))) if len(tokens) else ""
-    if (
-        output.finish_reason is None and output.logprobs is None and output.reasoning is None
-        and output.embedding is None and output.usage is None and output.prompt is None
-        and output.extra is None and output.error is None and count == 1
-    ):  # fmt: skip
+        ids = ",".join([str(int(index(token))) for token in tokens])
+    if count == 1 and is_bare(output):
         return f"[{quote(output.text)},[{ids}]]"
-    parts: Message = {} if count == 1 else {"count": count}
-    for name, kind in _PARTS.items():
-        part = getattr(output, name)
-        if part is not None:
-            parts[name] = part if isinstance(part, kind) else _as_list(part)
-            if not isinstance(parts[name], kind):
-                raise TypeError(f"{name} must be {kind.__name__}")
-    if not is_shallow(output.extra):
-        raise ValueError(f"extra is nested more than {JSON_DEPTH} deep")
+    return f"[{quote(output.text)},[{ids}],{_encode_parts(output, count)}]"
+
+
+def _encode_parts(output: Output, count: int) -> str:
+    parts = parts_of(output)
+    for name, value in parts.items():
+        kind = PARTS[name].kind
+        if not isinstance(value, kind):
+            parts[name] = _as_list(value)
+        if not isinstance(parts[name], kind):
+            raise TypeError(f"{name} must be {kind.__name__}")
+    if not is_shallow([output.extra, output.tool_calls], JSON_DEPTH + 1):
+        raise ValueError(f"extra or tool_calls is nested more than {JSON_DEPTH} deep")
     if output.error is not None:
         parts["error"] = errors.to_dict(output.error)
-    return f"[{quote(output.text)},[{ids}],{to_json(parts)}]"
+    if count != 1:
+        parts["count"] = count
+    try:
+        return to_json(parts)
+    except ValueError:  # a token may have had no chance at all. It is too rare to look for first
+        for name in parts.keys() & {"logprobs", "prompt"}:
+            parts[name] = _with_finite_logprobs(parts[name])
+        return to_json(parts)
+
+
+def _with_finite_logprobs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_finite_logprobs(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_with_finite_logprobs(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _with_finite_logprobs(value.tolist())
+    return LEAST_LOGPROB if value == -math.inf else value
 
 
 def decode_row(request_id: str, seq: int, row: list[Any]) -> Output:
     output = Output(request_id, row[0], row[1])
     output.seq = seq
     if len(row) > 2:
-        for name, part in row[2].items():
+        for name, value in row[2].items():
             if name == "error":
-                output.error = errors.from_dict(part)
-            elif name in _PARTS or name == "count":
-                setattr(output, name, part)
+                output.error = errors.from_dict(value)
+            elif name in PARTS or name == "count":
+                setattr(output, name, value)
     return output
 
 
 def merge_rows(rows: list[str]) -> list[str]:
-    """Aggregate one request's rows. One with a part that can't be joined stays as it is."""
-    merged: list[str] = []
+    """Aggregate one request's rows. One with a part that a merge would harm stays as it is."""
     outputs = [decode_row("", 0, from_json(row)) for row in rows]
-    for joinable, group in groupby(outputs, _is_joinable):
-        for output in [merge(list(group))] if joinable else group:
-            merged.append(encode_row(output, output.count))
-    return merged
+    merged: list[Output] = []
+    for aggregates, group in groupby(outputs, _aggregates):
+        if aggregates:
+            merged.append(merge(list(group)))
+        else:
+            merged.extend(group)
+    return [encode_row(output, output.count) for output in merged]
 
 
-def _is_joinable(output: Output) -> bool:
-    alone = (output.extra, output.embedding, output.error, output.prompt)
-    return all(part is None for part in alone) and (
-        output.usage is None or output.finish_reason is not None
-    )
-
-
-def encode_out(quoted_name: str, runs: list[str]) -> bytes:
-    """Rows are encoded once, as they enter the cache; a message only strings them together."""
-    return f'{{"v":{VERSION},"type":"out","to":{quoted_name},"runs":[{",".join(runs)}]}}'.encode()
+def _aggregates(output: Output) -> bool:
+    if output.usage is not None and output.finish_reason is None:
+        return False  # a later usage would take its place
+    return is_bare(output) or all(PARTS[name].aggregates for name in parts_of(output))

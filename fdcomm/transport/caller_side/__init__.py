@@ -1,1 +1,9 @@
-"""The caller's end."""
+"""The caller's end of the transport.
+
+`client` and `stream` are what the user holds. `session` has the thread and the lock, and `links`
+the sockets. The rest are plain rules, with no socket:
+
+    receiver   accepts outputs only in order, and asks again for what was lost
+    health     whether the engine can take a request, and if not, why
+    timer      how long a reader may wait
+"""

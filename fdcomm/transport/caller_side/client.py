@@ -1,32 +1,26 @@
-"""The caller's end of the transport.
-
-A Client holds no lock. It keeps one `Connection` per process, made at first use, because neither
-threads nor ZeroMQ sockets survive a fork.
-"""
+"""The caller's end of the transport. `base` has `check`, `load`, `metrics` and `close`."""
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
-from typing import Any, Protocol, Sequence
+from typing import Any, Callable, Protocol, Sequence
 
-from ...errors import Closed, ConfigError, InvalidRequest
+from ...errors import ConfigError, InvalidRequest
 from ...limits import ID_CHARS, Limits
-from ...messages import Request, is_integer, is_number, is_shallow, new_id, require
+from ...messages import Request, is_integer, is_shallow, new_id, require
 from ...metrics import Samples
 from .. import wire
 from ..addresses import channel_of, parse_endpoint
 from ..modes import mode_named
 from ..sockets import check_may_bind
 from ..trace import Trace, watcher
+from .base import BaseClient
 from .links import Settings
-from .session import Connection
+from .session import Session
 from .stream import Callback, Reader, Stream
 
 
 class Backend(Protocol):
-    """What the web layer needs of a Client, so that it can be handed something else in its place."""
+    """What the web layer needs of a Client, so that something else can take its place."""
 
     def generate(
         self,
@@ -39,14 +33,16 @@ class Backend(Protocol):
     def attach(
         self, request_id: str, start: int = ..., *, on_outputs: Callback | None = ...
     ) -> Stream: ...
+    def describe(self, request_id: str, timeout: float | None = ...) -> dict[str, Any]: ...
     def abort(self, request_id: str) -> bool: ...
     def control(self, name: str, *, timeout: float | None = ...) -> Any: ...
     def check(self, timeout: float | None = ...) -> None: ...
+    def vitals(self) -> dict[str, Any]: ...
     def metrics(self) -> Samples: ...
     def close(self) -> None: ...
 
 
-class Client:
+class Client(BaseClient[Session]):
     """Sends requests to one engine and reads their outputs. Blocking, thread-safe and fork-safe."""
 
     def __init__(
@@ -62,24 +58,25 @@ class Client:
         trace: Trace | None = None,
         **limits: Any,
     ) -> None:
-        """With no mode, use the engine's. `connections` is the size of the pool in per-query mode."""
-        self.address = address
-        self.limits = Limits.of(limits)
+        """With no mode, use the engine's. `connections` is the pool's size in per-query mode."""
+        super().__init__(address, connections, Limits.of(limits))
         # Sockets come later, but a mistake should show here.
         channel_of(address, "requests")
         if reply_bind:
             check_may_bind(parse_endpoint(reply_bind), secret, insecure)
         if reply_address:
             parse_endpoint(reply_address)
-        if not is_integer(connections, 1, 256):
-            raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
         self._settings = Settings(
-            address, None if mode is None else mode_named(mode), connections, reply_bind, reply_address,
-            secret, insecure, watcher(trace, "client"), self.limits,
-        )  # fmt: skip
-        self._connections: dict[int, Connection] = {}
-        self._closed = False
-        weakref.finalize(self, _abandon, self._connections).atexit = False
+            address,
+            None if mode is None else mode_named(mode),
+            connections,
+            reply_bind,
+            reply_address,
+            secret,
+            insecure,
+            watcher(trace, "client"),
+            self.limits,
+        )
 
     def generate(
         self,
@@ -95,14 +92,13 @@ class Client:
 
         `fields` are those of `Request`; other names become its options. `timeout` is the longest
         wait for the next output. `on_outputs` takes the place of iterating: it is called on the
-        client's own thread with each batch, the last of which ends with a finish reason or an error.
-        It must not block.
+        client's own thread with each batch, and must not block.
         """
         request = Request.of(prompt, fields)
         require(is_shallow(meta), "meta", "less deeply nested")
-        body = {"type": "submit", "request": wire.encode_request(request)}
-        kept = {"keep": True, "meta": meta} if resumable else {}
-        return self._read(request.id, {**body, **kept}, timeout, on_outputs)
+        submission = _encoded(wire.submit, request, resumable, meta)
+        reader = self._reader(request.id, submission, timeout, on_outputs)
+        return self._open(reader, is_work=True, confirm=resumable)
 
     def submit(
         self,
@@ -112,9 +108,32 @@ class Client:
         meta: Any = None,
         **fields: Any,
     ) -> str:
-        """Start a request that nobody reads yet. Returns its id, for `attach`, once the engine has it."""
-        with self.generate(prompt, timeout=timeout, resumable=True, meta=meta, **fields) as stream:
-            return stream.id
+        """Start a request that nobody reads yet. Returns its id, once the engine has it."""
+        request = Request.of(prompt, fields)
+        require(is_shallow(meta), "meta", "less deeply nested")
+        reader = self._reader(request.id, _encoded(wire.submit, request, True, meta), timeout)
+        reader.window = 0
+        self._open(reader, is_work=True, confirm=True).close()
+        return request.id
+
+    def rerun(
+        self,
+        request: Request,
+        seam: int,
+        timeout: float | None = None,
+        on_outputs: Callback | None = None,
+        hurry: Callable[[], bool] | None = None,
+    ) -> Stream:
+        """As `generate`, for a caller that has the outputs before `seam` from an earlier run.
+
+        No output is merged across the seam, so it can skip exactly those. While the link is down
+        and `hurry()` is true, the stream fails at once rather than after `grace`.
+        """
+        request.check()
+        reader = self._reader(request.id, _encoded(wire.submit, request), timeout, on_outputs)
+        reader.seam = seam
+        reader.hurry = hurry
+        return self._open(reader, is_work=True, confirm=False)
 
     def attach(
         self,
@@ -125,13 +144,25 @@ class Client:
         on_outputs: Callback | None = None,
     ) -> Stream:
         """Read a submitted or resumable request from output number `start`: replay, then live."""
-        require(
-            isinstance(request_id, str) and len(request_id) <= ID_CHARS,
-            "request_id",
-            "a request's id",
-        )
+        _check_id(request_id)
         require(is_integer(start, 0, 2**62), "start", "an integer, 0 or more")
-        return self._read(request_id, None, timeout, on_outputs, start)
+        reader = self._reader(request_id, None, timeout, on_outputs, start)
+        return self._open(reader, is_work=False, confirm=True)
+
+    def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        """A kept request's `meta`, and its `state` and `outputs` if the engine tells them."""
+        _check_id(request_id)
+        reader = self._reader(request_id, None, timeout)
+        reader.window = 0  # with room for no output, an attach is only a question
+        self._open(reader, is_work=False, confirm=True).close()
+        return {"state": None, "outputs": None, **reader.state, "meta": reader.meta}
+
+    def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        """A kept request's `state`, and how many `outputs` it has so far."""
+        described = self.describe(request_id, timeout)
+        if described["state"] is None:
+            raise ConfigError(f"the engine at {self.address} is too old to tell a request's state")
+        return {"state": described["state"], "outputs": described["outputs"]}
 
     def abort(self, request_id: str) -> bool:
         """Stop a request and forget its result. Returns whether the engine knew it."""
@@ -141,71 +172,40 @@ class Client:
         """Run a command on the engine, once, and return its reply."""
         require(isinstance(name, str), "name", "a string")
         require(is_shallow(args), "args", "less deeply nested")
-        with self._read(
-            new_id(), {"type": "control", "name": name, "args": args}, timeout, None
-        ) as stream:
+        reader = self._reader(new_id(), _encoded(wire.control, name, args), timeout)
+        with self._open(reader, is_work=False, confirm=False) as stream:
             return next(stream).extra
 
-    def check(self, timeout: float | None = None) -> None:
-        """Raise the error that a new request would get for want of an engine, if it would get one."""
-        self._connection().check(self._seconds(timeout))
+    def _new_session(self) -> Session:
+        return Session(self._settings)
 
-    def load(self) -> float:
-        """About how many requests the engine has, or infinity if it can't take one this instant."""
-        return self._connection().load()
-
-    def metrics(self) -> Samples:
-        """This process's counters. The engine's come from `control("get_metrics")`."""
-        connection = self._connections.get(os.getpid())
-        return connection.metrics() if connection else {}
-
-    def close(self) -> None:
-        """Stop within two seconds. Open streams end with `Closed`, and their requests are aborted."""
-        self._closed = True
-        for connection in list(self._connections.values()):
-            connection.close()
-
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _connection(self) -> Connection:
-        pid = os.getpid()
-        connection = self._connections.get(pid) or self._connections.setdefault(
-            pid, Connection(self._settings)
-        )
-        if self._closed:  # checked last, so that close() either sees the connection or is seen here
-            raise Closed("the client is closed")
-        return connection
-
-    def _seconds(self, timeout: float | None) -> float:
-        if timeout is None:
-            return self.limits.stall_timeout
-        require(is_number(timeout, 0, float("inf")), "timeout", "a number of seconds, 0 or more")
-        return min(timeout, threading.TIMEOUT_MAX / 2)
-
-    def _read(
+    def _reader(
         self,
         request_id: str,
-        body: wire.Message | None,
+        submission: bytes | None,
         timeout: float | None,
-        callback: Callback | None,
+        callback: Callback | None = None,
         start: int = 0,
-    ) -> Stream:
-        try:
-            submission = None if body is None else wire.to_json(body)[1:-1]
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the request can't be sent: {error}") from None
-        seconds, connection = self._seconds(timeout), self._connection()
-        reader = Reader(request_id, self.limits.window, start, submission, seconds, callback)
+    ) -> Reader:
+        timer = self._timer(timeout)
+        reader = Reader(request_id, self.limits.window, start, submission, timer, callback)
         reader.client = self
-        is_work = body is not None and body["type"] == "submit"
-        connection.add(reader, seconds, is_work, confirm=body is None or "keep" in body)
-        return Stream(reader, connection)
+        return reader
+
+    def _open(self, reader: Reader, is_work: bool, confirm: bool) -> Stream:
+        session = self._session()
+        stream = Stream(reader, session)  # first, so that a Ctrl-C leaves no reading unowned
+        session.add(reader, is_work, confirm)
+        return stream
 
 
-def _abandon(connections: dict[int, Connection]) -> None:
-    for connection in connections.values():
-        connection.abandoned = True
+def _check_id(request_id: object) -> None:
+    is_valid = isinstance(request_id, str) and len(request_id) <= ID_CHARS
+    require(is_valid, "request_id", "a request's id")
+
+
+def _encoded(build: Callable[..., bytes], *parts: Any) -> bytes:
+    try:
+        return build(*parts)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request can't be sent: {error}") from None

@@ -1,25 +1,24 @@
 """A client's sockets to one engine, and which of them are down.
 
-The connection's I/O thread alone reads and changes them. Others only send, through `uplink`.
+The session's I/O thread alone makes, reads and closes them. Others only send, through `uplink`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zmq
 
 from ...limits import HEADROOM_BYTES, Limits
 from ...messages import new_id
-from ..addresses import advertised, channel_of, parse_endpoint, reply_endpoint
+from ..addresses import Endpoint, channel_of, interface_towards, parse_endpoint
+from ..channel import Channel, Monitor, Watcher
+from ..io_thread import IoThread
 from ..modes import Mode
-from ..sockets import Channel, Monitor, Sockets, Waker, Watcher
+from ..sockets import LINGER_MS, Options, Sockets
 from .uplink import Uplink
-
-REDIAL_INTERVAL = 2.0  # seconds; longer than a handshake may take
 
 
 class Settings(NamedTuple):
@@ -35,99 +34,142 @@ class Settings(NamedTuple):
 
 
 class Links:
-    """At first a PUSH and one DEALER, which is all that it takes to learn the engine's mode."""
-
-    def __init__(self, settings: Settings, now: float) -> None:
+    def __init__(self, settings: Settings, io: IoThread) -> None:
         self._settings = settings
-        self._tag = new_id()[:8]
+        self._io = io
         self.largest_output = max(settings.limits.message_bytes, Limits.message_bytes)
-        self.sockets = Sockets(
-            "client", self.largest_output + HEADROOM_BYTES, settings.secret, settings.insecure
-        )
-        self._poller = zmq.Poller()
-        self._monitors: dict[Channel, Monitor] = {}
-        self._redial_at = now
-        self._pull: Channel | None = None
+        largest = self.largest_output + HEADROOM_BYTES
+        self.sockets = Sockets("client", largest, settings.secret, settings.insecure)
+        self.uplink = Uplink(io.wake)
+        self._tag = ""
+        self._monitors: dict[Channel, Monitor] = {}  # of each socket that connects
+        self._inlet: Channel | None = None  # the socket that it binds, in a mode that has one
         self.dealers: dict[str, Channel] = {}  # by the name that the engine knows each by
         self.down: dict[Channel, float] = {}  # and since when
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.dealers)
+
+    # Making and closing sockets
+
+    def open(self, now: float) -> None:
+        """A PUSH and one DEALER are all that it takes to learn the engine's mode."""
+        self._tag = new_id()[:8]
         try:
-            requests = self._dial(zmq.PUSH, "requests", {}, now)
+            requests = self._connect(zmq.PUSH, "requests", {}, now)
             self._add_dealer(now)
-            self.waker = Waker()
-        except BaseException:
-            self.sockets.close()
+        except Exception:
+            self.close()
             raise
-        self.uplink = Uplink(requests, self.waker.wake)
-        self._poller.register(self.waker.fd, zmq.POLLIN)
-
-    def _dial(self, kind: int, channel_name: str, options: dict[int, Any], now: float) -> Channel:
-        channel = self.sockets.connect(
-            kind, channel_of(self._settings.address, channel_name), options, monitored=True
-        )
-        assert channel.monitor
-        channel.watcher, self._monitors[channel], self.down[channel] = (
-            self._settings.watcher,
-            channel.monitor,
-            now,
-        )
-        self._poller.register(channel.monitor.socket, zmq.POLLIN)
-        return channel
-
-    def _add_dealer(self, now: float) -> None:
-        name = f"client-{self._tag}" + (f".{len(self.dealers)}" if self.dealers else "")
-        # It only receives, and IMMEDIATE would discard what is unread when the link goes down.
-        self.dealers[name] = self._dial(
-            zmq.DEALER, "results", {zmq.IDENTITY: name.encode(), zmq.IMMEDIATE: 0}, now
-        )
-        self._poller.register(self.dealers[name].socket, zmq.POLLIN)
+        self.uplink.channel = requests
 
     def fit(self, mode: Mode, now: float) -> str | None:
-        """Have the sockets that this mode takes. Returns where the engine is to connect, if it is to."""
-        settings = self._settings
-        if self._pull is not None and self.reply_file_is_gone():
-            self._poller.unregister(self._pull.socket)
-            self.sockets.close_channel(self._pull)
-            self._pull = None
-        if mode.pushed and self._pull is None:
-            bind = settings.reply_bind
-            endpoint = parse_endpoint(bind) if bind else reply_endpoint(settings.address, self._tag)
-            self._pull = self.sockets.bind(zmq.PULL, endpoint, claim=bool(bind))
-            self._pull.watcher = settings.watcher
-            self._poller.register(self._pull.socket, zmq.POLLIN)
-        size = 1 if mode.batched else settings.connections
-        while len(self.dealers) < size:
+        """Have the sockets that this mode takes. Returns where the engine is to connect, if so."""
+        if self.inlet_file_is_gone():
+            self._close_inlet()
+        if self._inlet is None:
+            self._inlet = mode.bind_inlet(self._bind)
+        count = mode.count_dealers(self._settings.connections)
+        while len(self.dealers) < count:
             self._add_dealer(now)
-        while len(self.dealers) > size:  # the engine came back in another mode
-            _, dealer = self.dealers.popitem()
-            self._poller.unregister(dealer.socket)
-            self._poller.unregister(self._monitors.pop(dealer).socket)
-            self.down.pop(dealer, None)
-            self.sockets.close_channel(dealer)
-        return (
-            advertised(self._pull.endpoint, settings.reply_address, settings.address)
-            if self._pull
-            else None
-        )
+        while len(self.dealers) > count:  # the engine came back in another mode
+            self._close_last_dealer()
+        return self._advertised(self._inlet.endpoint) if self._inlet else None
 
-    def reply_file_is_gone(self) -> bool:
+    def close(self) -> None:
+        """Detach the uplink first."""
+        self._close_inlet()
+        while self.dealers:
+            self._close_last_dealer()
+        for requests in list(self._monitors):
+            self._disconnect(requests, LINGER_MS)  # so that the goodbye leaves
+
+    def _connect(self, kind: int, channel_name: str, options: Options, now: float) -> Channel:
+        endpoint = channel_of(self._settings.address, channel_name)
+        channel = self.sockets.connect(kind, endpoint, options, monitored=True)
+        assert channel.monitor
+        channel.watcher = self._settings.watcher
+        self._monitors[channel] = channel.monitor
+        self.down[channel] = now
+        self._io.watch(channel.monitor.socket)
+        return channel
+
+    def _disconnect(self, channel: Channel, linger_ms: int = 0) -> None:
+        self._io.unwatch(self._monitors.pop(channel).socket)
+        self.down.pop(channel, None)
+        self.sockets.close_channel(channel, linger_ms)
+
+    def _add_dealer(self, now: float) -> None:
+        name = f"client-{self._tag}"
+        if self.dealers:
+            name += f".{len(self.dealers)}"
+        # It only receives, and IMMEDIATE would discard what is unread when the link goes down.
+        options: Options = {zmq.IDENTITY: name.encode(), zmq.IMMEDIATE: 0}
+        self.dealers[name] = self._connect(zmq.DEALER, "results", options, now)
+        self._io.watch(self.dealers[name].socket)
+
+    def _close_last_dealer(self) -> None:
+        _, dealer = self.dealers.popitem()
+        self._io.unwatch(dealer.socket)
+        self._disconnect(dealer)
+
+    # The socket that a client binds
+
+    def _bind(self, kind: int) -> Channel:
+        """Where the user says, or beside the engine's files, or on the interface that reaches it."""
+        engine = parse_endpoint(self._settings.address)
+        given = self._settings.reply_bind
+        if given:
+            endpoint = parse_endpoint(given)
+        elif engine.path:
+            endpoint = Endpoint(path=f"{engine.path}.r{self._tag}")
+        else:
+            endpoint = Endpoint(host=self._own_host())
+        inlet = self.sockets.bind(kind, endpoint, claim=bool(given))
+        inlet.watcher = self._settings.watcher
+        self._io.watch(inlet.socket)
+        return inlet
+
+    def _own_host(self) -> str:
+        dealer = next(iter(self.dealers.values()))
+        return interface_towards(dealer.dialed or dealer.endpoint)
+
+    def _advertised(self, bound: Endpoint) -> str:
+        """Whatever `reply_address` leaves open comes from the socket."""
+        given = self._settings.reply_address
+        endpoint = parse_endpoint(given) if given else bound
+        if endpoint.host in ("0.0.0.0", "::"):
+            endpoint = endpoint._replace(host=self._own_host())
+        return str(endpoint._replace(port=endpoint.port or bound.port))
+
+    def _inlet_file(self) -> str:
+        """The file that this client chose, if it did."""
+        return self._inlet.endpoint.file if self._inlet and not self._settings.reply_bind else ""
+
+    def inlet_file_is_gone(self) -> bool:
         """A service manager may empty the engine's directory between two runs."""
-        path = self._pull.endpoint.path if self._pull and not self._settings.reply_bind else ""
+        path = self._inlet_file()
         return bool(path) and not os.path.exists(path)
 
+    def _close_inlet(self) -> None:
+        if self._inlet is not None:
+            self._io.unwatch(self._inlet.socket)
+            self.sockets.close_channel(self._inlet)
+            with contextlib.suppress(OSError):
+                os.unlink(self._inlet_file())
+            self._inlet = None
+
+    # Using them
+
     def wait(self, seconds: float) -> tuple[list[tuple[Channel, bytes]], bool]:
-        """The frames that came, and whether a monitor may have news."""
-        ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
-        if ready.pop(self.waker.fd, None):
-            self.waker.clear()
-        inlets = [
-            channel
-            for channel in (self._pull, *self.dealers.values())
-            if channel and channel.socket in ready
-        ]
-        others_are_ready = len(ready) > len(inlets)
-        return [
-            (channel, frame) for channel in inlets for frame in channel.receive()
-        ], others_are_ready
+        """The messages that came, and whether a monitor has news."""
+        ready = self._io.poll(seconds)
+        messages = []
+        for channel in (self._inlet, *self.dealers.values()):
+            if channel is not None and ready.pop(channel.socket, None):
+                messages += [(channel, b"".join(pieces)) for pieces in channel.receive()]
+        return messages, bool(ready)
 
     def update(self, now: float) -> bool:
         """Read the monitors. Returns whether any link came up or went down."""
@@ -142,21 +184,11 @@ class Links:
     def handshake_failed(self) -> bool:
         return any(monitor.handshake_failed for monitor in self._monitors.values())
 
-    def redial(self, now: float) -> None:
-        # The caller holds the connection's lock, which a sender's trace may want, so this can't wait for one.
-        if now >= self._redial_at and self.uplink.lock.acquire(blocking=False):
+    def redial(self) -> None:
+        # The caller holds the session's lock, which a sender's trace may want. So this can't wait.
+        if self.down and self.uplink.lock.acquire(blocking=False):
             try:
-                self._redial_at = now + REDIAL_INTERVAL
-                for channel, since in self.down.items():
-                    if now - since > REDIAL_INTERVAL:
-                        channel.redial()
+                for channel in self.down:
+                    channel.redial()
             finally:
                 self.uplink.lock.release()
-
-    def close(self) -> None:
-        self.uplink.close()
-        self.waker.close()
-        self.sockets.close()
-        if self._pull is not None and self._pull.endpoint.path and not self._settings.reply_bind:
-            with contextlib.suppress(OSError):
-                os.unlink(self._pull.endpoint.path)

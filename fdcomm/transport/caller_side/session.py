@@ -1,331 +1,391 @@
 """One process's session with one engine.
 
-The I/O thread owns the result sockets and the monitors, and makes every delivery, so a reader sees
-outputs in order. `_lock` guards the rest: the subscriptions and the health. Messages are posted
-under it, which keeps them in order, and are sent after it unless the poster waits for the answer.
-Deliveries, and so callbacks, run outside it.
+The I/O thread makes every socket, so that no Ctrl-C can leave one half made. It owns the result
+sockets and makes every delivery, so a reader sees outputs in order. `_lock` guards the rest: the
+receivers and the health. Messages are posted under it, which keeps them in order. Deliveries, and
+so callbacks, run outside it.
 """
 
 from __future__ import annotations
 
-import atexit
 import logging
 import math
-import os
 import threading
+import weakref
 from typing import Any, Callable
 
 from ... import errors
-from ...errors import Closed, ConfigError, Error, InvalidRequest, Timeout, copy_of
-from ...messages import Output
+from ...errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, copy_of
+from ...messages import call_of
 from ...metrics import Metrics, Samples
 from .. import wire
 from ..clock import PatientClock
+from ..io_thread import IoThread
 from ..modes import Mode, mode_named
 from .health import Health
 from .links import Links, Settings
-from .receiver import Subscriptions
+from .receiver import Receiver
 from .stream import Reader
+from .timer import Progress
 
 logger = logging.getLogger(__name__)
 
+ROUND_TRIP = "fdcomm_round_trip_seconds"
 
-class Connection:
-    _links: Links  # made at first use, with the thread
 
+class Session:
     def __init__(self, settings: Settings) -> None:
-        self.pid = os.getpid()
         self._settings = settings
+        self._address = settings.address
         self._limits = settings.limits
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
+        self._io = IoThread("fdcomm-client", self._run, self._clean_up, self.close)
+        self._links = Links(settings, self._io)
+        self._uplink = self._links.uplink
         self._clock = PatientClock(longest_gap=2 * self._limits.sync_interval)
         self._health = Health(settings.address, self._limits)
         self._metrics = Metrics()
+
         self._mode: Mode | None = None
         self._reply_to: str | None = None
-        self._pool: dict[str, Subscriptions] = {}  # one for each DEALER
-        self._unanswered: set[str] = (
-            set()
-        )  # the pool's members that need a status before more is submitted
-        self._last_sync = ("", 0, 0.0)  # from whom, its number, and when it left
+        self._receivers: dict[str, Receiver[Reader]] = {}  # one for each DEALER
+        self._unanswered: set[str] = set()  # the receivers that have yet to get a status
+        self._calls: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
         self._others_load = 0  # the engine's requests that aren't ours
+        self._timed_sync: tuple[str, int] | None = None  # the latest one's name and number
+        self._synced_at = 0.0
+        self._ticked_at = 0.0
+        self._logged_epoch = ""  # of the engine that the log last called up
+        self._must_hang_up = False
         self._closed = False
-        self.abandoned = (
-            False  # its Client was collected, perhaps on a thread that can't take the lock
-        )
-        self._thread: threading.Thread | None = None
+        self.abandoned = False  # its Client was collected, maybe on a thread that has the lock
 
     # For any thread
 
-    def add(self, reader: Reader, timeout: float, is_work: bool, confirm: bool) -> None:
-        """Start reading on the least loaded connection. `confirm` waits until the engine has agreed."""
-        if threading.current_thread() is self._thread:
+    @property
+    def is_forked(self) -> bool:
+        return self._io.is_forked
+
+    def add(self, reader: Reader, is_work: bool, confirm: bool) -> None:
+        """Start a reading on the least loaded DEALER. `confirm` waits until the engine has it."""
+        timeout = reader.timer.seconds_left()
+        if self._io.is_current:
             if confirm or not is_work:
-                raise Error(
-                    "a callback can't wait for the engine, whose answer would come on this very thread"
-                )
+                raise Error("a callback can't wait for the engine: its answer needs this thread")
             timeout = 0
         with self._lock:
-            self._wait(
-                lambda: not self._unanswered and self._health.down_since is None, timeout, is_work
-            )
-            size, largest = len(reader.submission or ""), self._health.message_bytes
+            try:
+                self._wait(self._is_ready, timeout, is_work)
+            except Error as error:
+                error.fate = "unstarted"
+                raise
+            size = len(reader.submission or b"")
+            largest = self._health.message_bytes
             if size > largest:
                 raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
-            min(self._pool.values(), key=lambda member: len(member.open)).add(reader)
+            call = call_of(reader.request_id)
+            if call != reader.request_id:
+                reader.timer.progress = self._calls.setdefault(call, reader.timer.progress)
+            min(self._receivers.values(), key=lambda receiver: len(receiver.open)).add(reader)
             if confirm:
-                try:
-                    self._wait(lambda: reader.confirmed or reader.ended, timeout, is_work=False)
-                except BaseException:
-                    self.leave(reader)
-                    raise
-                if not reader.confirmed:
-                    raise copy_of(reader.failure or Closed("the stream was closed"))
-        self._links.uplink.flush()
+                self._wait_for_confirmation(reader, timeout)
+        self._uplink.flush()
+
+    def make_room(self, reader: Reader) -> None:
+        if not self.is_forked:
+            with self._lock:
+                receiver = self._receiver_of(reader)
+                if receiver and reader.needs_room:
+                    receiver.sync()
+            self._uplink.flush()
+
+    def leave(self, reader: Reader) -> None:
+        if not self.is_forked:
+            with self._lock:
+                if receiver := self._receiver_of(reader):
+                    receiver.leave(reader)
+            self._uplink.flush()
 
     def check(self, timeout: float) -> None:
+        health = self._health
         with self._lock:
-            self._wait(
-                lambda: self._health.served and not self._health.draining, timeout, is_work=True
-            )
+            self._wait(lambda: health.served and not health.draining, timeout, is_work=True)
+
+    def load(self) -> float:
+        with self._lock:
+            try:
+                self._reach_out()
+            except Overloaded:
+                return math.inf
+            if not self._is_ready() or self._obstacle(is_work=True):
+                return math.inf
+            return self._others_load + len(self._readers())
+
+    def vitals(self) -> dict[str, Any]:
+        with self._lock:
+            is_up = self._is_ready() and not self._obstacle(is_work=True)
+            return {
+                "up": int(is_up),
+                "failing": self._health.failing,
+                "capabilities": list(self._health.capabilities),
+            }
+
+    def metrics(self) -> Samples:
+        with self._lock:
+            return {**self._links.sockets.samples(), **self._metrics.samples()}
+
+    def close(self) -> None:
+        if not self.is_forked:
+            with self._lock:
+                self._closed = True
+                self._changed.notify_all()
+                self._io.wake()
+            self._io.join()
+
+    # Under the lock
 
     def _wait(self, done: Callable[[], bool], timeout: float, is_work: bool) -> None:
         self._reach_out()
         if not (done() or self._closed):
-            self._links.uplink.flush()
+            self._uplink.flush()
             if not self._changed.wait_for(lambda: self._obstacle(is_work) or done(), timeout):
-                raise Timeout(
-                    f"the engine at {self._settings.address} gave no answer in {timeout} s"
-                )
+                raise Timeout(f"the engine at {self._address} gave no answer in {timeout:g} s")
         obstacle = self._obstacle(is_work)
         if obstacle is not None:
             raise copy_of(obstacle)
+
+    def _wait_for_confirmation(self, reader: Reader, timeout: float) -> None:
+        try:
+            self._wait(lambda: reader.confirmed or reader.ended, timeout, is_work=False)
+        except BaseException:
+            self.leave(reader)
+            raise
+        if not reader.confirmed:
+            raise copy_of(reader.failure or Closed("the stream was closed"))
+
+    def _reach_out(self) -> None:
+        if self._closed:
+            return
+        self._io.start()
+        if self._health.refusal is not None:  # its cause may have gone, so ask again
+            self._health.start_over()
+            self._sync_all()
+            self._io.wake()
+
+    def _is_ready(self) -> bool:
+        return self._links.is_open and not self._unanswered and self._health.down_since is None
 
     def _obstacle(self, is_work: bool) -> Error | None:
         if self._closed:
             return Closed("the client is closed")
         now = self._clock.now()
-        return self._health.outage(now) or (
-            self._health.unfit_for_work(now, not self._unanswered) if is_work else None
-        )
+        obstacle = self._health.outage(now)
+        if obstacle is None and is_work:
+            return self._health.unfit_for_work(now, status_is_current=not self._unanswered)
+        return obstacle
 
-    def make_room(self, reader: Reader) -> None:
-        if self.pid == os.getpid():
-            with self._lock:
-                for member in self._pool.values():
-                    if member.open.get(reader.key) is reader and reader.needs_room:
-                        member.sync()
-            self._links.uplink.flush()
+    def _readers(self) -> list[Reader]:
+        return [reader for each in self._receivers.values() for reader in each.open.values()]
 
-    def leave(self, reader: Reader) -> None:
-        if self.pid == os.getpid():
-            with self._lock:
-                for member in self._pool.values():
-                    if member.open.get(reader.key) is reader:
-                        member.leave(reader)
-            self._links.uplink.flush()
-
-    def load(self) -> float:
-        with self._lock:
-            self._reach_out()
-            if (
-                self._unanswered
-                or self._health.down_since is not None
-                or self._obstacle(is_work=True)
-            ):
-                return math.inf
-            return self._others_load + self._open_streams()
-
-    def metrics(self) -> Samples:
-        with self._lock:
-            return (
-                {**self._links.sockets.samples(), **self._metrics.samples()} if self._thread else {}
-            )
-
-    def close(self) -> None:
-        if self.pid != os.getpid():
-            return
-        with self._lock:
-            if self._thread is not None and not self._closed:
-                self._links.waker.wake()
-            self._closed = True
-            self._changed.notify_all()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(1.9)
-
-    # Under the lock
-
-    def _reach_out(self) -> None:
-        if self._closed:
-            return
-        if self._health.refusal is not None:  # its cause may have gone, so ask again
-            self._health.start_over()
-            self._sync_all()
-            self._links.uplink.flush()
-        if self._thread is None:
-            self._links = Links(self._settings, self._clock.now())
-            self._on_new_links()
-            self._thread = threading.Thread(target=self._run, name="fdcomm-client", daemon=True)
-            self._thread.start()
-            atexit.register(self.close)  # so the engine hears at once, and no socket file stays
-
-    def _on_new_links(self) -> None:
-        """Something may have been lost, or the engine may be a new one: submit nothing until it answers."""
-        links, mode = self._links, self._mode.name if self._mode else None
-        self._pool = {
-            name: self._pool.get(name) or Subscriptions(name, links.uplink.post)
-            for name in links.dealers
-        }
-        for member in self._pool.values():
-            member.set_route(mode, self._reply_to)
-        self._unanswered = set(self._pool)
-        self._health.down_since, self._health.asked_at = (
-            min(links.down.values(), default=None),
-            None,
-        )
-        self._sync_all()
+    def _receiver_of(self, reader: Reader) -> Receiver[Reader] | None:
+        for receiver in self._receivers.values():
+            if receiver.open.get(reader.key) is reader:
+                return receiver
+        return None
 
     def _sync_all(self) -> None:
-        if self._health.down_since is None and self._health.refusal is None:
-            for member in self._pool.values():
-                member.sync()
-                self._last_sync = member.name, member.n, self._clock.now()
-            if self._health.asked_at is None:
-                self._health.asked_at = self._clock.now()
+        health = self._health
+        if health.down_since is not None or health.refusal is not None or self._must_hang_up:
+            return
+        for receiver in self._receivers.values():
+            receiver.sync()
+            self._timed_sync = (receiver.name, receiver.n)
+            self._synced_at = self._clock.now()
+            if health.asked_at is None:
+                health.asked_at = self._synced_at
 
     def _fail_all(self, error: Error) -> None:
-        for member in self._pool.values():
-            member.fail_all(error)
-
-    def _open_streams(self) -> int:
-        return sum(len(member.open) for member in self._pool.values())
+        for receiver in self._receivers.values():
+            receiver.fail_all(error)
 
     # The I/O thread
 
     def _run(self) -> None:
         tick_at = 0.0
-        try:
-            while not (self._closed or self.abandoned):
-                frames, news_of_links = self._links.wait(tick_at - self._clock.now())
-                with self._lock:
-                    members, now = list(self._pool.values()), self._clock.tick()
-                    for channel, frame in frames:
-                        try:
-                            self._handle(wire.decode(frame, wire.DOWN), now)
-                        except (
-                            ValueError,
-                            LookupError,
-                            TypeError,
-                            AttributeError,
-                            ArithmeticError,
-                        ) as error:
-                            channel.reject(wire.BadMessage(f"{error!r:.100}"))
-                    if news_of_links:
-                        self._watch_links(now)
-                    if now >= tick_at:
-                        tick_at = now + self._tick(now)
-                self._links.uplink.flush()
-                self._deliver(members)
-        except Exception:
-            logger.exception("the client's I/O thread failed")  # closing tells every waiter
-        finally:
-            self._shut_down()
+        while not (self._closed or self.abandoned):
+            if not self._links.is_open:
+                self._open_links()
+            messages, news_of_links = self._links.wait(tick_at - self._clock.now())
+            with self._lock:
+                receivers = list(self._receivers.values())  # a refusal may replace them
+                now = self._clock.tick()
+                for channel, line in messages:
+                    try:
+                        self._handle(wire.decode(line, wire.DOWN), now)
+                    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                        channel.reject(wire.BadMessage(f"{error!r:.100}"))
+                if news_of_links:
+                    self._watch_links(now)
+                if now >= tick_at:
+                    tick_at = now + self._tick(now)
+            if self._links.down:
+                self._fail_the_hurried()
+            if self._must_hang_up:
+                self._hang_up()
+            self._uplink.flush()
+            self._deliver(receivers)
 
-    def _handle(self, message: wire.Message, now: float) -> None:
-        member = self._pool.get(message["to"])
-        if member is None:
-            return  # meant for an earlier owner of this port
+    def _handle(self, message: wire.Fields, now: float) -> None:
+        receiver = self._receivers.get(message["to"])
+        if receiver is None or self._must_hang_up:
+            return  # it may be meant for an earlier owner of this port
         if message["type"] == "refuse":
             self._on_refusal(errors.from_dict(message["error"]), message.get("mode"), now)
         elif message["v"] != wire.VERSION:
             raise wire.BadMessage("another version of the protocol")
         elif message["type"] == "out":
-            member.on_out(message["runs"])
-        elif (
-            message["type"] == "status"
-            and message.get("message_bytes", 0) > self._links.largest_output
-        ):
-            sizes = f"{message['message_bytes']}, above this client's {self._limits.message_bytes}"
-            self._on_refusal(ConfigError(f"the engine's message_bytes is {sizes}"), None, now)
+            receiver.on_out(message["runs"])
         elif message["type"] == "status":
-            member.on_status(message)
-            self._health.on_status(message)
-            self._others_load = max(self._health.load - self._open_streams(), 0)
-            self._unanswered.discard(member.name)
-            name, n, sent_at = self._last_sync
-            if (member.name, message["n"]) == (
-                name,
-                n,
-            ):  # there and back: two hosts' clocks can't be compared
-                self._metrics.observe(
-                    "fdcomm_round_trip_seconds", max(now - sent_at, 0), self._settings.address
-                )
-                self._last_sync = "", 0, sent_at
-            self._changed.notify_all()
+            self._on_status(receiver, message, now)
+
+    def _on_status(self, receiver: Receiver[Reader], status: wire.Fields, now: float) -> None:
+        if status.get("message_bytes", 0) > self._links.largest_output:
+            sizes = f"{status['message_bytes']}, above this client's {self._limits.message_bytes}"
+            self._on_refusal(ConfigError(f"the engine's message_bytes is {sizes}"), None, now)
+            return
+        self._uplink.in_pieces = wire.knows_additions(status)
+        receiver.on_status(status)
+        self._health.on_status(status)
+        own_load = sum(len(each.open) for each in self._receivers.values())
+        self._others_load = max(self._health.load - own_load, 0)
+        self._unanswered.discard(receiver.name)
+        if (receiver.name, status["n"]) == self._timed_sync:
+            # There and back, since two hosts' clocks can't be compared.
+            self._metrics.observe(ROUND_TRIP, max(now - self._synced_at, 0), self._address)
+            self._timed_sync = None
+        if receiver.epoch != self._logged_epoch:
+            self._logged_epoch = receiver.epoch
+            logger.info("the engine at %s is up", self._address)
+        self._changed.notify_all()
 
     def _on_refusal(self, error: Error, engines_mode: object, now: float) -> None:
-        """A client starts with no mode. The first refusal names the engine's, and the sockets follow."""
+        """A client starts with no mode. The first refusal names it, and the sockets follow."""
         wrong_mode = error.code == "wrong_mode"
         if wrong_mode and self._mode is not None and self._mode.name == engines_mode:
             return  # it answers a sync from before the mode was known
         self._fail_all(error)
         self._health.start_over(None if wrong_mode else error)
+        self._must_hang_up = isinstance(error, Overloaded)  # it may be short of descriptors
         if wrong_mode:
             self._adopt(mode_named(engines_mode), now)
         self._on_new_links()
-        self._changed.notify_all()
 
     def _adopt(self, mode: Mode, now: float) -> None:
-        address, wanted, self._mode = self._settings.address, self._settings.mode, None
+        wanted = self._settings.mode
+        self._mode = None
         try:
-            if wanted is not None and wanted != mode:
-                raise ConfigError(f"the engine at {address} is {mode.name}, not {wanted.name}")
-            self._reply_to, self._mode = self._links.fit(mode, now), mode
+            if wanted is not None and wanted is not mode:
+                raise ConfigError(f"the engine at {self._address} is {mode.name}, not {wanted.name}")
+            self._reply_to = self._links.fit(mode, now)
+            self._mode = mode
         except Error as error:
             self._health.start_over(copy_of(error))
 
+    def _open_links(self) -> None:
+        with self._lock:
+            if self._health.refusal is not None:
+                return  # until a caller asks again
+            try:
+                self._links.open(self._clock.now())
+            except Error as error:
+                self._health.start_over(copy_of(error))
+            self._on_new_links()
+
     def _watch_links(self, now: float) -> None:
         if self._links.update(now):
-            if self._mode is not None and not self._links.down and self._links.reply_file_is_gone():
+            if self._mode is not None and not self._links.down and self._links.inlet_file_is_gone():
                 self._adopt(self._mode, now)
             self._on_new_links()
         self._health.handshake_failed = self._links.handshake_failed()
+
+    def _on_new_links(self) -> None:
+        """Something may have been lost, or the engine may be new: submit nothing until it answers."""
+        self._receivers = {
+            name: self._receivers.get(name) or Receiver(name, self._uplink.post)
+            for name in self._links.dealers
+        }
+        for receiver in self._receivers.values():
+            receiver.set_route(self._mode.name if self._mode else None, self._reply_to)
+        self._unanswered = set(self._receivers)
+        self._uplink.in_pieces = False
+        self._health.down_since = min(self._links.down.values(), default=None)
+        self._health.asked_at = None
+        self._sync_all()
+        self._changed.notify_all()
 
     def _tick(self, now: float) -> float:
         """Returns the seconds until the next one."""
         outage = self._health.outage(now)
         if outage is not None:
             self._fail_all(outage)
-        for member in self._pool.values():
-            member.check_timers(now)
-        busy = self._unanswered or any(
-            member.open or member.dropped for member in self._pool.values()
-        )
-        if busy or now - self._last_sync[2] >= self._health.idle_sync_interval():
+            if self._logged_epoch:
+                self._logged_epoch = ""
+                logger.info("the engine at %s is gone: %s", self._address, outage)
+        for receiver in self._receivers.values():
+            for reader in list(receiver.open.values()):
+                if reader.closed:
+                    receiver.leave(reader)
+                elif expiry := reader.check_timer(now - self._ticked_at):
+                    receiver.fail(reader, expiry)
+        self._ticked_at = now
+
+        receivers = self._receivers.values()
+        is_busy = self._unanswered or any(each.open or each.dropped for each in receivers)
+        if is_busy or now - self._synced_at >= self._health.idle_sync_interval():
             self._sync_all()
-        self._links.redial(now)
+        self._links.redial()
         self._changed.notify_all()  # deadlines pass without any message
         interval = self._limits.sync_interval
         # Idle, rest more, unless the lease is so short that a late sync could let it lapse.
-        return 2 * interval if not busy and self._health.lease >= 16 * interval else interval
+        may_rest = not is_busy and self._health.lease >= 16 * interval
+        return 2 * interval if may_rest else interval
 
-    def _deliver(self, members: list[Subscriptions]) -> None:
-        for member in members:
-            # Only this thread touches `arrived`, so it needs no lock.
-            arrived: dict[Any, list[Output]] = member.arrived
-            member.arrived = {}
+    def _fail_the_hurried(self) -> None:
+        """Their `hurry` may look at other sessions, so it is asked outside the lock."""
+        with self._lock:
+            readers = self._readers()
+        hurried = [reader for reader in readers if reader.hurry and reader.hurry()]
+        with self._lock:
+            for reader in hurried:
+                if receiver := self._receiver_of(reader):
+                    receiver.fail(reader, self._health.unreachable())
+
+    def _deliver(self, receivers: list[Receiver[Reader]]) -> None:
+        for receiver in receivers:
+            arrived = receiver.arrived  # only this thread touches it, so it needs no lock
+            receiver.arrived = {}
             for reader, outputs in arrived.items():
                 reader.deliver(outputs, self)
 
-    def _shut_down(self) -> None:
+    def _hang_up(self) -> None:
+        with self._lock:
+            for receiver in self._receivers.values():
+                receiver.say_goodbye()
+        self._uplink.detach()
+        with self._lock:
+            self._links.close()
+            self._mode = None
+            self._reply_to = None
+            self._must_hang_up = False
+            self._on_new_links()
+
+    def _clean_up(self) -> None:
         with self._lock:
             self._closed = True
             self._fail_all(Closed("the client is closed"))
-            for member in self._pool.values():
-                member.say_goodbye()
             self._changed.notify_all()
-        self._links.uplink.flush()  # first, as a callback may be slow
-        self._deliver(list(self._pool.values()))
-        self._links.close()
-        atexit.unregister(self.close)
+            receivers = list(self._receivers.values())
+        self._hang_up()  # first, as a callback may be slow
+        self._deliver(receivers)
+        self._links.sockets.close()

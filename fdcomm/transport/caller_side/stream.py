@@ -1,21 +1,22 @@
 """One request's outputs, as an iterator or through a callback.
 
-The connection's I/O thread calls `Reader.deliver`; the user's thread has the `Stream`. They share a
-queue and a few plain values, with no lock: a stale `consumed` only delays a sync until the next tick.
+The session's I/O thread calls `Reader.deliver`, and the user's thread has the `Stream`. They share
+a queue and a few plain values, with no lock: a stale `consumed` only delays a sync by one tick.
 """
 
 from __future__ import annotations
 
 import logging
-import os
 import queue
 import threading
+import time
 from collections import deque
-from typing import Any, Callable, List, Protocol
+from typing import Any, Callable, List, NoReturn, Protocol
 
-from ...errors import Aborted, Closed, Error, Timeout
+from ...errors import Aborted, Closed, Error
 from ...messages import Output
-from .receiver import Subscription
+from .receiver import Reading
+from .timer import Timer
 
 logger = logging.getLogger(__name__)
 
@@ -23,38 +24,44 @@ Callback = Callable[[List[Output]], object]
 
 
 class Source(Protocol):
-    """What a stream needs from the connection that feeds it."""
+    """What a stream needs from the session that feeds it."""
 
-    pid: int
-
+    @property
+    def is_forked(self) -> bool: ...
     def make_room(self, reader: Reader) -> None: ...
     def leave(self, reader: Reader) -> None: ...
 
 
-class Reader(Subscription):
-    """A subscription, and where its outputs go."""
+class Reader(Reading):
+    """A reading, and where its outputs go."""
 
     def __init__(
         self,
         request_id: str,
         window: int,
         start: int,
-        submission: str | None,
-        timeout: float,
+        submission: bytes | None,
+        timer: Timer,
         callback: Callback | None,
     ) -> None:
         super().__init__(request_id, window, start, submission)
+        self.timer = timer
         self.callback = callback
-        # An iterator times its own waits, and a callback has none to time.
-        self.timeout = timeout if callback else None
-        self.patience = None if callback else timeout
-        self.batches: queue.SimpleQueue[list[Output]] = (
-            queue.SimpleQueue()
-        )  # at most a window of outputs
+        self.batches: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()  # a window at most
         self.paused = False
+        self.closed = False  # its user has gone
         self.client: object = None  # kept alive while it is being read
+        self.hurry: Callable[[], bool] | None = None  # says not to wait for a link that is down
+
+    def check_timer(self, seconds: float) -> Error | None:
+        """The I/O thread calls it at each tick, with the seconds since the last."""
+        is_held_back = self.next >= self.limit
+        if self.callback is not None and not is_held_back:
+            self.timer.add_wait(seconds)
+        return self.timer.expiry()
 
     def deliver(self, outputs: list[Output], source: Source) -> None:
+        self.timer.progress.deliveries += 1
         if self.callback is None:
             self.batches.put(outputs)
             return
@@ -62,24 +69,15 @@ class Reader(Subscription):
         try:
             if not self.closed:
                 self.callback(outputs)
-        except (
-            BaseException
-        ) as error:  # even sys.exit() must not end the thread that all readers share
+        except BaseException as error:  # even sys.exit() must not end the thread that all share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
-            last = Output(self.request_id, error=Aborted(f"the callback raised {error!r}"))
-            self.callback = None
+            self.failure = Aborted(f"the callback raised {error!r}")
+            last = Output(self.request_id, error=self.failure)
         if last.finish_reason is not None or last.error is not None:
-            self.batches.put(
-                [
-                    Output(
-                        self.request_id, finish_reason=last.finish_reason, error=last.error, count=0
-                    )
-                ]
-            )
-            self.callback = (
-                None  # it often holds the stream, and a cycle would wait for the collector
-            )
+            ending = Output(self.request_id, "", [], last.finish_reason, error=last.error, count=0)
+            self.batches.put([ending])  # for `wait`
+            self.callback = None  # it often holds the stream, and a cycle waits for the collector
         elif not self.paused:
             self.consumed = last.seq + last.count
             if self.needs_room:
@@ -93,8 +91,9 @@ class Stream:
         self._reader = reader
         self._source = source
         self._unread: deque[Output] = deque()
-        self._finished = False  # its ending has been handed over
-        self._closing_thread: int | None = None
+        self._finished = False  # its last output has been handed over
+        self._raised: Error | None = None
+        self._closed_by: threading.Thread | None = None  # not its id, which another may get
 
     @property
     def id(self) -> str:
@@ -113,45 +112,59 @@ class Stream:
     @property
     def failure(self) -> Error | None:
         """The error that it ended with, if it did."""
-        return self._reader.failure
+        return self._raised or self._reader.failure
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> Output:
+        if self._raised is not None:
+            self._raise(self._raised)  # again, or it would now look complete
         if self._finished:
             raise StopIteration
-        while not self._unread and self._closing_thread is None:
+        while not self._unread and self._closed_by is None:
             self._unread.extend(self._wait_for_outputs())
-        if self._closing_thread is not None:
-            self._finished = True
-            if self._closing_thread == threading.get_ident():
+        if self._closed_by is not None:
+            if self._closed_by is threading.current_thread():
                 raise StopIteration
-            raise Aborted("another thread closed the stream")  # or it would look complete
-        output, reader = self._unread.popleft(), self._reader
+            self._raise(Aborted("another thread closed the stream"))
+        output = self._unread.popleft()
         if output.error is not None:
-            self._finished = True
-            raise output.error
+            self._raise(output.error)
         if output.finish_reason is not None:
             self._finished = True
             if output.count == 0:
                 raise StopIteration
+        reader = self._reader
         reader.consumed += output.count
         if reader.needs_room:
             self._source.make_room(reader)
         return output
 
+    def _raise(self, error: Error) -> NoReturn:
+        self._raised = error
+        raise error.with_traceback(None)
+
     def _wait_for_outputs(self) -> list[Output]:
+        reader = self._reader
         try:
-            return self._reader.batches.get_nowait()
+            return reader.batches.get_nowait()
         except queue.Empty:
-            if self._source.pid != os.getpid():
+            if self._source.is_forked:
                 raise Closed("a stream can't be read in a forked child") from None
+        if reader.callback is not None:
+            return reader.batches.get()  # only its ending comes, and the I/O thread times it
+        reader.timer.add_wait(0)
+        began = time.monotonic()
         try:
-            return self._reader.batches.get(timeout=self._reader.patience)
+            return reader.batches.get(timeout=reader.timer.seconds_left())
         except queue.Empty:
+            reader.timer.add_wait(time.monotonic() - began)
+        expiry = reader.timer.expiry()
+        if expiry is not None:
             self.close()
-            raise Timeout(f"the engine sent no output for {self._reader.patience} s") from None
+            self._raise(expiry)
+        return []
 
     def wait(self) -> None:
         """Block until the end, and raise if it was an error."""
@@ -159,19 +172,21 @@ class Stream:
             pass
 
     def pause(self) -> None:
-        """For a callback that can't keep up: at most a window more arrives, and the engine keeps the rest."""
+        """For a callback that can't keep up: at most a window more arrives."""
         self._reader.paused = True
 
     def resume(self) -> None:
         reader = self._reader
         if reader.paused:
-            reader.paused, reader.consumed = False, reader.next
+            reader.paused = False
+            reader.consumed = reader.next
             if reader.needs_room:
                 self._source.make_room(reader)
 
     def close(self) -> None:
         """Stop reading. That aborts an ordinary request; a kept one runs on."""
-        self._closing_thread, self._reader.closed = threading.get_ident(), True
+        self._closed_by = threading.current_thread()
+        self._reader.closed = True
         self._reader.batches.put([])  # wakes a thread that waits
         if not self._reader.ended:
             self._source.leave(self._reader)
@@ -184,5 +199,6 @@ class Stream:
 
     def __del__(self) -> None:
         # This can run on any thread, even one that holds the lock, so it only leaves a mark.
-        if self._reader.callback is None:
-            self._reader.closed = True
+        reader = getattr(self, "_reader", None)  # a Ctrl-C may have cut `__init__` short
+        if reader is not None and reader.callback is None:
+            reader.closed = True

@@ -1,8 +1,8 @@
 """The way up to the engine, which all of a client's threads share.
 
-Any thread posts and flushes. `lock` guards the socket, and only `close` ever waits for it: a thread
-that finds it taken leaves its message to the holder. A send lets go of the GIL, so threads that queued
-for the socket would cost two context switches each, and these make one frame together instead.
+Any thread posts and flushes. `lock` guards the socket, and only `detach` ever waits for it: a
+thread that finds it taken leaves its message to the holder. Threads that queued for the socket
+would cost two context switches each. This way their messages make one frame together.
 """
 
 from __future__ import annotations
@@ -12,21 +12,23 @@ from collections import deque
 from typing import Callable
 
 from ...limits import BATCH_BYTES, FRAME_MESSAGES
-from ..sockets import LINGER_MS, Channel
+from .. import wire
+from ..channel import Channel
 
 MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
 
 
 class Uplink:
-    def __init__(self, channel: Channel, call_io_thread: Callable[[], None]) -> None:
-        self._channel = channel
+    def __init__(self, call_io_thread: Callable[[], None]) -> None:
+        self.channel: Channel | None = None  # without one, messages are lost
+        self.in_pieces = False  # the engine can join them
         self._call_io_thread = call_io_thread
         self._posted: deque[bytes] = deque()  # sends never block, so it empties as fast as it fills
         self.post = self._posted.append
         self.lock = threading.RLock()  # it knows its owner, which `flush` relies on
 
     def flush(self) -> None:
-        # Looking again after the release catches what was posted by a thread that just missed the lock.
+        # Another look after the release finds what was posted by a thread that missed the lock.
         for _ in range(MOST_FRAMES):
             if not self._posted:
                 return
@@ -49,11 +51,14 @@ class Uplink:
                 break
             lines.append(self._posted.popleft())
             size += len(lines[-1])
-        if lines and not self._channel.socket.closed:
-            self._channel.send(b"\n".join(lines))
+        if lines and self.channel is not None:
+            frame = b"\n".join(lines)
+            pieces = wire.pieces_of(frame) if self.in_pieces else [frame]
+            self.channel.send(*pieces)
 
-    def close(self) -> None:
+    def detach(self) -> None:
+        """Send what has been posted, and then let go of the socket."""
         with self.lock:
             while self._posted:
                 self._send_one_frame()
-            self._channel.close(LINGER_MS)
+            self.channel = None

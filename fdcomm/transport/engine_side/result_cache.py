@@ -1,18 +1,25 @@
-"""What the engine's side remembers: a log of outputs per request, under one budget.
+"""What replay reads from: a log of outputs for each request, all under one budget.
 
-Rules only. The caller passes the time in, and holds whatever lock is needed.
+Rules only. The caller passes the time in, and holds `_lock` of the Server, which guards the cache.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
+from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Protocol
 
-from ...errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest, copy_of
+from ... import errors
+from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import REMEMBERED_IDS, Limits
-from ...messages import Request
+from ...messages import Output, Request
 from ...metrics import Metrics
+from .. import wire
+from .request_queue import RequestQueue
+
+if TYPE_CHECKING:
+    from .sender import Cursor
 
 # What Python spends beyond the text itself, in bytes.
 ROW_OVERHEAD = 64
@@ -23,113 +30,145 @@ EVICTED = "fdcomm_results_evicted_total"
 
 
 class Log:
-    """The outputs of one request. `rows[0]` is output number `first`."""
-
-    __slots__ = (
-        "cursors",
-        "ending",
-        "first",
-        "id",
-        "is_command",
-        "kept",
-        "meta",
-        "owner",
-        "rows",
-        "size",
-    )
+    """The outputs of one request, each encoded as a row. `rows[0]` is output number `first`."""
 
     def __init__(
-        self, request_id: str, owner: object, kept: bool = False, meta: Any = None
+        self, request_id: str, owner: object = None, kept: bool = False, meta: Any = None
     ) -> None:
         self.id = request_id
         self.owner = owner  # who submitted it
-        self.kept = kept  # stays whole for late readers; otherwise it is trimmed as it is read
+        self.kept = kept  # it stays whole for late readers. Otherwise it is trimmed as it is read
         self.meta = meta
         self.is_command = False
+        self.began = 0.0
         self.rows: list[str] = []
         self.first = 0
         self.size = 0
-        self.ending: dict[str, Any] | None = None  # a finish reason and usage, or an error
-        self.cursors: list[Any] = []  # its readers' places
+        self.ending: wire.Fields | None = None  # a finish reason and usage, or an error
+        self.cursors: list[Cursor] = []  # its readers' places
+        self.was_read = False  # some reader has been sent all of it
 
     @property
     def end(self) -> int:
         return self.first + len(self.rows)
 
 
-class Queued(NamedTuple):
-    request: Request
-    request_size: int
-    log_size: int  # the request's included
+class Store(Protocol):
+    """Where finished kept results outlive the process. Only `load` may block."""
+
+    def save(self, log: Log) -> None: ...
+    def delete(self, request_id: str) -> None: ...
+    def load(self, request_id: str) -> tuple[Log, float] | None: ...
+    def close(self) -> None: ...
 
 
 class ResultCache:
     def __init__(
-        self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]
+        self,
+        limits: Limits,
+        metrics: Metrics,
+        queue: RequestQueue,
+        on_remove: Callable[[Log, Error], None],
     ) -> None:
         self._limits = limits
         self._metrics = metrics
         self._on_remove = on_remove
+        self.queue = queue  # it shares the budget, and hears when a request is over
+        self.store: Store | None = None
         self.logs: dict[str, Log] = {}
-        self.size = 0
-        self.queue: OrderedDict[str, Queued] = OrderedDict()  # not yet with the engine
-        self._queue_size = 0
-        self.running: set[str] = set()
-        self.cancelled: deque[str] = deque(maxlen=REMEMBERED_IDS)
-        self._finished: OrderedDict[str, float] = (
-            OrderedDict()
-        )  # kept results, and when each expires
+        self.failures_in_a_row = 0  # of the latest requests, how many raised in the engine
+        self._logs_size = 0
+        self._expiries: OrderedDict[str, float] = OrderedDict()  # of kept results, soonest first
         self._tombstones: OrderedDict[str, Error] = OrderedDict()  # why a request is gone
 
-    def add(
-        self, log: Log, request: Request | None, request_size: int = 0, meta_size: int = 0
-    ) -> None:
-        """Open a log and queue its request. A command has no request, and is never refused room."""
+    @property
+    def size(self) -> int:
+        return self._logs_size + self.queue.size
+
+    def knows(self, request_id: str) -> bool:
+        return request_id in self.logs or request_id in self._tombstones
+
+    def state_of(self, log: Log) -> str:
+        if log.ending is not None:
+            return "failed" if "error" in log.ending else "finished"
+        return "queued" if log.id in self.queue else "running"
+
+    def why_missing(self, request_id: str) -> Error:
+        if request_id in self._tombstones:
+            return errors.copy_of(self._tombstones[request_id])
+        why = "it was never submitted or resumable, or expired"
+        return UnknownRequest(f"no result is kept for {request_id!r}: {why}")
+
+    # A log's life
+
+    def add(self, log: Log, request: Request | None, now: float, meta_size: int = 0) -> None:
+        """Open a log and queue its request. A command has none, and is never refused room."""
         if log.id in self._tombstones:
             raise self.why_missing(log.id)
         if log.id in self.logs:
-            raise InvalidRequest(
-                f"request id {log.id!r} is already in use: an id serves once", "id"
-            )
-        log.size = LOG_OVERHEAD + meta_size + request_size
+            message = f"request id {log.id!r} is already in use: an id serves once"
+            raise InvalidRequest(message, "id")
+        log.began = now
+        log.size = LOG_OVERHEAD + meta_size
         if request is not None:
-            # Half is left for outputs, so that a flood of requests can't fail the running ones.
-            if self._queue_size + log.size > self._limits.cache_bytes // 2:
-                raise Overloaded(
-                    f"no room to queue the request: cache_bytes is {self._limits.cache_bytes}"
-                )
-            self.queue[log.id] = Queued(request, request_size, log.size)
-            self._queue_size += log.size
+            self.queue.put(request, log.size)
         self.logs[log.id] = log
-        self.size += log.size
+        self._logs_size += log.size
 
-    def next_request(self) -> Request | None:
-        if not self.queue:
-            return None
-        request_id = next(iter(self.queue))
-        self.running.add(request_id)
-        return self._unqueue(request_id)
-
-    def _unqueue(self, request_id: str) -> Request:
-        request, request_size, queued_size = self.queue.pop(request_id)
-        self._queue_size -= queued_size
-        self.logs[request_id].size -= request_size
-        self.size -= request_size
-        return request
-
-    def append(self, log: Log, row: str) -> None:
+    def append(self, log: Log, output: Output, now: float) -> None:
+        """Only the output's row is stored, so the engine may go on changing its own objects."""
+        if log.ending is not None:
+            return
+        if output.error is not None and output.text:  # the reader gets the text, then the error
+            self.append(log, replace(output, error=None, finish_reason=None), now)
+            self.append(log, Output(log.id, error=output.error), now)
+            return
+        try:
+            row = wire.encode_row(output)
+            largest = self._limits.message_bytes
+            if len(row) > largest:
+                raise ValueError(f"it has {len(row)} bytes: message_bytes is {largest}")
+        except Exception as error:
+            self.queue.end(log.id, tell_engine=True)
+            output = Output(log.id, error=EngineError(f"an output can't be sent: {error}"))
+            row = wire.encode_row(output)
         log.rows.append(row)
         cost = len(row) + ROW_OVERHEAD
         log.size += cost
-        self.size += cost
+        self._logs_size += cost
+        if output.finish_reason is not None or output.error is not None:
+            self._finish(log, wire.from_json(row)[2], now)
 
-    def finish(self, log: Log, ending: dict[str, Any], now: float) -> None:
-        log.ending = ending
-        self.running.discard(log.id)
-        if log.id in self.queue:
-            self._unqueue(log.id)
+    def _finish(self, log: Log, parts: wire.Fields, now: float) -> None:
+        if "error" in parts:
+            log.ending = {"error": parts["error"]}
+        else:
+            log.ending = {"finish_reason": parts["finish_reason"], "usage": parts.get("usage")}
+        self.queue.end(log.id, tell_engine=False)
+        if log.is_command:
+            return
+        if "error" not in parts:
+            self.failures_in_a_row = 0
+        elif parts["error"]["type"] == "EngineError":
+            self.failures_in_a_row += 1
         if log.kept:
-            self._finished[log.id] = now + self._limits.result_ttl
+            self.keep(log, now)
+
+    def keep(self, log: Log, now: float) -> None:
+        """Hold a finished result for late readers, until it expires."""
+        log.kept = True
+        self._expiries[log.id] = now + self._limits.result_ttl
+        if self.store is not None:
+            self.store.save(log)
+
+    def restore(self, log: Log, seconds_left: float, now: float) -> None:
+        """Take back a result from the store."""
+        log.began = now
+        log.size = LOG_OVERHEAD + len(wire.to_json(log.meta)) + _size_of(log.rows)
+        self.logs[log.id] = log
+        self._logs_size += log.size
+        self._expiries[log.id] = now + seconds_left
+        self._expiries = OrderedDict(sorted(self._expiries.items(), key=lambda item: item[1]))
 
     def trim(self, log: Log, received: int) -> None:
         """Forget what the only reader of an ordinary request says that it has."""
@@ -137,40 +176,29 @@ class ResultCache:
             rows = log.rows[: received - log.first]
             del log.rows[: len(rows)]
             log.first += len(rows)
-            freed = sum(map(len, rows)) + ROW_OVERHEAD * len(rows)
+            freed = _size_of(rows)
             log.size -= freed
-            self.size -= freed
+            self._logs_size -= freed
 
     def remove(self, log: Log, reason: Error | None) -> None:
         """Forget a request. Without a reason it was read to its end, and nobody will ask again."""
-        if log.id in self.queue:
-            self._unqueue(log.id)
+        self.queue.end(log.id, tell_engine=True)
         del self.logs[log.id]
-        self.size -= log.size
-        self._finished.pop(log.id, None)
-        self.cancel(log)
+        self._logs_size -= log.size
+        was_saved = self._expiries.pop(log.id, None) is not None
+        if was_saved and self.store is not None:
+            self.store.delete(log.id)
         if reason is not None:
             self._tombstones[log.id] = reason
             if len(self._tombstones) > REMEMBERED_IDS:
                 self._tombstones.popitem(last=False)
             self._on_remove(log, reason)
 
-    def cancel(self, log: Log) -> None:
-        """Tell the engine to stop, if it is working on this request."""
-        if log.id in self.running:
-            self.running.remove(log.id)
-            self.cancelled.append(log.id)
-
-    def why_missing(self, request_id: str) -> Error:
-        if request_id in self._tombstones:
-            return copy_of(self._tombstones[request_id])
-        return UnknownRequest(
-            f"no result is kept for {request_id!r}: it was never submitted or resumable, or expired"
-        )
+    # The bounds
 
     def expire(self, now: float) -> None:
         """A result that is being read stays until its readers have gone."""
-        overdue = takewhile(lambda request_id: self._finished[request_id] <= now, self._finished)
+        overdue = takewhile(lambda request_id: self._expiries[request_id] <= now, self._expiries)
         for log in [self.logs[request_id] for request_id in overdue]:
             if not log.cursors:
                 self._metrics.add(EXPIRED)
@@ -178,16 +206,22 @@ class ResultCache:
 
     def make_room(self) -> None:
         """Come back under the budget: old results go first, then the request with most unread."""
-        budget = self._limits.cache_bytes
-        while self.size > budget:
+        while self.size > self._limits.cache_bytes:
             self._metrics.add(EVICTED)
-            if self._finished:
-                oldest = self.logs[next(iter(self._finished))]
-                self.remove(oldest, Expired(f"the result was evicted: cache_bytes is {budget}"))
+            budget = f"cache_bytes is {self._limits.cache_bytes}"
+            if self._expiries:
+                oldest = self.logs[next(iter(self._expiries))]
+                self.remove(oldest, Expired(f"the result was evicted: {budget}"))
             else:
-                largest = max(
-                    self.logs.values(), key=lambda log: (log.id not in self.queue, log.size)
-                )
-                self.remove(
-                    largest, Overloaded(f"too much output was left unread: cache_bytes is {budget}")
-                )
+                worst = max(self.logs.values(), key=self._blame)
+                self.remove(worst, Overloaded(f"too much output was left unread: {budget}"))
+
+    def _blame(self, log: Log) -> tuple[bool, int, int]:
+        """A kept log is large even if it is read at once, so size alone is not the measure."""
+        wanted = max((cursor.limit for cursor in log.cursors), default=0)
+        unwanted_rows = log.rows[max(wanted - log.first, 0) :]
+        return log.id not in self.queue, _size_of(unwanted_rows), log.size
+
+
+def _size_of(rows: list[str]) -> int:
+    return sum(map(len, rows)) + ROW_OVERHEAD * len(rows)

@@ -1,4 +1,7 @@
-"""The engine's result sockets. They are used only under the Server's lock."""
+"""The engine's result sockets: a route to each client, as its mode makes it.
+
+They are used only under the Server's lock.
+"""
 
 from __future__ import annotations
 
@@ -6,65 +9,74 @@ import contextlib
 import os
 import re
 import socket
+import time
 
-import zmq
-
-from ...errors import ConfigError
+from .. import wire
 from ..addresses import channel_of, parse_endpoint
-from ..modes import Mode
-from ..sockets import HEARTBEAT_MS, Channel, Sockets, Watcher
+from ..channel import Watcher
+from ..modes import Mode, Route
+from ..sockets import CONNECT_MS, Sockets, count_descriptors
+from .descriptors import descriptors_for_clients
 
 
-class ResultRoutes:
-    """A ROUTER, bound in every mode so that a refusal has a way back; in per-worker mode, a PUSH per client too."""
-
+class ResultSockets:
     def __init__(self, sockets: Sockets, address: str, mode: Mode, watcher: Watcher | None) -> None:
         self._sockets = sockets
         self._mode = mode
-        self._watcher = watcher
+        self._routes: dict[str, Route] = {}
+        self.router = mode.bind_router(sockets, channel_of(address, "results"))
+        self.router.watcher = watcher
+        self.is_local = bool(self.router.endpoint.path)
         self._reply_file = re.compile(re.escape(parse_endpoint(address).path) + r"\.r[0-9a-f]{8}")
-        options: dict[int, int] = {zmq.MAXMSGSIZE: 1024}
-        if mode.exclusive:  # a frozen holder must lose its link, for another to take over
-            options[zmq.HEARTBEAT_IVL] = HEARTBEAT_MS
-        self._router = sockets.bind(zmq.ROUTER, channel_of(address, "results"), options)
-        self._router.watcher = watcher
-        self._pushers: dict[str, Channel] = {}
+        self._own_descriptors = count_descriptors()
+
+    def count_places(self) -> int:
+        spare = descriptors_for_clients() - self._own_descriptors
+        return max(spare // self._mode.descriptors, 1)
 
     def open(self, name: str, reply_to: object) -> None:
-        if self._mode.pushed:
-            endpoint = parse_endpoint(reply_to)
-            if not (endpoint.path or endpoint.port):
-                raise ConfigError(f"the reply address {endpoint} needs a port")
-            self._pushers[name] = self._sockets.connect(zmq.PUSH, endpoint)
-            self._pushers[name].watcher = self._watcher
+        route = self._mode.open_route(self._sockets, self._to_dealer(name), reply_to)
+        route.channel.watcher = self.router.watcher
+        self._routes[name] = route
 
     def close(self, name: str) -> None:
-        pusher = self._pushers.pop(name, None)
-        if pusher is not None:
-            self._sockets.close_channel(pusher)
-            self._remove_if_dead(pusher.endpoint.path)
+        channel = self._routes.pop(name).channel
+        if channel is not self.router:
+            self._sockets.close_channel(channel)
+            self._remove_if_dead(channel.endpoint.file)
 
-    def send(self, name: str, frame: bytes) -> bool:
-        if self._mode.pushed:
-            return self._pushers[name].send(frame)
-        return self._router.send(frame, name.encode(errors="replace"))
+    def send(self, name: str, *frames: bytes) -> bool:
+        channel, envelope = self._routes[name]
+        return channel.send(*envelope, *frames)
 
     def send_refusal(self, name: str, frame: bytes) -> bool:
-        return self._router.send(frame, name.encode(errors="replace"))
+        return self.router.send(*self._to_dealer(name).envelope, frame)
 
-    def is_connected(self, name: str, probe: bytes) -> bool:
+    def _to_dealer(self, name: str) -> Route:
+        return Route(self.router, (name.encode(errors="replace"),))
+
+    def is_connected(self, name: str) -> bool:
+        """Every client has a DEALER, and the ROUTER refuses to send to one that has gone."""
         self.tidy()
-        return self.send(name, probe)
+        return self.send_refusal(name, wire.ping(name))
+
+    def cannot_connect(self, name: str) -> bool:
+        """Whether the engine connects to this client itself, and has had time enough to."""
+        channel = self._routes[name].channel
+        if channel is self.router:
+            return False
+        if channel.lookup is not None and channel.dialed is None:
+            return channel.lookup.answered_at is not None  # there is no such host
+        time_enough = (CONNECT_MS + self._sockets.handshake_ms) / 1000
+        return time.monotonic() - channel.dialed_at > time_enough
 
     def tidy(self) -> None:
-        """Clients send nothing to the ROUTER, but only reading it makes it notice those that left."""
-        self._router.messages_rejected += (
-            len(self._router.receive()) // 2
-        )  # each comes with its sender's name
+        """Clients send nothing to the ROUTER, but only a read makes it notice those that left."""
+        self.router.messages_rejected += len(self.router.receive())
 
     def remove_dead_clients_files(self) -> None:
-        for pusher in self._pushers.values():
-            self._remove_if_dead(pusher.endpoint.path)
+        for route in self._routes.values():
+            self._remove_if_dead(route.channel.endpoint.file)
 
     def _remove_if_dead(self, path: str) -> None:
         """A client that was killed leaves its socket file beside ours."""

@@ -1,0 +1,47 @@
+"""The one timeout of a stream.
+
+Whoever waits for outputs counts the time: an iterator its own waits, and the I/O thread those of a
+callback. So time passes only while somebody wants an output and none comes.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ...errors import Timeout
+
+
+class Progress:
+    """Counts deliveries. The choices of one API call share it, as some may queue behind others."""
+
+    def __init__(self) -> None:
+        self.deliveries = 0
+
+
+class Timer:
+    def __init__(self, timeout: float, total_timeout: float = 0) -> None:
+        self.progress = Progress()
+        self._timeout = timeout
+        self._total_timeout = total_timeout
+        self._ends_at = time.monotonic() + total_timeout if total_timeout else math.inf
+        self._deliveries = -1  # when `_waited` was last set to zero
+        self._waited = 0.0
+
+    def add_wait(self, seconds: float) -> None:
+        """Count a wait, unless something has been delivered since the last one."""
+        if self.progress.deliveries == self._deliveries:
+            self._waited += seconds
+        else:
+            self._deliveries = self.progress.deliveries
+            self._waited = 0.0
+
+    def seconds_left(self) -> float:
+        return max(min(self._timeout - self._waited, self._ends_at - time.monotonic()), 0)
+
+    def expiry(self) -> Timeout | None:
+        if time.monotonic() >= self._ends_at:
+            return Timeout(f"the request took too long: total_timeout is {self._total_timeout} s")
+        if self._waited >= self._timeout:
+            return Timeout(f"the engine sent no output for {self._timeout} s")
+        return None

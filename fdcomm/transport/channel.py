@@ -1,0 +1,184 @@
+"""One ZeroMQ socket, with its counters and the state of its link.
+
+Nothing here blocks, and nothing here locks: a socket belongs to one thread, or to its user's lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import struct
+import time
+from typing import Any, Callable, Iterator, Sequence
+
+import zmq
+
+from ..limits import BATCH_BYTES
+from ..messages import new_id
+from .addresses import Endpoint, Lookup
+
+logger = logging.getLogger(__name__)
+
+READ_AT_ONCE = 1024  # messages, so that a flood can't keep a thread from its timers
+REDIAL_INTERVAL = 2.0  # seconds
+
+# Plain ints: pyzmq's enums cost more than the send itself.
+_NOW = int(zmq.DONTWAIT)
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_HAS_MORE = int(zmq.RCVMORE)
+
+_COUNTERS = (
+    "messages_sent",
+    "bytes_sent",
+    "sends_failed",
+    "messages_received",
+    "bytes_received",
+    "messages_rejected",
+)
+
+# Is told whether a message was sent or received, and is shown its frames.
+Watcher = Callable[[bool, Sequence[Any]], None]
+
+
+class Channel:
+    """A message is a list of frames. On a ROUTER, the first is the peer's identity."""
+
+    def __init__(self, socket: zmq.Socket[bytes], kind: int, endpoint: Endpoint) -> None:
+        self.socket = socket
+        self.endpoint = endpoint
+        self.monitor: Monitor | None = None
+        self.watcher: Watcher | None = None
+        self.lookup: Lookup | None = None  # if it connects to a host by name
+        self.dialed: Endpoint | None = None  # where it connects, by number
+        self.dialed_at = 0.0
+        self.send_errno = 0  # why the last failed send did: EAGAIN, or on a ROUTER, EHOSTUNREACH
+        self._envelope = 1 if kind == zmq.ROUTER else 0  # frames that are no part of a message
+
+        self.messages_sent = 0
+        self.bytes_sent = 0
+        self.sends_failed = 0
+        self.messages_received = 0
+        self.bytes_received = 0
+        self.messages_rejected = 0
+
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _COUNTERS}
+
+    def send(self, *frames: Any, copy: bool = True) -> bool:
+        """Send one message, now or not at all."""
+        if not self._try_to_send(frames, copy):
+            if self.lookup is not None:
+                self.redial()
+            # A send looks for new connections only about once a millisecond. This looks at once.
+            self.socket.getsockopt(zmq.EVENTS)
+            if not self._try_to_send(frames, copy):
+                self.sends_failed += 1
+                return False
+        content = frames[self._envelope :]
+        self.messages_sent += 1
+        self.bytes_sent += sum(map(len, content))
+        if self.watcher:
+            self.watcher(True, content)
+        return True
+
+    def _try_to_send(self, frames: Sequence[Any], copy: bool) -> bool:
+        try:
+            for frame in frames[:-1]:
+                self.socket.send(frame, _MORE, copy)
+            self.socket.send(frames[-1], _NOW, copy)
+        except zmq.ZMQError as error:
+            self.send_errno = error.errno or zmq.EAGAIN
+            return False
+        return True
+
+    def receive(self, copy: bool = True, enough_bytes: int = BATCH_BYTES) -> list[list[Any]]:
+        """The messages that are waiting, but not so many that reading them holds up all else."""
+        messages: list[list[Any]] = []
+        enough = self.bytes_received + enough_bytes
+        while len(messages) < READ_AT_ONCE and self.bytes_received < enough:
+            try:
+                frames = [self.socket.recv(_NOW, copy)]
+            except zmq.Again:
+                break
+            while self.socket.getsockopt(_HAS_MORE):
+                frames.append(self.socket.recv(_NOW, copy))
+            messages.append(frames)
+            content = frames[self._envelope :]
+            self.messages_received += 1
+            self.bytes_received += sum(map(len, content))
+            if self.watcher:
+                self.watcher(False, content)
+        return messages
+
+    def reject(self, reason: Exception) -> None:
+        """Count a message that made no sense."""
+        self.messages_rejected += 1
+        count = self.messages_rejected
+        if is_worth_logging(count):
+            logger.warning("ignored bad message %d on %s: %s", count, self.endpoint, reason)
+
+    def redial(self) -> None:
+        """Call it often while the link is down. It connects afresh, if that could help."""
+        target = self.endpoint
+        if self.lookup is not None:
+            host = self.lookup.latest()
+            if host is None:
+                return
+            target = target._replace(host=host)
+        if target == self.dialed and not self._may_have_given_up():
+            return
+        if self.dialed is not None:
+            with contextlib.suppress(zmq.ZMQError):
+                self.socket.disconnect(str(self.dialed))
+        self.socket.connect(str(target))
+        self.dialed = target
+        self.dialed_at = time.monotonic()
+
+    def _may_have_given_up(self) -> bool:
+        """libzmq never reconnects after a failed handshake or an oversized frame."""
+        monitor = self.monitor
+        if monitor is None or monitor.up or monitor.shaking_hands:
+            return False
+        return time.monotonic() - max(self.dialed_at, monitor.down_at) > REDIAL_INTERVAL
+
+    def close(self, linger_ms: int) -> None:
+        if self.monitor and not self.socket.closed:
+            self.socket.disable_monitor()  # first, or libzmq blocks on an event that nobody reads
+            self.monitor.socket.close(0)
+        self.socket.close(linger_ms)
+
+
+def is_worth_logging(count: int) -> bool:
+    """Only the 1st, 2nd, 4th, 8th... of a kind of event is, so a flood can't fill the log."""
+    return count & (count - 1) == 0
+
+
+class Monitor:
+    """Whether a socket's link is up. Poll `socket`, then call `update`."""
+
+    LINK_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+
+    def __init__(self, watched: zmq.Socket[bytes], events: int = LINK_EVENTS) -> None:
+        self.socket = watched.get_monitor_socket(events, f"inproc://monitor-{new_id()}")
+        self.up = False
+        self.down_at = 0.0
+        self.shaking_hands = False
+        self.handshake_failed = False  # something listens there, but it hung up or hasn't answered
+
+    def events(self) -> Iterator[tuple[int, int]]:
+        """Each event that is waiting, and the descriptor that it is about."""
+        while self.socket.poll(0):
+            yield struct.unpack_from("=HI", self.socket.recv_multipart()[0])
+
+    def update(self) -> bool:
+        """Returns whether the link came up or went down, even if it is now as it was before."""
+        changed = False
+        for event, _ in self.events():
+            was_up = self.up
+            self.up = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self.shaking_hands = event == zmq.EVENT_CONNECTED
+            self.handshake_failed = not (was_up or self.up)
+            if event == zmq.EVENT_DISCONNECTED:
+                self.down_at = time.monotonic()
+            changed = changed or was_up or self.up
+        return changed

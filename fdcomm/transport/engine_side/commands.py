@@ -1,0 +1,62 @@
+"""Control commands. A command is a request with one output, so its reply travels like any other.
+
+The Server's lock guards a `Commands`. Built-in commands run under it. Each of the user's handlers
+runs on a thread of its own, outside it, so that a slow one delays nothing.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable
+
+from ...errors import ConfigError, InvalidRequest, Overloaded, as_error
+from ...limits import RUNNING_COMMANDS
+from ...messages import Output
+
+Handler = Callable[..., Any]
+Reply = Callable[[Output], None]
+
+
+class Commands:
+    def __init__(self, built_in: dict[str, Handler], replaceable: dict[str, Handler]) -> None:
+        """The `replaceable` ones are built in too, but give way to a handler of the same name."""
+        self._reserved = set(built_in)
+        self._built_in = {**built_in, **replaceable}
+        self._handlers: dict[str, Handler] = {}
+        self._threads: list[threading.Thread] = []
+
+    def register(self, name: str, handler: Handler) -> None:
+        if name in self._reserved:
+            raise ConfigError(f"the command {name!r} is built in")
+        self._handlers[name] = handler
+
+    def start(self, command_id: str, name: str, args: Any, reply: Reply) -> None:
+        """`reply` is called once, on this thread or on another."""
+        try:
+            if name in self._handlers:
+                self._start_thread((command_id, self._handlers[name], args, reply))
+            elif name in self._built_in:
+                _run(command_id, self._built_in[name], args, reply)
+            else:
+                raise InvalidRequest(f"there is no command {name!r:.100}", "name")
+        except (InvalidRequest, Overloaded) as error:
+            reply(Output(command_id, error=error))
+
+    def _start_thread(self, work: tuple[Any, ...]) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) >= RUNNING_COMMANDS:
+            raise Overloaded(f"{RUNNING_COMMANDS} commands are running already")
+        thread = threading.Thread(target=_run, args=work, name="fdcomm-command", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise Overloaded(f"the command's thread can't start: {error}") from None
+        self._threads.append(thread)
+
+
+def _run(command_id: str, handler: Handler, args: Any, reply: Reply) -> None:
+    try:
+        output = Output(command_id, extra=handler(**args), finish_reason="stop")
+    except BaseException as error:  # even after sys.exit(), the caller is owed a reply
+        output = Output(command_id, error=as_error(error))
+    reply(output)
