@@ -13,7 +13,7 @@ MOST_CAUSES = 16  # in the log of one failure
 class Error(Exception):
     """The base of all fdcomm's failures. `param` names the field at fault, if one is."""
 
-    # What became of the request, if the caller's side knows. It never crosses the wire.
+    # What became of the request, where that is known. Failover goes by it.
     # "lost": its engine died, froze or restarted. "unstarted": it was refused before it ran.
     fate: Literal["lost", "unstarted"] | None = None
 
@@ -83,34 +83,39 @@ def engine_lost(message: str) -> Unavailable:
 
 def as_error(error: BaseException) -> Error:
     """What to tell a caller when the engine's code raises."""
-    if isinstance(error, Error):
+    if not isinstance(error, Error):
+        return EngineError(f"{type(error).__name__}: {_message_of(error)}")
+    if error.fate is None:
         return error
-    return EngineError(f"{type(error).__name__}: {_message_of(error)}")
+    # That was the fate of some request which the engine's code made, not of the caller's.
+    return from_dict({**to_dict(error), "fate": None})
 
 
 def to_dict(error: BaseException) -> dict[str, Any]:
     """Describe an exception as the nearest type that the other side knows."""
-    error = as_error(error)
+    if not isinstance(error, Error):
+        error = as_error(error)
     known_types = [kind for kind in type(error).__mro__ if kind in _TYPES.values()]
     parts = {
         "type": known_types[0].__name__,
         "message": _message_of(error),
         "param": getattr(error, "param", None),  # a subclass may not have called our __init__
         "code": getattr(error, "code", None),
+        "fate": error.fate,
     }
     return {name: str(part)[:LONGEST_TEXT] for name, part in parts.items() if part is not None}
 
 
 def from_dict(parts: dict[str, Any]) -> Error:
     kind = _TYPES.get(parts["type"], Error)
-    return kind(str(parts["message"]), parts.get("param"), parts.get("code"))
+    error = kind(str(parts["message"]), parts.get("param"), parts.get("code"))
+    error.fate = parts.get("fate")
+    return error
 
 
 def copy_of(error: Error) -> Error:
     """A fresh instance: one that is raised again and again grows its traceback for ever."""
-    copy = from_dict(to_dict(error))
-    copy.fate = error.fate
-    return copy
+    return from_dict(to_dict(error))
 
 
 def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:

@@ -70,7 +70,7 @@ class Limits:
     bodies_bytes: int = _limit(
         128 * MIB, "http", "bytes of all the bodies that a worker is reading or that wait"
     )
-    body_values: int = _limit(1_000_000, "http", "JSON values in a request body")
+    body_values: int = _limit(2_000_000, "http", "JSON values in a request body")
 
     def __post_init__(self) -> None:
         for limit in fields(self):

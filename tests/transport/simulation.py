@@ -5,23 +5,24 @@ request's outputs in order and then one ending, no request runs twice, and nothi
 """
 
 import heapq
-import json
 import random
 from collections import Counter
 
-from fdcomm import Aborted, Expired, Output, Unavailable, UnknownRequest
+from fdcomm import Aborted, Expired, Output, Request, Unavailable, UnknownRequest
 from fdcomm.limits import Limits
 from fdcomm.transport import wire
-from fdcomm.transport.caller_side.receiver import Subscription, Subscriptions
+from fdcomm.transport.caller_side.receiver import Reading, Receiver
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.modes import PER_QUERY, PER_WORKER
+from fdcomm.transport.modes import MODES
+
+from .routes import NoSockets
 
 TICK = 0.05
 LIMITS = Limits(lease=8, result_ttl=20, grace=1000)
 CALM_AFTER, END = 600, 1400  # ticks: trouble stops, and later everything must have settled
 
 
-class Network:
+class Network(NoSockets):
     """Loses, repeats, delays and so reorders. It also stands in for the engine's sockets."""
 
     def __init__(self, dice):
@@ -50,21 +51,18 @@ class Network:
         self.carry(name, frame)
         return True
 
-    send_refusal = is_connected = send
+    send_refusal = send
 
-    def open(self, name, reply_to):
-        pass
-
-    def close(self, name):
-        pass
+    def is_connected(self, name):
+        return True
 
 
-class Reading:
-    """What one subscription has been handed."""
+class Witness:
+    """What one reading has been handed."""
 
-    def __init__(self, client, subscription, speed):
-        self.client, self.subscription, self.speed = client, subscription, speed
-        self.start, self.attached = subscription.next, subscription.attaching
+    def __init__(self, client, reading, speed):
+        self.client, self.reading, self.speed = client, reading, speed
+        self.start, self.attached = reading.next, reading.attaching
         self.words, self.ending, self.left = [], None, False
         self.epoch = client.epoch
 
@@ -74,16 +72,16 @@ class World:
         self.dice = random.Random(seed)
         self.network = Network(self.dice)
         self.mode, self.aggregate = (
-            self.dice.choice([PER_QUERY, PER_WORKER]),
+            self.dice.choice([MODES["per-query"], MODES["per-worker"]]),
             self.dice.random() < 0.3,
         )
         self.clients = [
-            Subscriptions(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
+            Receiver(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
         ]
         for client in self.clients:
             client.set_route(self.mode.name, None)
         self.asleep_until = dict.fromkeys(self.clients, 0)
-        self.readings, self.lengths, self.epochs, self.kept = {}, {}, {}, []
+        self.witnesses, self.lengths, self.epochs, self.kept = {}, {}, {}, []
         self.runs, self.aborted, self.lapsed, self.outcomes = Counter(), set(), set(), Counter()
         self.restarted_at = []
         self.start_engine()
@@ -115,35 +113,33 @@ class World:
             self.start_engine()
         if not client.epoch or self.asleep_until[client] > self.network.tick:
             return
-        open_readings = [self.readings[each] for each in client.open.values()]
+        open_witnesses = [self.witnesses[each] for each in client.open.values()]
         if dice.random() < 0.25:
             request_id, keep = f"r{len(self.lengths)}", dice.random() < 0.3
             self.lengths[request_id], self.epochs[request_id] = dice.randint(1, 25), client.epoch
-            body = json.dumps({"type": "submit", "request": {}, "keep": keep, "meta": request_id})[
-                1:-1
-            ]
-            subscription = self.read(client, request_id, 0, body)
-            self.kept += [subscription] * keep
+            body = wire.submit(Request(request_id), keep, meta=request_id)
+            reading = self.read(client, request_id, 0, body)
+            self.kept += [reading] * keep
         elif dice.random() < 0.1 and (
             known := [each for each in self.kept[-9:] if each.submission is None]
         ):
             self.read(client, dice.choice(known).request_id, dice.randint(0, 26), None)
-        elif dice.random() < 0.03 and open_readings:
-            reading = dice.choice(open_readings)
-            reading.left = True
-            client.leave(reading.subscription)
+        elif dice.random() < 0.03 and open_witnesses:
+            witness = dice.choice(open_witnesses)
+            witness.left = True
+            client.leave(witness.reading)
         elif dice.random() < 0.01 and self.kept:
             self.aborted.add(self.kept[-1].request_id)
             self.engine.abort(self.kept[-1].request_id)
         elif dice.random() < 0.004:  # for longer than the lease
             self.asleep_until[client] = self.network.tick + 200
-            self.lapsed.update(open_readings)
+            self.lapsed.update(open_witnesses)
 
     def read(self, client, request_id, start, submission):
-        subscription = Subscription(request_id, self.dice.choice([1, 4, 64]), start, submission)
-        self.readings[subscription] = Reading(client, subscription, self.dice.choice([0.3, 1]))
-        client.add(subscription)
-        return subscription
+        reading = Reading(request_id, self.dice.choice([1, 4, 64]), start, submission)
+        self.witnesses[reading] = Witness(client, reading, self.dice.choice([0.3, 1]))
+        client.add(reading)
+        return reading
 
     def carry_messages(self):
         for to, frame in self.network.arrivals():
@@ -158,9 +154,9 @@ class World:
 
     def step_engine(self):
         cache = self.engine.cache
-        while cache.cancelled:
-            del self.progress[cache.cancelled.pop()]
-        while request := cache.next_request():
+        while cache.queue.cancelled:
+            del self.progress[cache.queue.cancelled.pop()]
+        while request := cache.queue.take():
             self.runs[request.id] += 1
             assert self.runs[request.id] == 1, "a request ran twice"
             assert self.epochs[request.id] == self.engine.epoch, (
@@ -184,55 +180,57 @@ class World:
         for client in self.clients:
             if self.asleep_until[client] > self.network.tick:
                 continue
-            for subscription, outputs in client.arrived.items():
+            for reading, outputs in client.arrived.items():
                 for output in outputs:
-                    self.check_output(self.readings[subscription], output)
+                    self.check_output(self.witnesses[reading], output)
             client.arrived = {}
-            for subscription in client.open.values():
-                if self.dice.random() < self.readings[subscription].speed:
-                    subscription.consumed = subscription.next
+            for reading in client.open.values():
+                if self.dice.random() < self.witnesses[reading].speed:
+                    reading.consumed = reading.next
             if self.network.tick % 5 == 0 or any(each.needs_room for each in client.open.values()):
                 client.sync()
 
-    def check_output(self, reading, output):
-        request_id = reading.subscription.request_id
-        assert reading.ending is None, "something came after the ending"
-        reading.words += output.text.split()
-        reached = reading.start + len(reading.words)
-        assert reading.words == [f"{request_id}.{n}" for n in range(reading.start, reached)], (
+    def check_output(self, witness, output):
+        request_id = witness.reading.request_id
+        assert witness.ending is None, "something came after the ending"
+        witness.words += output.text.split()
+        reached = witness.start + len(witness.words)
+        assert witness.words == [f"{request_id}.{n}" for n in range(witness.start, reached)], (
             "lost, doubled or reordered"
         )
-        assert reached <= reading.subscription.consumed + reading.subscription.window, (
+        assert reached <= witness.reading.consumed + witness.reading.window, (
             "sent beyond the window"
         )
-        reading.ending = output.error or output.finish_reason
+        witness.ending = output.error or output.finish_reason
         if output.finish_reason:
-            assert reached == max(self.lengths[request_id], reading.start), "it ended early"
-            assert reading.subscription.meta == request_id or not reading.attached, (
+            assert reached == max(self.lengths[request_id], witness.start), "it ended early"
+            assert witness.reading.meta == request_id or not witness.attached, (
                 "it came without its meta"
             )
         elif output.error:
-            assert self.has_cause(reading, output.error), f"failed for no reason: {output.error!r}"
-        if reading.ending:
+            assert self.has_cause(witness, output.error), f"failed for no reason: {output.error!r}"
+        if witness.ending:
             self.outcomes[output.finish_reason or type(output.error).__name__] += 1
 
-    def has_cause(self, reading, error):
-        subscription = reading.subscription
-        was_kept = any(each.request_id == subscription.request_id for each in self.kept)
+    def has_cause(self, witness, error):
+        reading = witness.reading
+        was_kept = any(each.request_id == reading.request_id for each in self.kept)
         if isinstance(error, Unavailable):
-            return reading.epoch != self.engine.epoch
+            return witness.epoch != self.engine.epoch
         if isinstance(error, Aborted):
-            return subscription.request_id in self.aborted
+            return reading.request_id in self.aborted
         if isinstance(error, Expired):
-            return reading in self.lapsed or was_kept
+            return witness in self.lapsed or was_kept
         return isinstance(error, UnknownRequest) and was_kept and bool(self.restarted_at)
 
     def check_the_end(self):
-        assert all(reading.ending or reading.left for reading in self.readings.values()), (
+        assert all(witness.ending or witness.left for witness in self.witnesses.values()), (
             "a reader hangs"
         )
         cache = self.engine.cache
-        assert (cache.logs, cache.size, cache.running, self.progress) == ({}, 0, set(), {}), (
+        assert (cache.logs, cache.size, cache.queue.running, self.progress) == ({}, 0, set(), {}), (
             "something leaked"
         )
-        assert not any(each.cursors for each in self.engine.subscribers.values()), "a cursor leaked"
+        assert not any(each.cursors for each in self.engine.roster.senders.values()), (
+            "a cursor leaked"
+        )

@@ -9,27 +9,21 @@ from fdcomm.limits import BATCH_BYTES, REMEMBERED_IDS, Limits
 from fdcomm.transport import wire
 from fdcomm.transport.clock import PatientClock
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.modes import PER_STEP, PER_WORKER
+from fdcomm.transport.modes import MODES
+
+from .routes import NoSockets
 
 
-class Bench:
+class Bench(NoSockets):
     """A dispatcher, with a list in place of its sockets."""
 
-    def __init__(self, mode=PER_WORKER, aggregate=False, **limits):
+    def __init__(self, mode=MODES["per-worker"], aggregate=False, **limits):
         self.mode, self.sent, self.blocked, self.n = mode, [], set(), 0
         self.engine = Dispatcher(mode, Limits(**limits), self, aggregate=aggregate)
         self.cache = self.engine.cache
 
-    def open(self, name, reply_to):
-        pass
-
-    def close(self, name):
-        pass
-
-    def send(self, name, frame):
-        return name not in self.blocked and self.send_refusal(name, frame)
-
-    is_connected = send
+    def send(self, name, *pieces):
+        return name not in self.blocked and self.send_refusal(name, b"".join(pieces))
 
     def send_refusal(self, name, frame):
         self.sent.append(json.loads(frame))
@@ -43,7 +37,7 @@ class Bench:
 
     def start(self, request_id, who="a", limit=1000, **fields):
         self.tell("submit", who, stream=f"{request_id}#1", limit=limit, request={}, **fields)
-        return self.cache.next_request()
+        return self.cache.queue.take()
 
     def take(self, kind, now=0):
         self.engine.flush(now)
@@ -118,7 +112,7 @@ def test_over_budget_old_results_go_first_then_the_request_with_most_unread():
         "modest",
     ]
     assert bench.errors() == {"old#1": "Expired", "new#1": "Expired", "hog#1": "Overloaded"}
-    assert list(bench.cache.cancelled) == ["hog"]
+    assert list(bench.cache.queue.cancelled) == ["hog"]
 
 
 def test_a_flood_of_requests_is_refused_and_fails_none_that_runs():
@@ -137,7 +131,11 @@ def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
     bench.engine.expire(29)
     assert set(bench.cache.logs) == {"x", "k"}
     bench.engine.expire(31)
-    assert (set(bench.cache.logs), list(bench.cache.cancelled), bench.engine.subscribers) == (
+    assert (
+        set(bench.cache.logs),
+        list(bench.cache.queue.cancelled),
+        bench.engine.roster.senders,
+    ) == (
         {"k"},
         ["x"],
         {},
@@ -164,10 +162,8 @@ def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
     bench, keys = Bench(), [f"nope{n}#1" for n in range(500)]
     bench.tell("sync", want=dict.fromkeys(keys, [0, 9]), attach=keys)
     assert bench.errors() == dict.fromkeys(keys, "UnknownRequest")
-    subscriber = bench.engine.subscribers["a"]
-    assert not (
-        subscriber.cursors or subscriber.refused or subscriber.unknown or subscriber.attached
-    )
+    sender = bench.engine.roster.senders["a"]
+    assert not (sender.cursors or sender.refused or sender.unknown or sender.attached)
     assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 500
 
 
@@ -176,7 +172,7 @@ def test_tombstones_and_uncollected_cancellations_are_bounded():
     for n in range(REMEMBERED_IDS + 5):
         bench.start(f"r{n}")
         bench.tell("drop", drop=[f"r{n}#1"])
-    assert len(bench.cache.cancelled) == len(bench.cache._tombstones) == REMEMBERED_IDS
+    assert len(bench.cache.queue.cancelled) == len(bench.cache._tombstones) == REMEMBERED_IDS
 
 
 def test_a_second_submitter_of_an_id_neither_reads_nor_aborts_it():
@@ -190,13 +186,13 @@ def test_a_second_submitter_of_an_id_neither_reads_nor_aborts_it():
 
 
 def test_a_per_step_engine_changes_hands_only_when_the_holder_is_unreachable():
-    bench = Bench(PER_STEP)
+    bench = Bench(MODES["per-step"])
     bench.start("x", "a")
     assert bench.start("y", "b") is None
     assert [message["error"]["type"] for message in bench.take("refuse")] == ["Busy"]
     bench.blocked = {"a"}
     assert bench.start("y", "b").id == "y"
-    assert list(bench.cache.cancelled) == ["x"]
+    assert list(bench.cache.queue.cancelled) == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +202,7 @@ def test_another_version_or_mode_is_refused_by_name(fields, words):
     bench = Bench()
     bench.tell("sync", want={}, **fields)
     assert words in bench.take("refuse")[0]["error"]["message"]
-    assert not bench.engine.subscribers
+    assert not bench.engine.roster.senders
 
 
 def test_clients_are_bounded():

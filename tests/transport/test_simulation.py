@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from fdcomm.transport.caller_side.receiver import Subscriptions
+from fdcomm.transport.caller_side.receiver import Receiver
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.engine_side.sender import Subscriber
+from fdcomm.transport.engine_side.sender import Sender
 
 from .simulation import World
 
@@ -22,35 +22,15 @@ def test_the_promise_holds_under_loss_repeats_reordering_aborts_restarts_and_exp
 
 
 BROKEN_RULES = {
-    "accept outputs out of order": (
-        Subscriptions,
-        "on_out",
-        "output.seq != subscription.next",
-        "False",
-    ),
-    "never notice a loss": (
-        Subscriptions,
-        "on_status",
-        'status["sent"][key] > subscription.next',
-        "False",
-    ),
-    "never submit again": (
-        Subscriptions,
-        "on_status",
-        "subscription.submission is not None",
-        "False",
-    ),
+    "accept outputs out of order": (Receiver, "on_out", "output.seq != reading.next", "False"),
+    "never notice a loss": (Receiver, "_compare", 'status["sent"][key] > reading.next', "False"),
+    "never submit again": (Receiver, "_compare", "reading.submission is not None", "False"),
     "never rewind": (Dispatcher, "_sync", "key in redo", "False"),
-    "trust a drop to arrive": (
-        Dispatcher,
-        "_sync",
-        "subscriber.cursors.keys() - want.keys()",
-        "()",
-    ),
-    "act on stale messages": (Dispatcher, "handle", 'message["n"] <= subscriber.n', "False"),
+    "trust a drop to arrive": (Dispatcher, "_sync", "sender.cursors.keys() - want.keys()", "()"),
+    "act on stale messages": (Dispatcher, "_handle", 'message["n"] <= sender.n', "False"),
     "ignore the epoch": (Dispatcher, "_submit", 'message.get("epoch") != self.epoch', "False"),
     "keep results for ever": (Dispatcher, "expire", "self.cache.expire(now)", "pass"),
-    "ignore the window": (Subscriber, "_send_outputs", "max(cursor.limit - log.first, 0)", "None"),
+    "ignore the window": (Sender, "_cut_runs", "max(cursor.limit - log.first, 0)", "None"),
 }
 
 

@@ -19,16 +19,15 @@ class Recorder:
     """In place of a channel."""
 
     def __init__(self):
-        self.frames, self.socket, self.calls_for_help = [], SimpleNamespace(closed=False), []
-        self.uplink = Uplink(self, lambda: self.calls_for_help.append(True))
+        self.frames = []
+        self.calls_for_help = []
+        self.uplink = Uplink(lambda: self.calls_for_help.append(True))
+        self.uplink.channel = self
         self.during_send = lambda: None
 
     def send(self, frame):
         self.frames.append(frame)
         self.during_send()
-
-    def close(self, linger_ms):
-        self.socket.closed = True
 
 
 def test_a_thread_that_finds_the_socket_taken_leaves_its_message_to_the_holder():
@@ -102,7 +101,7 @@ def test_a_sender_that_others_keep_busy_hands_over_to_the_io_thread():
 def test_closing_sends_what_was_posted_and_nothing_later():
     channel = Recorder()
     channel.uplink.post(b"bye")
-    channel.uplink.close()
+    channel.uplink.detach()
     channel.uplink.post(b"late")
     channel.uplink.flush()
     assert channel.frames == [b"bye"]

@@ -149,7 +149,8 @@ def test_a_damaged_message_is_rejected_or_handled_and_never_breaks_the_engine():
                 rejected += 1
             bench.engine.publish([Output(name, "t") for name in bench.cache.logs], n)
             bench.engine.flush(n)
-        assert bench.cache.size == sum(log.size for log in bench.cache.logs.values())
+        logs_size = sum(log.size for log in bench.cache.logs.values())
+        assert bench.cache.size == logs_size + bench.cache.queue.size
     assert min(rejected, handled) > 1000
 
 

@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Mapping, Protocol, TypeVar
 
 from ...errors import Closed, ConfigError
 from ...limits import Limits
@@ -52,9 +52,8 @@ class BaseClient(ABC, Generic[S]):
         return self._session().load()
 
     def vitals(self) -> dict[str, Any]:
-        """What was last heard of the engine: `up`, `failing` and `capabilities`. It never waits."""
-        session = self._sessions.get(os.getpid())
-        return session.vitals() if session else {"up": 0, "failing": False, "capabilities": []}
+        """What was last heard of the engine. It starts connecting, but never waits."""
+        return self._session().vitals()
 
     def metrics(self) -> Samples:
         """This process's counters. The engine's come from `control("get_metrics")`."""
@@ -94,6 +93,6 @@ class BaseClient(ABC, Generic[S]):
         return Timer(self._seconds(timeout), self.limits.total_timeout)
 
 
-def _abandon(sessions: dict[int, AnySession]) -> None:
+def _abandon(sessions: Mapping[int, AnySession]) -> None:
     for session in sessions.values():
         session.abandoned = True

@@ -123,16 +123,19 @@ class Client(BaseClient[Session]):
         timeout: float | None = None,
         on_outputs: Callback | None = None,
         hurry: Callable[[], bool] | None = None,
+        spent: float = 0,
     ) -> Stream:
         """As `generate`, for a caller that has the outputs before `seam` from an earlier run.
 
         No output is merged across the seam, so it can skip exactly those. While the link is down
-        and `hurry()` is true, the stream fails at once rather than after `grace`.
+        and `hurry()` is true, the stream fails at once rather than after `grace`. `spent` is how
+        many seconds of `total_timeout` are gone already.
         """
         request.check()
         reader = self._reader(request.id, _encoded(wire.submit, request), timeout, on_outputs)
         reader.seam = seam
         reader.hurry = hurry
+        reader.timer.backdate(spent)
         return self._open(reader, is_work=True, confirm=False)
 
     def attach(

@@ -5,6 +5,8 @@ Rules only. The caller passes the time in, and holds the session's lock.
 
 from __future__ import annotations
 
+from typing import Callable
+
 from ...errors import Error, Unavailable, engine_lost
 from ...limits import Limits
 from ..wire import Fields
@@ -13,11 +15,11 @@ IDLE_SYNC = 2.0  # seconds between syncs while nothing is open
 
 
 class Health:
-    def __init__(self, address: str, limits: Limits) -> None:
+    def __init__(self, address: str, limits: Limits, why_down: Callable[[], str]) -> None:
         self._address = address
+        self._why_down = why_down
         self._limits = limits
         self.down_since: float | None = None  # of the link that has been down longest
-        self.handshake_failed = False
         self.refusal: Error | None = None
         self.served = False  # a status has come, so the engine can reach this client
         self.asked_at: float | None = None  # when the oldest sync that has no answer left
@@ -63,23 +65,19 @@ class Health:
         longest = self._limits.grace if self.served else self._limits.connect_timeout
         if self.down_since is None or now - self.down_since <= longest:
             return None
-        if self.handshake_failed:
-            return engine_lost(
-                f"the handshake with {self._address} fails: the engine is frozen, or its secret "
-                "(FDCOMM_SECRET) is not the same as this client's"
-            )
-        return self.unreachable()
-
-    def unreachable(self) -> Error:
-        return engine_lost(f"no engine is reachable at {self._address}")
+        return engine_lost(self._why_down())
 
     def unfit_for_work(self, now: float, status_is_current: bool) -> Error | None:
         """Why a new request would be in vain, though the open ones may yet finish."""
         if self.draining and status_is_current:
             return Unavailable(f"the engine at {self._address} is shutting down")
-        step_age = self._step_age if status_is_current else 0
-        silence = 0 if self.asked_at is None else now - self.asked_at
         longest = self._limits.stall_timeout
-        if max(step_age, silence) > longest:
+        if self.silent_for(now, status_is_current) > longest:
             return Unavailable(f"the engine at {self._address} has been stuck for over {longest} s")
         return None
+
+    def silent_for(self, now: float, status_is_current: bool) -> float:
+        """For how long the engine has left a sync unanswered, or its work undone."""
+        step_age = self._step_age if status_is_current else 0
+        unanswered_for = 0 if self.asked_at is None else now - self.asked_at
+        return max(step_age, unanswered_for)

@@ -117,7 +117,7 @@ class Links:
     # The socket that a client binds
 
     def _bind(self, kind: int) -> Channel:
-        """Where the user says, or beside the engine's files, or on the interface that reaches it."""
+        """Where the user says; or else beside the engine's files, or on the way to its host."""
         engine = parse_endpoint(self._settings.address)
         given = self._settings.reply_bind
         if given:
@@ -167,7 +167,7 @@ class Links:
         ready = self._io.poll(seconds)
         messages = []
         for channel in (self._inlet, *self.dealers.values()):
-            if channel is not None and ready.pop(channel.socket, None):
+            if channel is not None and ready.pop(channel.socket, 0):
                 messages += [(channel, b"".join(pieces)) for pieces in channel.receive()]
         return messages, bool(ready)
 
@@ -181,8 +181,16 @@ class Links:
                 self.down[channel] = now
         return bool(changed)
 
-    def handshake_failed(self) -> bool:
-        return any(monitor.handshake_failed for monitor in self._monitors.values())
+    def why_down(self) -> str:
+        address = self._settings.address
+        if any(monitor.handshake_failed for monitor in self._monitors.values()):
+            return (
+                f"the handshake with {address} fails: the engine is frozen, or its secret "
+                "(FDCOMM_SECRET) is not the same as this client's"
+            )
+        if any(_is_forbidden(channel.endpoint.file) for channel in self.down):
+            return f"permission denied: this user may not open the socket files at {address}"
+        return f"no engine is reachable at {address}"
 
     def redial(self) -> None:
         # The caller holds the session's lock, which a sender's trace may want. So this can't wait.
@@ -192,3 +200,11 @@ class Links:
                     channel.redial()
             finally:
                 self.uplink.lock.release()
+
+
+def _is_forbidden(path: str) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not os.access(path, os.W_OK, effective_ids=True)

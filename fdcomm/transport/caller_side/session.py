@@ -8,6 +8,7 @@ so callbacks, run outside it.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import threading
@@ -32,6 +33,9 @@ logger = logging.getLogger(__name__)
 
 ROUND_TRIP = "fdcomm_round_trip_seconds"
 
+# What a damaged message can raise. Checking each row first would cost more than reading it.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+
 
 class Session:
     def __init__(self, settings: Settings) -> None:
@@ -44,7 +48,7 @@ class Session:
         self._links = Links(settings, self._io)
         self._uplink = self._links.uplink
         self._clock = PatientClock(longest_gap=2 * self._limits.sync_interval)
-        self._health = Health(settings.address, self._limits)
+        self._health = Health(settings.address, self._limits, self._links.why_down)
         self._metrics = Metrics()
 
         self._mode: Mode | None = None
@@ -114,19 +118,16 @@ class Session:
 
     def load(self) -> float:
         with self._lock:
-            try:
-                self._reach_out()
-            except Overloaded:
+            if not self._is_up():
                 return math.inf
-            if not self._is_ready() or self._obstacle(is_work=True):
-                return math.inf
-            return self._others_load + len(self._readers())
+            return self._others_load + self._own_load()
 
     def vitals(self) -> dict[str, Any]:
         with self._lock:
-            is_up = self._is_ready() and not self._obstacle(is_work=True)
             return {
-                "up": int(is_up),
+                "up": int(self._is_up()),
+                "linked": self._links.is_open and self._health.down_since is None,
+                "silent_for": self._health.silent_for(self._clock.now(), not self._unanswered),
                 "failing": self._health.failing,
                 "capabilities": list(self._health.capabilities),
             }
@@ -176,6 +177,12 @@ class Session:
     def _is_ready(self) -> bool:
         return self._links.is_open and not self._unanswered and self._health.down_since is None
 
+    def _is_up(self) -> bool:
+        """Whether the engine could take a request this instant."""
+        with contextlib.suppress(Overloaded):  # the thread can't start, so it is not ready
+            self._reach_out()
+        return self._is_ready() and not self._obstacle(is_work=True)
+
     def _obstacle(self, is_work: bool) -> Error | None:
         if self._closed:
             return Closed("the client is closed")
@@ -185,8 +192,8 @@ class Session:
             return self._health.unfit_for_work(now, status_is_current=not self._unanswered)
         return obstacle
 
-    def _readers(self) -> list[Reader]:
-        return [reader for each in self._receivers.values() for reader in each.open.values()]
+    def _own_load(self) -> int:
+        return sum(len(receiver.open) for receiver in self._receivers.values())
 
     def _receiver_of(self, reader: Reader) -> Receiver[Reader] | None:
         for receiver in self._receivers.values():
@@ -223,7 +230,7 @@ class Session:
                 for channel, line in messages:
                     try:
                         self._handle(wire.decode(line, wire.DOWN), now)
-                    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                    except _DAMAGE as error:
                         channel.reject(wire.BadMessage(f"{error!r:.100}"))
                 if news_of_links:
                     self._watch_links(now)
@@ -257,8 +264,7 @@ class Session:
         self._uplink.in_pieces = wire.knows_additions(status)
         receiver.on_status(status)
         self._health.on_status(status)
-        own_load = sum(len(each.open) for each in self._receivers.values())
-        self._others_load = max(self._health.load - own_load, 0)
+        self._others_load = max(self._health.load - self._own_load(), 0)
         self._unanswered.discard(receiver.name)
         if (receiver.name, status["n"]) == self._timed_sync:
             # There and back, since two hosts' clocks can't be compared.
@@ -286,7 +292,9 @@ class Session:
         self._mode = None
         try:
             if wanted is not None and wanted is not mode:
-                raise ConfigError(f"the engine at {self._address} is {mode.name}, not {wanted.name}")
+                raise ConfigError(
+                    f"the engine at {self._address} is {mode.name}, not {wanted.name}"
+                )
             self._reply_to = self._links.fit(mode, now)
             self._mode = mode
         except Error as error:
@@ -307,10 +315,9 @@ class Session:
             if self._mode is not None and not self._links.down and self._links.inlet_file_is_gone():
                 self._adopt(self._mode, now)
             self._on_new_links()
-        self._health.handshake_failed = self._links.handshake_failed()
 
     def _on_new_links(self) -> None:
-        """Something may have been lost, or the engine may be new: submit nothing until it answers."""
+        """Messages may have been lost, or the engine may be new. So wait for it to answer."""
         self._receivers = {
             name: self._receivers.get(name) or Receiver(name, self._uplink.post)
             for name in self._links.dealers
@@ -354,12 +361,12 @@ class Session:
     def _fail_the_hurried(self) -> None:
         """Their `hurry` may look at other sessions, so it is asked outside the lock."""
         with self._lock:
-            readers = self._readers()
+            readers = [reader for each in self._receivers.values() for reader in each.open.values()]
         hurried = [reader for reader in readers if reader.hurry and reader.hurry()]
         with self._lock:
             for reader in hurried:
                 if receiver := self._receiver_of(reader):
-                    receiver.fail(reader, self._health.unreachable())
+                    receiver.fail(reader, errors.engine_lost(self._links.why_down()))
 
     def _deliver(self, receivers: list[Receiver[Reader]]) -> None:
         for receiver in receivers:

@@ -91,7 +91,7 @@ class Stream:
         self._reader = reader
         self._source = source
         self._unread: deque[Output] = deque()
-        self._finished = False  # its last output has been handed over
+        self._finished = False  # its ending has been handed over
         self._raised: Error | None = None
         self._closed_by: threading.Thread | None = None  # not its id, which another may get
 
@@ -118,8 +118,6 @@ class Stream:
         return self
 
     def __next__(self) -> Output:
-        if self._raised is not None:
-            self._raise(self._raised)  # again, or it would now look complete
         if self._finished:
             raise StopIteration
         while not self._unread and self._closed_by is None:
@@ -127,7 +125,7 @@ class Stream:
         if self._closed_by is not None:
             if self._closed_by is threading.current_thread():
                 raise StopIteration
-            self._raise(Aborted("another thread closed the stream"))
+            self._raise(Aborted("another thread closed the stream"))  # or it would look complete
         output = self._unread.popleft()
         if output.error is not None:
             self._raise(output.error)
@@ -142,8 +140,9 @@ class Stream:
         return output
 
     def _raise(self, error: Error) -> NoReturn:
+        self._finished = True
         self._raised = error
-        raise error.with_traceback(None)
+        raise error
 
     def _wait_for_outputs(self) -> list[Output]:
         reader = self._reader
@@ -170,6 +169,8 @@ class Stream:
         """Block until the end, and raise if it was an error."""
         for _ in self:
             pass
+        if self._raised is not None:
+            raise self._raised
 
     def pause(self) -> None:
         """For a callback that can't keep up: at most a window more arrives."""

@@ -28,6 +28,10 @@ class Timer:
         self._deliveries = -1  # when `_waited` was last set to zero
         self._waited = 0.0
 
+    def backdate(self, seconds: float) -> None:
+        """Count time that earlier runs of the request took, towards its total."""
+        self._ends_at -= seconds
+
     def add_wait(self, seconds: float) -> None:
         """Count a wait, unless something has been delivered since the last one."""
         if self.progress.deliveries == self._deliveries:

@@ -17,7 +17,7 @@ from ...metrics import Samples
 from ..clock import PatientClock
 from ..io_thread import IoThread
 from ..sockets import Sockets
-from .commands import Commands, Handler
+from .commands import Commands
 from .result_cache import ResultCache
 
 CLOSE_WAIT = 0.75  # seconds that close() gives readers to fetch finished results
@@ -35,7 +35,7 @@ class BaseServer(ABC):
         limits: Limits,
         secret: str | None,
         insecure: bool,
-        built_in: dict[str, Handler],
+        commands: Commands,
     ) -> None:
         self.address = address
         self.mode = mode
@@ -45,7 +45,7 @@ class BaseServer(ABC):
         self._clock = PatientClock(longest_gap=2 * limits.sync_interval)
         self._sockets = Sockets("engine", limits.message_bytes + HEADROOM_BYTES, secret, insecure)
         self._io = IoThread("fdcomm-server", self._run, self._clean_up, self.close)
-        self._commands = Commands(built_in, {"list_requests": self._list_requests})
+        self._commands = commands
         self._reported: dict[str, Any] = {}
         self._waiting_threads = 0  # in receive()
         self._engine_seen_at = 0.0

@@ -40,13 +40,15 @@ def cut_excess_connections(listener: Channel) -> None:
     """The system hands out the lowest free number, so a high one means that few are left."""
     assert listener.monitor
     for _, descriptor in listener.monitor.events():
-        if descriptor < _first_reserved():
-            continue
-        with contextlib.suppress(OSError):
-            with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as connection:
-                # By now the number may be another file's. "@name" reads back as b"\0name".
-                name = connection.getsockname()
-                if isinstance(name, bytes):
-                    name = "@" + name[1:].decode(errors="replace")
-                if name == listener.endpoint.path:
-                    connection.shutdown(socket.SHUT_RDWR)
+        if descriptor >= _first_reserved():
+            with contextlib.suppress(OSError):
+                _cut(descriptor, listener.endpoint.path)
+
+
+def _cut(descriptor: int, path: str) -> None:
+    with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as connection:
+        name = connection.getsockname()
+        if isinstance(name, bytes):  # that is how @name reads back
+            name = "@" + name[1:].decode(errors="replace")
+        if name == path:  # by now the number may be another file's
+            connection.shutdown(socket.SHUT_RDWR)

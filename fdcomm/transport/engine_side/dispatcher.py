@@ -186,6 +186,13 @@ class Dispatcher:
         self.cache.remove(log, Aborted("the request was aborted"))
         return True
 
+    def stop(self, request_id: str, error: Error, now: float) -> None:
+        """End a request with an error. Unlike an abort, that keeps what it has said so far."""
+        if request_id in self.queue or request_id in self.queue.running:
+            self.metrics.add(ABORTED)
+            self.queue.end(request_id, tell_engine=True)
+            self.publish([Output(request_id, error=error)], now)
+
     def expire(self, now: float) -> None:
         self.cache.expire(now)
         self.roster.expire(now)

@@ -52,6 +52,11 @@ class Log:
     def end(self) -> int:
         return self.first + len(self.rows)
 
+    @property
+    def may_aggregate(self) -> bool:
+        """A submitter whose every replay must be cut at the same places says so in the meta."""
+        return not (isinstance(self.meta, dict) and self.meta.get("fdcomm_unmerged"))
+
 
 class Store(Protocol):
     """Where finished kept results outlive the process. Only `load` may block."""

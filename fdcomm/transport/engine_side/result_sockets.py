@@ -11,6 +11,8 @@ import re
 import socket
 import time
 
+import zmq
+
 from .. import wire
 from ..addresses import channel_of, parse_endpoint
 from ..channel import Watcher
@@ -26,7 +28,8 @@ class ResultSockets:
         self._routes: dict[str, Route] = {}
         self.router = mode.bind_router(sockets, channel_of(address, "results"))
         self.router.watcher = watcher
-        self.is_local = bool(self.router.endpoint.path)
+        # Only a link with no network under it goes without heartbeats, and only those cut one.
+        self.links_can_break = bool(self.router.socket.getsockopt(zmq.HEARTBEAT_IVL))
         self._reply_file = re.compile(re.escape(parse_endpoint(address).path) + r"\.r[0-9a-f]{8}")
         self._own_descriptors = count_descriptors()
 

@@ -28,7 +28,7 @@ MOST_UNANSWERED_SYNCS = 4
 class Routes(Protocol):
     """The ways down to clients. Nothing here blocks, and a send says whether it was taken."""
 
-    is_local: bool  # the links are Unix sockets, which no fault of a network can cut
+    links_can_break: bool  # if not, a client whose link has gone has died
 
     def count_places(self) -> int: ...
     def open(self, name: str, reply_to: object) -> None: ...
@@ -120,9 +120,10 @@ class Roster:
                 self._metrics.add(LAPSED)
                 reason = Expired(f"the engine heard nothing from this client for {lease} s")
                 self.forget(sender, reason)
-            # Across a network, its last outputs may have been lost, and it may come back for them.
-            elif silence > LONG_SILENCE and (self._routes.is_local or not sender.cursors):
-                self._forget_if_departed(sender)
+            elif silence > LONG_SILENCE:
+                may_come_back_for_outputs = self._routes.links_can_break and sender.cursors
+                if not may_come_back_for_outputs:
+                    self._forget_if_departed(sender)
 
     def _forget_if_departed(self, sender: Sender) -> bool:
         """A process that exits without closing its client says no goodbye."""

@@ -142,7 +142,7 @@ class Sender:
             while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
                 del rows[len(rows) // 2 :]
             position = cursor.position + len(rows)
-            if self._aggregate and len(rows) > 1:
+            if self._aggregate and len(rows) > 1 and log.may_aggregate:
                 rows = wire.merge_rows(rows)
             yield wire.run(cursor.key, cursor.position, rows), cursor, position
 

@@ -1,8 +1,8 @@
 """The engine's end of the transport. `base` has `receive`, `send` and `cancelled`.
 
-The I/O thread owns the request socket. `_lock` guards everything else: the result cache, the request
-queue, the rest of the dispatcher and the result sockets. Whoever holds the lock sends, so a step's
-outputs leave on the engine's own thread. No send blocks.
+The I/O thread owns the request socket. `_lock` guards everything else: the result cache, the
+request queue, the rest of the dispatcher and the result sockets. Whoever holds the lock sends, so a
+step's outputs leave on the engine's own thread. No send blocks.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from __future__ import annotations
 import importlib
 import logging
 import os
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import zmq
 
-from ...errors import ConfigError
+from ...errors import Aborted, ConfigError, from_dict
 from ...limits import LONGEST_TIME, Limits
 from ...messages import Output, is_list_of, is_number
 from ...metrics import Samples
@@ -23,6 +23,7 @@ from ..addresses import channel_of
 from ..modes import mode_named
 from ..trace import Trace, watcher
 from .base import BaseServer
+from .commands import Commands
 from .descriptors import cut_excess_connections, watch_connections
 from .dispatcher import Dispatcher
 from .result_cache import Log, Store
@@ -46,12 +47,11 @@ class Server(BaseServer):
         store: str | os.PathLike[str] | None = None,
         **limits: Any,
     ) -> None:
-        built_in: dict[str, Callable[..., Any]] = {
-            "get_payload": self._payload,
-            "get_metrics": self.metrics,
-            "abort": self._abort,
-        }
-        super().__init__(address, mode, Limits.of(limits), secret, insecure, built_in)
+        commands = Commands(
+            {"get_payload": self._payload, "get_metrics": self.metrics, "abort": self._abort},
+            replaceable={"list_requests": self._list_requests, "stop_request": self._stop_request},
+        )
+        super().__init__(address, mode, Limits.of(limits), secret, insecure, commands)
         send_mode = mode_named(mode)
         self._wake_at = 0.0  # when the I/O thread's poll ends by itself
         self._store: Store | None = None
@@ -60,7 +60,8 @@ class Server(BaseServer):
             self._requests = self._sockets.bind(zmq.PULL, channel_of(address, "requests"))
             self._requests.watcher = watcher(trace, "engine")
             self._results = ResultSockets(self._sockets, address, send_mode, self._requests.watcher)
-            listeners = (self._requests, self._results.router) if self._results.is_local else ()
+            is_ipc = bool(self._requests.endpoint.path)
+            listeners = (self._requests, self._results.router) if is_ipc else ()
             self._listeners = {watch_connections(listener): listener for listener in listeners}
             self._dispatcher = Dispatcher(
                 send_mode, self.limits, self._results, self._step_age, aggregate
@@ -78,6 +79,7 @@ class Server(BaseServer):
             super().report(**figures)
             if is_list_of(figures.get("capabilities"), str):
                 self._dispatcher.capabilities = list(figures["capabilities"])
+                self._dispatcher.tell_everyone()
 
     def metrics(self) -> Samples:
         with self._lock:
@@ -140,6 +142,10 @@ class Server(BaseServer):
 
     def _abort(self, request_id: str) -> bool:
         return self._dispatcher.abort(request_id)
+
+    def _stop_request(self, request_id: str, error: wire.Fields | None = None) -> None:
+        reason = Aborted("the request was stopped") if error is None else from_dict(error)
+        self._dispatcher.stop(request_id, reason, self._clock.now())
 
     def _reply_to_command(self, reply: Output) -> None:
         with self._lock:  # a handler's own thread calls it too
