@@ -3,7 +3,8 @@
     python docs/examples/existing_loop.py ipc:///tmp/countdown
     python -m fdcomm complete --connect ipc:///tmp/countdown 10
 
-There is no Runner here, so max_tokens, stop strings and usage are the loop's to honour. It does the first.
+There is no Runner here, so max_tokens, stop strings and usage are the loop's to honour. This one
+honours only max_tokens.
 """
 
 import contextlib
@@ -18,26 +19,41 @@ class Countdown:
     """Stands for the engine that you have. It knows nothing of fdcomm."""
 
     def __init__(self):
-        self.jobs = {}
+        self.jobs = {}  # a job's name, and the numbers that it has yet to say
 
     def start(self, name, number, most_steps):
-        self.jobs[name] = list(range(number, -1, -1)[:most_steps])
+        numbers = list(range(number, -1, -1))
+        self.jobs[name] = numbers[:most_steps]
 
     def step(self):
+        """For each job: its name, its next number, and whether that is its last."""
         time.sleep(0.005)
-        results = [(name, numbers.pop(0), not numbers) for name, numbers in self.jobs.items()]
-        self.jobs = {name: numbers for name, numbers in self.jobs.items() if numbers}
+        results = []
+        for name, numbers in list(self.jobs.items()):
+            number = numbers.pop(0)
+            results.append((name, number, not numbers))
+            if not numbers:
+                del self.jobs[name]
         return results
 
 
 def admit(server, engine, request):
-    if not (request.prompt.isdecimal() and len(request.prompt) <= 5):
+    if not request.prompt.isdecimal() or len(request.prompt) > 5:
         error = fdcomm.InvalidRequest("the prompt must be a number below 100000", "prompt")
         server.send([fdcomm.Output(request.id, error=error)])
     elif request.max_tokens == 0:
         server.send([fdcomm.Output(request.id, finish_reason="length")])
     else:
         engine.start(request.id, int(request.prompt), request.max_tokens)
+
+
+def as_output(name, number, is_last):
+    output = fdcomm.Output(name, f"{number} ")
+    if number == 0:
+        output.finish_reason = "stop"
+    elif is_last:
+        output.finish_reason = "length"
+    return output
 
 
 def serve(server, engine):
@@ -47,14 +63,7 @@ def serve(server, engine):
             admit(server, engine, request)
         for request_id in server.cancelled():
             engine.jobs.pop(request_id, None)
-        server.send(
-            fdcomm.Output(
-                name,
-                f"{number} ",
-                finish_reason="stop" if number == 0 else "length" if last else None,
-            )
-            for name, number, last in engine.step()
-        )
+        server.send([as_output(*result) for result in engine.step()])
 
 
 if __name__ == "__main__":

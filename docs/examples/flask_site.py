@@ -1,12 +1,13 @@
 """A Flask site with the endpoint mounted under /llm, and a view of its own that calls the engine.
 
     python -m fdcomm engine --bind ipc:///tmp/engine
-    ENGINE=ipc:///tmp/engine gunicorn --preload --workers 2 --threads 8 --chdir docs/examples flask_site:app
+    export ENGINE=ipc:///tmp/engine
+    gunicorn --preload --workers 2 --threads 8 --chdir docs/examples flask_site:app
     curl -N localhost:8000/llm/v1/completions -d '{"prompt": "The", "stream": true}'
     curl 'localhost:8000/suggest?text=The'
 
-With --preload this module runs once, before the fork. Each worker connects at its first use of the Client.
-A stream holds one of gunicorn's threads until it ends.
+With --preload this module runs once, before the fork. Each worker connects when it first uses the
+Client. A stream holds one of gunicorn's threads until it ends, or with `-k gevent` one greenlet.
 """
 
 import os
@@ -17,9 +18,10 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 import fdcomm
 
 client = fdcomm.Client(os.environ["ENGINE"])
+endpoint = fdcomm.WsgiApp(fdcomm.Pipeline(client))
 
 app = flask.Flask(__name__)
-app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/llm": fdcomm.WsgiApp(fdcomm.Pipeline(client))})
+app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/llm": endpoint})
 
 
 @app.get("/suggest")
@@ -30,4 +32,5 @@ def suggest():
 
 @app.errorhandler(fdcomm.Error)
 def engine_failed(error):
-    return {"error": str(error)}, 400 if isinstance(error, fdcomm.InvalidRequest) else 503
+    status = 400 if isinstance(error, fdcomm.InvalidRequest) else 503
+    return {"error": str(error)}, status

@@ -9,6 +9,7 @@ from ...support import MODES, events, python, streamed_text, total, wait_until
 
 MIXED = pytest.mark.parametrize(("engine", "caller"), [("old", "new"), ("new", "old")])
 MIXED_PAIRS = [each for each in itertools.product(["old", "new"], repeat=3) if len(set(each)) == 2]
+LONG = 200_000  # tokens: far longer than a test, yet they fit in a decode node's blocks
 LARGE_PROMPTS = ["x" * 3_000_000, 'привет 🌍 "\n' * 100_000]
 
 
@@ -29,7 +30,7 @@ def assert_errors_keep_their_kind(web):
     status, body = web.complete(prompt="refuse")
     assert status == 400
     assert body["error"]["code"] == "context_length_exceeded"
-    assert Sse(web, "fail").error()["code"] == "internal_error"
+    assert Sse(web, "fail", LONG).error()["code"] == "internal_error"
 
 
 def assert_large_prompts_and_outputs_arrive(web):
@@ -46,7 +47,7 @@ def wait_for_running(web, count):
 
 def assert_a_disconnect_aborts(web):
     aborted = web.metrics()["fdcomm_requests_aborted_total"]
-    stream = Sse(web, "endless")
+    stream = Sse(web, "endless", LONG)
     assert next(iter(stream))["choices"][0]["text"] == "endless0 "
     stream.response.close()
     wait_until(lambda: web.metrics()["fdcomm_requests_aborted_total"] > aborted, "the abort")
@@ -85,7 +86,7 @@ def assert_all_works(web):
     assert_large_prompts_and_outputs_arrive(web)
     assert_a_disconnect_aborts(web)
     assert_resumes(web, begin_resumable(web, 400), 400)
-    assert_deletes(web, begin_resumable(web, 10**9))
+    assert_deletes(web, begin_resumable(web, LONG))
     assert total(web.metrics(), "fdcomm_messages_rejected_total") == 0
 
 
@@ -115,7 +116,7 @@ def test_a_stream_resumes_on_a_worker_of_the_other_version(
     versions.engine(engine, ipc, "--mode", mode)
     web = versions.endpoint(first, "--connect", ipc)
     short = begin_resumable(web, 400)
-    endless = begin_resumable(web, 10**9)
+    endless = begin_resumable(web, LONG)
     web.process.kill()
 
     web = versions.endpoint(second, "--connect", ipc)
