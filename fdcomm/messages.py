@@ -233,7 +233,8 @@ def _size_of_numbers(numbers: Sequence[float]) -> int:
 
 
 def _size_of_prompt(prompt: Prompt) -> int:
-    return _size_of_logprobs(prompt.get("logprobs", []))
+    numbers = _size_of_numbers(prompt.get("token_ids", []))
+    return len(prompt.get("text", "")) + numbers + _size_of_logprobs(prompt.get("logprobs", []))
 
 
 def _size_as_text(value: Any) -> int:

@@ -23,6 +23,7 @@ class Bench(NoSockets):
         self.cache = self.engine.cache
 
     def send(self, name, *pieces):
+        self.last_frames = len(pieces)
         return name not in self.blocked and self.send_refusal(name, b"".join(pieces))
 
     def send_refusal(self, name, frame):
@@ -264,3 +265,54 @@ def test_the_clock_leaves_out_a_pause_of_its_own_process(monkeypatch):
         real[0] += step
         readings.append(clock.tick())
     assert readings == [0.25, 0.75, 1.0]
+
+
+def test_calls_take_turns_in_the_queue_and_other_requests_keep_their_order():
+    bench = Bench()
+    call = "cmpl-" + "0" * 32
+    for request_id in (f"{call}-0", f"{call}-1", f"{call}-2", "a-1", "a-2", "b-1"):
+        bench.tell("submit", stream=f"{request_id}#1", limit=1, request={})
+    order = [request.id for request in iter(bench.cache.queue.take, None)]
+    assert order == [f"{call}-0", "a-1", "a-2", "b-1", f"{call}-1", f"{call}-2"]
+
+
+def test_a_kept_request_that_is_read_as_it_comes_outlasts_a_stalled_one():
+    bench = Bench(cache_bytes=30_000)
+    bench.start("prompt", keep=True)
+    bench.start("stalled", limit=1)
+    while len(bench.cache.logs) == 2:
+        bench.engine.publish([Output("prompt", "x" * 1000), Output("stalled", "x" * 300)], 0)
+    assert list(bench.cache.logs) == ["prompt"]
+
+
+def test_a_departed_client_gives_up_its_place_unless_it_is_owed_something():
+    bench = Bench(max_clients=2)
+    bench.start("running", "owed")
+    bench.start("finished", "done")
+    bench.engine.publish([Output("finished", finish_reason="stop")], 0)
+    bench.engine.flush(0)
+    bench.blocked = {"owed", "done"}
+    bench.tell("sync", "new", want={})
+    assert list(bench.engine.roster.senders) == ["owed", "new"]
+
+
+@pytest.mark.parametrize("links_can_break", [False, True])
+def test_a_silent_client_may_come_back_for_its_last_outputs_if_links_can_break(links_can_break):
+    bench = Bench()
+    bench.links_can_break = links_can_break
+    bench.start("x")
+    bench.engine.publish([Output("x", finish_reason="stop")], 0)
+    bench.engine.flush(0)
+    bench.blocked = {"a"}
+    bench.engine.expire(10)
+    assert ("x" in bench.cache.logs) == links_can_break
+
+
+@pytest.mark.parametrize("minor, frames", [({}, 1), ({"minor": 1}, 4)])
+def test_a_long_message_goes_in_pieces_only_to_a_client_that_can_join_them(minor, frames):
+    bench = Bench()
+    bench.tell("sync", want={}, **minor)
+    bench.start("x")
+    bench.engine.publish([Output("x", "t" * 100_000)], 0)
+    assert bench.rows() == [["t" * 100_000, []]]
+    assert bench.last_frames == frames

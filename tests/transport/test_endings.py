@@ -1,0 +1,122 @@
+"""A stream's ending is told truly, whoever asks and however often."""
+
+import threading
+
+import pytest
+
+import fdcomm
+from fdcomm import Output, Request
+from fdcomm.messages import new_id
+from fdcomm.transport.caller_side.timer import Timer
+
+from ..engines import count, counted
+from ..support import PATIENCE, in_background, running, text_of, until_error, wait_until
+
+
+@pytest.fixture
+def server(ipc):
+    with fdcomm.Server(ipc) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with fdcomm.Client(server.address, sync_interval=0.02, connect_timeout=PATIENCE) as client:
+        client.check()
+        yield client
+
+
+@pytest.mark.parametrize("callback", [None, list], ids=["iterator", "callback"])
+def test_a_timeout_is_the_failure_and_every_wait_raises_it(server, client, callback):
+    stream = client.generate("a", timeout=0.05, on_outputs=callback)
+    assert server.receive(PATIENCE).id == stream.id
+    for _ in range(2):
+        with pytest.raises(fdcomm.Timeout) as caught:
+            stream.wait()
+        assert stream.failure is caught.value
+    assert wait_until(server.cancelled) == [stream.id]
+
+
+def test_an_engines_error_is_raised_by_every_wait(server, client):
+    stream = client.generate("a")
+    server.send([Output(server.receive(PATIENCE).id, error=fdcomm.EngineError("no"))])
+    for _ in range(2):
+        pytest.raises(fdcomm.EngineError, stream.wait)
+
+
+def test_a_callback_that_raised_is_the_failure(server, client):
+    stream = client.generate("a", on_outputs=lambda outputs: 1 / 0)
+    server.send([Output(server.receive(PATIENCE).id, "t")])
+    pytest.raises(fdcomm.Aborted, stream.wait)
+    assert isinstance(stream.failure, fdcomm.Aborted)
+
+
+def test_a_thread_that_inherits_the_closers_id_does_not_see_a_complete_stream(client):
+    for _ in range(20):
+        stream = client.generate("a")
+        closer = threading.Thread(target=stream.close)
+        closer.start()
+        closer.join()
+        pytest.raises(fdcomm.Aborted, in_background(list, stream).result, PATIENCE)
+
+
+def test_an_iterators_time_runs_only_while_it_waits(server, client):
+    unread = client.generate("a", timeout=0.01)
+    request = server.receive(PATIENCE)
+    pytest.raises(fdcomm.Timeout, client.generate("b", timeout=0.1, on_outputs=list).wait)
+    server.send([Output(request.id, "late", finish_reason="stop")])
+    wait_until(lambda: unread.ended)
+    assert text_of(unread) == "late"
+
+
+def test_a_timer_starts_again_when_any_choice_of_its_call_gets_an_output():
+    queued = Timer(timeout=3)
+    queued.add_wait(0)
+    for _ in range(5):
+        queued.add_wait(2)
+        queued.progress.deliveries += 1
+        assert queued.expiry() is None
+    for seconds in (0, 2, 1):
+        queued.add_wait(seconds)
+    assert isinstance(queued.expiry(), fdcomm.Timeout)
+
+
+@pytest.mark.parametrize("callback", [None, list], ids=["iterator", "callback"])
+def test_total_timeout_ends_a_request_that_never_stalls(ipc, callback):
+    with running(count, ipc, step_ms=1) as server, fdcomm.Client(ipc, total_timeout=0.2) as client:
+        client.check()
+        with pytest.raises(fdcomm.Timeout, match="total_timeout is 0.2"):
+            client.generate("p", on_outputs=callback).wait()
+        wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
+
+
+def test_a_stopped_request_keeps_what_it_said_and_why_it_ended(server, client):
+    request_id = client.submit("p")
+    server.send([Output(server.receive(PATIENCE).id, "so far")])
+    client.control("stop_request", request_id=request_id)
+    assert server.cancelled() == [request_id]
+    assert text_of(until_error(client.attach(request_id), fdcomm.Aborted)) == "so far"
+
+
+def test_an_error_says_what_became_of_its_request(server, client):
+    begun = client.generate("p")
+    server.receive(PATIENCE)
+    server.drain()
+    with pytest.raises(fdcomm.Unavailable) as refused:
+        client.generate("p").wait()
+    server.close()
+    with pytest.raises(fdcomm.Unavailable) as lost, fdcomm.Server(server.address):
+        begun.wait()
+    assert (refused.value.fate, lost.value.fate) == ("unstarted", "lost")
+
+
+def test_a_rerun_is_never_merged_across_its_seam(ipc):
+    with fdcomm.Server(ipc, aggregate=True) as server, fdcomm.Client(ipc) as client:
+        stream = client.rerun(Request(new_id()), seam=3)
+        request_id = server.receive(PATIENCE).id
+        outputs = [Output(request_id, f"p{n} ") for n in range(10)]
+        outputs[-1].finish_reason = "stop"
+        server.send(outputs)
+        merged = list(stream)
+    assert [output.count for output in merged] == [3, 7]
+    assert text_of(merged) == counted("p", 10)

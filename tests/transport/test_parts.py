@@ -1,0 +1,78 @@
+"""One table says what an output's optional parts are, and every path goes by it."""
+
+import dataclasses
+import json
+import logging
+import math
+
+import pytest
+
+from fdcomm import EngineError, Output, errors
+from fdcomm.messages import PARTS, merge, size_of
+from fdcomm.transport import wire
+
+SAMPLES = {
+    "finish_reason": "stop",
+    "logprobs": [{"token": "a", "logprob": -1.0, "top": []}],
+    "reasoning": "hm",
+    "embedding": [1.0],
+    "usage": {"prompt_tokens": 1, "completion_tokens": 2},
+    "prompt": {"text": "p"},
+    "extra": {"k": 1},
+    "error": EngineError("no"),
+    "tool_calls": [{"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}],
+}
+
+
+def over_the_wire(output):
+    return wire.decode_row("r", 0, json.loads(wire.encode_row(output)))
+
+
+def test_the_table_has_every_optional_field():
+    optional = {field.name for field in dataclasses.fields(Output) if field.default is None}
+    assert set(PARTS) == optional == set(SAMPLES)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_no_path_loses_a_part(name):
+    bare = Output("r", "t")
+    output = Output("r", "t", **{name: SAMPLES[name]})
+    rows = wire.merge_rows([wire.encode_row(each) for each in (bare, output, bare)])
+    aggregated = merge([wire.decode_row("r", 0, json.loads(row)) for row in rows])
+    for result in (over_the_wire(output), merge([bare, output, bare]), aggregated):
+        assert repr(getattr(result, name)) == repr(SAMPLES[name])
+    assert size_of(output) > size_of(bare)
+
+
+def test_the_deltas_of_tool_calls_merge_into_whole_calls():
+    deltas = [
+        {"index": 0, "id": "a", "function": {"name": "f", "arguments": ""}},
+        {"index": 1, "id": "b", "function": {"name": "g", "arguments": "["}},
+        {"index": 0, "function": {"arguments": "{}"}},
+        {"index": 1, "function": {"arguments": "]"}},
+    ]
+    assert merge([Output("r", tool_calls=[delta]) for delta in deltas]).tool_calls == [
+        {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}},
+        {"index": 1, "id": "b", "function": {"name": "g", "arguments": "[]"}},
+    ]
+
+
+def test_minus_infinity_is_a_logprob_but_no_embedding():
+    entry = {"token": "a", "logprob": -math.inf, "top": [("b", -math.inf)]}
+    output = over_the_wire(Output("r", logprobs=[entry], prompt={"logprobs": [entry]}))
+    finite = [{"token": "a", "logprob": -9999.0, "top": [["b", -9999.0]]}]
+    assert output.logprobs == output.prompt["logprobs"] == finite
+    pytest.raises(ValueError, wire.encode_row, Output("r", embedding=[-math.inf]))
+
+
+def test_a_failure_is_logged_with_its_causes_and_without_their_messages(caplog):
+    class Unprintable(BaseException):
+        def __str__(self):
+            raise TypeError
+
+    error = Unprintable()
+    error.__cause__ = KeyError("the prompt")
+    errors.log_failure(logging.getLogger("fdcomm"), "request 1 raised", error)
+    assert caplog.messages == ["request 1 raised Unprintable\ncaused by KeyError"]
+    assert "the prompt" in caplog.records[0].error_text
+    assert errors.to_dict(error)["type"] == "EngineError"
