@@ -5,7 +5,7 @@ ARGS ?=
 PIP = -m pip install --quiet --disable-pip-version-check
 DEV = .venv/bin
 
-.PHONY: run test lint soak lessons bench test-real test-hosts test-peer test-matrix vendor clean
+.PHONY: run test lint soak lessons bench test-real test-hosts test-peer test-release test-matrix vendor clean
 
 run: .venv/.run  ## serve the n-gram engine; ARGS="--port 9000" adds flags
 	@exec $(DEV)/python -m fdcomm serve $(ARGS)
@@ -36,6 +36,9 @@ test-hosts: .venv/.dev  ## Linux, as root, with nginx, nft and ip
 test-peer: .venv-peer/.ready  ## PEER=folder with fastdeploy_peer.py and FastDeploy's files
 	$(if $(PEER),,$(error give the peer's folder: make test-peer PEER=...))
 	FDCOMM_PEER=$(abspath $(PEER)) .venv-peer/bin/python -m pytest -q -o addopts= tests/peer $(ARGS)
+
+test-release: .venv/.dev  ## the last release, from git, as today's peer
+	$(DEV)/python -m pytest -q -n 2 -o addopts= tests/release/peers $(ARGS)
 
 test-matrix:  ## Python 3.8 with pyzmq 18.1, the newest Python, and a free-threaded one
 	$(PYTHON) -m tests.matrix $(ARGS)

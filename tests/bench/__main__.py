@@ -15,7 +15,8 @@ from . import chart, report, rows
 from .processes import PATIENCE, ROOT
 from .work import Failed
 
-PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
+PAGE = ROOT / "docs/performance.md"
+CHART = ROOT / "docs/performance.svg"
 GIL_PROBE = """
 import platform, sys, fdcomm.cli, fdcomm.web.server
 if getattr(sys, "_is_gil_enabled", lambda: True)():
@@ -82,7 +83,8 @@ def measure(chosen, rounds):
         for trial in (row.ours, row.theirs):
             if not report.skip_reason(row) and not trial.skipped:
                 trials.setdefault(trial.key, (row, trial))
-    runs, failures = defaultdict(list), {}
+    runs = defaultdict(list)
+    failures = {}
     for turn in range(rounds):
         for row, trial in list(trials.values())[:: -1 if turn % 2 else 1]:
             if trial.key in failures:
@@ -135,7 +137,8 @@ def main():
         else (None, "FastDeploy's classes need --peer")
     )
     sections = rows.sections(args.quick, no_peer, peer, no_python, python)
-    every, names = [row for each in sections.values() for row in each], set()
+    every = [row for each in sections.values() for row in each]
+    names = set()
     for pattern in args.only.split(","):
         if not (found := fnmatch.filter([row.name for row in every], pattern)):
             parser.error(f"no row is named {pattern!r}: see --list")
@@ -148,7 +151,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no server is left
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))  # the servers inherit it
-    machine, start = report.machine(python_version), time.monotonic()
+    machine = report.machine(python_version)
+    start = time.monotonic()
     print(f"{machine}\nLoad average at the start: {os.getloadavg()[0]:.2f}\n")
     runs, failures = measure(chosen, rounds)
     results = {

@@ -45,7 +45,8 @@ class Sequence:
 
     def step(self, now: float) -> Output:
         """Produce one token, shaped like FastDeploy's ``RequestOutput.to_dict()``."""
-        index, token = self.sent, self.sent % len(WORDS)
+        index = self.sent
+        token = self.sent % len(WORDS)
         self.sent += 1
         return {
             "request_id": self.request_id,
@@ -91,7 +92,8 @@ def run_engine(address: str, step_s: float, parent: int) -> None:
     """Step the batch until terminated or orphaned."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops us
     context = zmq.Context()
-    inbox, outbox = open_socket(context, zmq.PULL), open_socket(context, zmq.PUSH)
+    inbox = open_socket(context, zmq.PULL)
+    outbox = open_socket(context, zmq.PUSH)
     inbox.bind(f"{address}/in")
     outbox.connect(f"{address}/out")
     pack = msgpack.Packer().pack

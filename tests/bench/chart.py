@@ -5,7 +5,11 @@ from html import escape
 
 from .report import number
 
-WIDTH, LEFT, RIGHT, TOP, PITCH = 900, 420, 820, 64, 26
+WIDTH = 900
+LEFT = 420
+RIGHT = 820
+TOP = 64
+PITCH = 26
 COLORS = {"met": "#2a78b5", "SHORT": "#d9822b"}
 TICKS = [digit * 10.0**power for power in range(-3, 5) for digit in (1, 2, 5)]
 
@@ -42,7 +46,8 @@ def draw(results):
         parts.append(_line(x(tick), TOP, x(tick), bottom, "#666" if tick == 1 else "#e2e2e2"))
         parts.append(_text(x(tick), bottom + 18, f"{tick:g}×", "middle"))
     for place, result in enumerate(results):
-        row, y = result.row, TOP + PITCH * (place + 0.5)
+        row = result.row
+        y = TOP + PITCH * (place + 0.5)
         parts += [
             _text(LEFT - 10, y + 4, f"{row.title.replace('`', '')} · {row.theirs.who}", "end"),
             _line(x(1), y, x(result.ratio), y, COLORS[result.verdict], 14),

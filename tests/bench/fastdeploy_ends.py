@@ -47,7 +47,8 @@ def _ids(streams):
 
 def engine(peer, directory, mode, streams, tokens, cached=False, **_):
     """Take `streams` requests, step them together to their end, and again. Or else begin with them `cached`."""
-    fd, name = _module(peer), Path(directory).name
+    fd = _module(peer)
+    name = Path(directory).name
     classes = fd.load(**ENVS[mode])
     try:
         inbox = classes.ZmqIpcServer(name, zmq.PULL)
@@ -60,7 +61,8 @@ def engine(peer, directory, mode, streams, tokens, cached=False, **_):
         say_ready()
         while True:
             requests = [inbox.receive_json_once(block=True)[1] for _ in range(streams)]
-            ids, tokens = [request["request_id"] for request in requests], requests[0]["max_tokens"]
+            ids = [request["request_id"] for request in requests]
+            tokens = requests[0]["max_tokens"]
             # Spare it its slow path, which logs every id for each output that has no subscriber yet.
             while (mode == "per-query" and len(server.req_dict) < streams) or (
                 mode == "per-step" and server.response_handle_per_step is None
@@ -86,13 +88,15 @@ def engine(peer, directory, mode, streams, tokens, cached=False, **_):
 
 def _socket(kind):
     sock = zmq.Context.instance().socket(kind)
-    sock.linger, sock.rcvtimeo = 0, PATIENCE * 1000 // 2
+    sock.linger = 0
+    sock.rcvtimeo = PATIENCE * 1000 // 2
     return sock
 
 
 def read_outputs(directory, mode, streams, tokens, **_):
     name = Path(directory).name
-    requests, results = _socket(zmq.PUSH), _socket(zmq.PULL if mode == "per-worker" else zmq.DEALER)
+    requests = _socket(zmq.PUSH)
+    results = _socket(zmq.PULL if mode == "per-worker" else zmq.DEALER)
     requests.connect(f"ipc:///dev/shm/{name}.socket")
     if mode == "per-worker":
         results.bind(f"ipc:///dev/shm/response_{name}_w{os.getpid()}.pull")
@@ -158,7 +162,8 @@ def prefill(peer, directory, ports, count, **_):
 
 
 def decode(peer, directory, ports, count, size, **_):
-    fd, arrivals = _module(peer), Arrivals(directory, count, size)
+    fd = _module(peer)
+    arrivals = Arrivals(directory, count, size)
     queue = SimpleNamespace(
         put_disaggregated_tasks=lambda item: arrivals.take(item[1][0].outputs.token_ids[0])
     )

@@ -16,9 +16,11 @@ def engine(directory, mode, streams, **_):
         say_ready()
         while True:
             requests = [server.receive() for _ in range(streams)]
-            ids, tokens = [request.id for request in requests], requests[0].max_tokens
+            ids = [request.id for request in requests]
+            tokens = requests[0].max_tokens
             for number in range(tokens):
-                token, reason = number % len(WORDS), "length" if number == tokens - 1 else None
+                token = number % len(WORDS)
+                reason = "length" if number == tokens - 1 else None
                 server.send(
                     [fdcomm.Output(request_id, WORDS[token], [token], reason) for request_id in ids]
                 )

@@ -78,7 +78,8 @@ def _percentile(values, percent):
 
 @contextlib.contextmanager
 def _serving(command, step_ms=0):
-    port, pace = free_port(), ("--step-ms", step_ms) if step_ms else ()
+    port = free_port()
+    pace = ("--step-ms", step_ms) if step_ms else ()
     with Process(
         *command.arguments, "--port", port, *pace, python=command.python, secret=command.secret
     ) as process:

@@ -52,7 +52,9 @@ def time_outputs(generate, streams, tokens):
 
 def time_attaches(attach, ids, tokens):
     """`attach(id)` yields the texts of a finished request. The first id is for connecting."""
-    pauses, waits, texts = random.Random(0), [], []
+    pauses = random.Random(0)
+    waits = []
+    texts = []
     for request_id in ids:
         time.sleep(
             pauses.uniform(0.001, 0.003)
@@ -92,7 +94,8 @@ class Arrivals:
     )
 
     def __init__(self, directory, count, size):
-        self._directory, self._count = Path(directory), count
+        self._directory = Path(directory)
+        self._count = count
         self._expected = kv_bytes(size)
         self._sample = self._expected[:: self.STRIDE]
         self._right = []  # for each arrival its number, or -1 if its bytes were wrong

@@ -64,7 +64,8 @@ class _Response:
                 self.keep_alive = False
                 return True
             raise ValueError("closed early")
-        data, self._buffer = self._buffer + data, b""
+        data = self._buffer + data
+        self._buffer = b""
         if not self._in_body:
             head, found, rest = data.partition(b"\r\n\r\n")
             if not found:
@@ -95,14 +96,17 @@ class _Response:
             self._remaining = int(headers["content-length"])
 
     def _read_chunks(self, data: bytes) -> bool:
-        pieces, at, size = [], 0, -1
+        pieces = []
+        at = 0
+        size = -1
         while size and (eol := data.find(b"\r\n", at)) >= 0:
             announced = int(data[at:eol].partition(b";")[0], 16)
             end = eol + 2 + announced
             if end + 2 > len(data):
                 break
             pieces.append(data[eol + 2 : end])
-            at, size = end + 2, announced
+            at = end + 2
+            size = announced
         self._buffer = data[at:]
         self._scan(b"".join(pieces))
         return size == 0
@@ -144,7 +148,8 @@ def run_load(
         sock = socket.socket()
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        live[sock], unsent[sock] = _Response(), waiting.pop()
+        live[sock] = _Response()
+        unsent[sock] = waiting.pop()
         selector.register(sock, selectors.EVENT_WRITE, sock)
         sock.connect_ex(("127.0.0.1", port))  # a refusal surfaces in write()
 
@@ -167,7 +172,8 @@ def run_load(
             raise ValueError("no [DONE]")
         return finished
 
-    own_cpu, start = time.process_time(), time.perf_counter()
+    own_cpu = time.process_time()
+    start = time.perf_counter()
     try:
         while (live or waiting) and (left := start + PATIENCE - time.perf_counter()) > 0:
             while len(live) < connections and waiting:
@@ -190,7 +196,8 @@ def run_load(
                 except (OSError, ValueError) as error:
                     errors[str(error)] += 1
                     close(sock)
-        elapsed, own_cpu = time.perf_counter() - start, time.process_time() - own_cpu
+        elapsed = time.perf_counter() - start
+        own_cpu = time.process_time() - own_cpu
     finally:
         for sock in list(live):
             close(sock)

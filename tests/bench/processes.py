@@ -61,7 +61,8 @@ class Process:
         """As `wait_until`, but give up as soon as the process is gone."""
 
         def look():
-            gone, result = self._popen.poll() is not None, condition()
+            gone = self._popen.poll() is not None
+            result = condition()
             if gone and not result:
                 raise Failed(f"a process exited before {what}:\n{self._output()[-2000:]}")
             return result
@@ -134,7 +135,8 @@ class Tree:
 
     def idle(self, seconds):
         time.sleep(0.3)  # for what came before to finish
-        before, start = sum(self.cpu_seconds()), time.perf_counter()
+        before = sum(self.cpu_seconds())
+        start = time.perf_counter()
         time.sleep(seconds)
         return {
             "idle_percent": 100 * (sum(self.cpu_seconds()) - before) / (time.perf_counter() - start)

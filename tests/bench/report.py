@@ -10,7 +10,8 @@ from statistics import median
 
 import zmq
 
-BEGIN, END = "<!-- begin: written by the benchmark -->", "<!-- end: written by the benchmark -->"
+BEGIN = "<!-- begin: written by the benchmark -->"
+END = "<!-- end: written by the benchmark -->"
 COLUMNS = ["Row", "Measure", "fdcomm", "Against", "Ratio", "Target", "Result"]
 UNITS = {"us": " µs", "ms": " ms", "mib": " MiB", "percent": "%"}
 
@@ -24,7 +25,8 @@ class Result:
         self.ours, self.theirs = (
             [run[row.figure] for run in runs.get(each.key, ())] for each in (row.ours, row.theirs)
         )
-        self.ratio, self.ratios = None, []
+        self.ratio = None
+        self.ratios = []
         if self.ours and self.theirs and not self.failure:
             top, bottom = (self.theirs, self.ours) if row.word else (self.ours, self.theirs)
             self.ratio = median(top) / median(bottom)
@@ -44,7 +46,8 @@ class Result:
         return "met" if (row.at_least or 0) <= self.ratio <= (row.at_most or math.inf) else "SHORT"
 
     def cells(self):
-        row, unit = self.row, UNITS.get(self.row.figure.rpartition("_")[2], "")
+        row = self.row
+        unit = UNITS.get(self.row.figure.rpartition("_")[2], "")
         times = f"× {row.word}".rstrip()
         targets = {
             f"≥ {row.at_least}×": row.at_least,

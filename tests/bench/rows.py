@@ -47,7 +47,8 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
     def size(full, tiny):
         return tiny if quick else full
 
-    streams, tokens = size(256, 8), size(128, 8)
+    streams = size(256, 8)
+    tokens = size(128, 8)
 
     def http(who, command, connections, waves, skipped=None, function=completions, **settings):
         load = {"connections": connections, "requests": connections * waves, "tokens": tokens}
@@ -139,12 +140,11 @@ def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
             Trial("FastDeploy", link_trials.idle, {**theirs, "seconds": seconds}, no_peer),
         )
 
-    cpu, rate = "CPU per token, 256 streams, 20 ms steps", "Tokens/s, 256 streams, unpaced"
-    curve, free, unpinned = (
-        fdcomm(secret=SECRET),
-        fdcomm(python=free_threaded),
-        fdcomm("per-worker", "--no-pin"),
-    )
+    cpu = "CPU per token, 256 streams, 20 ms steps"
+    rate = "Tokens/s, 256 streams, unpaced"
+    curve = fdcomm(secret=SECRET)
+    free = fdcomm(python=free_threaded)
+    unpinned = fdcomm("per-worker", "--no-pin")
     readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
     # fmt: off
     return {

@@ -11,7 +11,8 @@ from .work import WORDS
 
 def _socket():
     sock = zmq.Context.instance().socket(zmq.PAIR)
-    sock.linger, sock.rcvtimeo = 0, PATIENCE * 1000 // 2
+    sock.linger = 0
+    sock.rcvtimeo = PATIENCE * 1000 // 2
     return sock
 
 
@@ -52,12 +53,14 @@ def prefill(directory, ports, count, size, **_):
             sock.connect(f"tcp://127.0.0.1:{ports[1]}")
         sock.send_multipart([b"%d" % number, buffer], copy=False)
 
-    sock, buffer = _socket(), kv_bytes(size)
+    sock = _socket()
+    buffer = kv_bytes(size)
     send_in_turn(send, directory, count)
 
 
 def decode(directory, ports, count, size, **_):
-    sock, arrivals = _socket(), Arrivals(directory, count, size)
+    sock = _socket()
+    arrivals = Arrivals(directory, count, size)
     sock.bind(f"tcp://127.0.0.1:{ports[1]}")
     arrivals.listening()
     for _ in range(count + 1):

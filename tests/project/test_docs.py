@@ -117,7 +117,9 @@ def test_the_protocols_exchange_is_what_an_engine_does(ipc):
     shown_epoch = epoch = json.loads(lines[1][2:])["epoch"]
     with running(shout, ipc, "per-query") as server, zmq.Context() as context:
         with context.socket(zmq.PUSH) as up, context.socket(zmq.DEALER) as down:
-            up.linger, down.identity, down.rcvtimeo = 0, b"me", PATIENCE * 1000
+            up.linger = 0
+            down.identity = b"me"
+            down.rcvtimeo = PATIENCE * 1000
             up.connect(f"{ipc}.requests")
             down.connect(f"{ipc}.results")
             for line in lines:
@@ -225,7 +227,8 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
 
 @pytest.mark.parametrize("layer", ["splitwise", "compat"])
 def test_the_reference_has_each_class_of_an_optional_layer(layer):
-    package, section = importlib.import_module(f"fdcomm.{layer}"), section_of(layer)
+    package = importlib.import_module(f"fdcomm.{layer}")
+    section = section_of(layer)
     expected = [spelled(name, getattr(package, name)) for name in package._LAZY]
     expected += [
         spelled(name, method) for name, method in vars(package.Connector).items() if name[0] != "_"

@@ -14,14 +14,26 @@ PACKAGE = ROOT / "fdcomm"
 MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 # From the bottom. Members of a row don't import each other.
 ORDER = [
-    ["errors"], ["limits"], ["messages", "metrics"], ["transport"], ["engine"], ["splitwise"], ["web", "compat"],
-    ["__init__"], ["flags", "launch", "tuning"], ["services"], ["cli"], ["__main__"],
-]  # fmt: skip
+    ["errors"],
+    ["limits"],
+    ["messages", "metrics", "fields"],
+    ["transport"],
+    ["engine", "web"],
+    # The core ends here, so it imports none of the layers.
+    ["failover", "responses"],
+    ["splitwise"],
+    ["compat"],
+    ["__init__"],
+    ["commands"],
+    ["cli"],
+    ["__main__"],
+]
 RANK = {layer: rank for rank, row in enumerate(ORDER) for layer in row}
 
 
 def faults(module, source):
-    layer, depth = Path(module.split("/")[0]).stem, module.count("/") + 1
+    layer = Path(module.split("/")[0]).stem
+    depth = module.count("/") + 1
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.level:
             names = [node.module] if node.module else [alias.name for alias in node.names]
@@ -61,6 +73,7 @@ def test_every_import_of_the_package_keeps_the_rules():
     [
         ("transport/wire.py", "from ..engine.base import Engine", "transport imports engine"),
         ("transport/wire.py", "def late():\n from .. import web", "transport imports web"),
+        ("engine/runner.py", "from ..failover import store", "engine imports failover"),
         ("web/app.py", "from ..compat import codec", "web imports compat"),
         ("errors.py", "from .limits import KIB", "errors imports limits"),
         ("cli.py", "from .. import other", "leaves the package"),

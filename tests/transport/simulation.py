@@ -19,19 +19,20 @@ from .routes import NoSockets
 
 TICK = 0.05
 LIMITS = Limits(lease=8, result_ttl=20, grace=1000)
-CALM_AFTER, END = 600, 1400  # ticks: trouble stops, and later everything must have settled
+CALM_AFTER = 600
+END = 1400  # ticks: trouble stops, and later everything must have settled
 
 
 class Network(NoSockets):
     """Loses, repeats, delays and so reorders. It also stands in for the engine's sockets."""
 
     def __init__(self, dice):
-        self.dice, self.tick, self.in_flight = dice, 0, []
-        self.loss, self.repeats, self.jitter = (
-            dice.choice([0, 0.1, 0.3, 0.5]),
-            dice.choice([0, 0.2]),
-            dice.choice([1, 8]),
-        )
+        self.dice = dice
+        self.tick = 0
+        self.in_flight = []
+        self.loss = dice.choice([0, 0.1, 0.3, 0.5])
+        self.repeats = dice.choice([0, 0.2])
+        self.jitter = dice.choice([1, 8])
 
     def carry(self, to, frame):
         if self.dice.random() >= self.loss:
@@ -61,9 +62,14 @@ class Witness:
     """What one reading has been handed."""
 
     def __init__(self, client, reading, speed):
-        self.client, self.reading, self.speed = client, reading, speed
-        self.start, self.attached = reading.next, reading.attaching
-        self.words, self.ending, self.left = [], None, False
+        self.client = client
+        self.reading = reading
+        self.speed = speed
+        self.start = reading.next
+        self.attached = reading.attaching
+        self.words = []
+        self.ending = None
+        self.left = False
         self.epoch = client.epoch
 
 
@@ -71,18 +77,22 @@ class World:
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.network = Network(self.dice)
-        self.mode, self.aggregate = (
-            self.dice.choice([MODES["per-query"], MODES["per-worker"]]),
-            self.dice.random() < 0.3,
-        )
+        self.mode = self.dice.choice([MODES["per-query"], MODES["per-worker"]])
+        self.aggregate = self.dice.random() < 0.3
         self.clients = [
             Receiver(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
         ]
         for client in self.clients:
             client.set_route(self.mode.name, None)
         self.asleep_until = dict.fromkeys(self.clients, 0)
-        self.witnesses, self.lengths, self.epochs, self.kept = {}, {}, {}, []
-        self.runs, self.aborted, self.lapsed, self.outcomes = Counter(), set(), set(), Counter()
+        self.witnesses = {}
+        self.lengths = {}
+        self.epochs = {}
+        self.kept = []
+        self.runs = Counter()
+        self.aborted = set()
+        self.lapsed = set()
+        self.outcomes = Counter()
         self.restarted_at = []
         self.start_engine()
 
@@ -107,7 +117,8 @@ class World:
         return self.network.tick * TICK
 
     def make_trouble(self):
-        dice, client = self.dice, self.dice.choice(self.clients)
+        dice = self.dice
+        client = self.dice.choice(self.clients)
         if dice.random() < 0.002:
             self.restarted_at.append(self.network.tick)
             self.start_engine()
@@ -115,8 +126,10 @@ class World:
             return
         open_witnesses = [self.witnesses[each] for each in client.open.values()]
         if dice.random() < 0.25:
-            request_id, keep = f"r{len(self.lengths)}", dice.random() < 0.3
-            self.lengths[request_id], self.epochs[request_id] = dice.randint(1, 25), client.epoch
+            request_id = f"r{len(self.lengths)}"
+            keep = dice.random() < 0.3
+            self.lengths[request_id] = dice.randint(1, 25)
+            self.epochs[request_id] = client.epoch
             body = wire.submit(Request(request_id), keep, meta=request_id)
             reading = self.read(client, request_id, 0, body)
             self.kept += [reading] * keep
@@ -146,7 +159,8 @@ class World:
             if not to:
                 self.engine.handle(wire.decode(frame, wire.UP), len(frame), self.now)
                 continue
-            client, message = self.clients[int(to[1:])], wire.decode(frame, wire.DOWN)
+            client = self.clients[int(to[1:])]
+            message = wire.decode(frame, wire.DOWN)
             if self.asleep_until[client] <= self.network.tick:
                 client.on_out(message["runs"]) if message["type"] == "out" else client.on_status(
                     message

@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -63,7 +64,8 @@ def test_a_request_and_its_outputs_arrive_whole(server, client):
         Output(request.id, "!", finish_reason="stop"),
     ]
     server.send(sent)
-    server.send([]), server.send([Output(request.id, "after the end"), Output("nobody's", "x")])
+    server.send([])
+    server.send([Output(request.id, "after the end"), Output("nobody's", "x")])
     assert list(stream) == sent
     assert server.receive(0) is None and server.cancelled() == []
     wait_until(lambda: server.metrics()["fdcomm_cache_bytes"] == 0, "the log to be freed")
@@ -86,7 +88,8 @@ def test_attaching_before_during_or_after_replays_at_once(server, client):
     assert ids_of(next(during) for _ in range(598)) == list(range(2, 600)), (
         "with no further token sent"
     )
-    ahead, too_far = client.attach(request_id, start=601), client.attach(request_id, start=999)
+    ahead = client.attach(request_id, start=601)
+    too_far = client.attach(request_id, start=999)
     server.send(words(request_id, [600, 601], finish=True))
     assert [ids_of(each) for each in (early, during, ahead, too_far)] == [
         list(range(602)),
@@ -103,7 +106,10 @@ def test_another_process_attaches(server, client):
     request_id = client.submit("p")
     client.close()
     server.send(words(server.receive(0).id, range(3), finish=True))
-    code = "import fdcomm, sys; print([o.text for o in fdcomm.Client(sys.argv[1]).attach(sys.argv[2], 1)])"
+    code = """
+import fdcomm, sys
+print([output.text for output in fdcomm.Client(sys.argv[1]).attach(sys.argv[2], 1)])
+"""
     with Process(server.address, request_id, program=[sys.executable, "-c", code]) as process:
         assert (process.wait(), process.output) == (0, "['1 ', '2 ']\n")
 
@@ -124,8 +130,10 @@ def test_attaching_to_what_is_not_kept_is_a_typed_error(address, mode):
 
 
 def test_closing_or_dropping_a_stream_aborts_its_request(server, client):
-    closed, dropped = client.generate("p"), client.generate("p")
-    wait_until(lambda: server.receive(0)), wait_until(lambda: server.receive(0))
+    closed = client.generate("p")
+    dropped = client.generate("p")
+    wait_until(lambda: server.receive(0))
+    wait_until(lambda: server.receive(0))
     closed.close()
     assert cancellations(server) == [closed.id] and list(closed) == []
     dropped = dropped.id
@@ -224,14 +232,17 @@ def test_a_paused_callback_gets_one_window_and_later_the_rest(server):
         stream = client.generate("p", on_outputs=got.extend)
         stream.pause()
         server.send(words(server.receive(PATIENCE).id, range(100), finish=True))
-        wait_until(lambda: got), client.control("get_payload")
+        wait_until(lambda: got)
+        client.control("get_payload")
         assert len(got) == 8
-        stream.resume(), stream.wait()
+        stream.resume()
+        stream.wait()
         assert ids_of(got) == list(range(100))
 
 
 def test_commands_are_answered_once_each_and_a_slow_one_holds_up_nothing(server, client):
-    release, calls = threading.Event(), []
+    release = threading.Event()
+    calls = []
     server.register("add", lambda a, b: calls.append(a) or a + b)
     server.register("slow", lambda: release.wait(PATIENCE))
     server.register("unsendable", object)
@@ -263,16 +274,16 @@ def test_both_ends_count_the_same_traffic(server, client):
     assert any(
         f'address="{server.address[:-1]}' in sample for sample in client.control("get_metrics")
     )
+
+    def agree(source, sink, unit):
+        sent = added(source.metrics(), f"{unit}_sent")
+        return sent == added(sink.metrics(), f"{unit}_received") > 0
+
     for unit in ("messages", "bytes"):
-        for source, sink in ((client, server), (server, client)):
-            wait_until(
-                lambda: (
-                    added(source.metrics(), f"{unit}_sent")
-                    == added(sink.metrics(), f"{unit}_received")
-                    > 0
-                )
-            )  # noqa: B023
-    client.submit("p"), client.attach(server.receive(0).id).close()
+        wait_until(partial(agree, client, server, unit))
+        wait_until(partial(agree, server, client, unit))
+    client.submit("p")
+    client.attach(server.receive(0).id).close()
     wait_until(lambda: added(client.metrics(), "round_trip_seconds_count") > 0)
 
 

@@ -10,7 +10,7 @@ from fdcomm.messages import new_id
 from fdcomm.transport.caller_side.timer import Timer
 
 from ..engines import count, counted
-from ..support import PATIENCE, in_background, running, text_of, until_error, wait_until
+from ..support import PATIENCE, in_background, running, text_of, wait_until
 
 
 @pytest.fixture
@@ -95,7 +95,9 @@ def test_a_stopped_request_keeps_what_it_said_and_why_it_ended(server, client):
     server.send([Output(server.receive(PATIENCE).id, "so far")])
     client.control("stop_request", request_id=request_id)
     assert server.cancelled() == [request_id]
-    assert text_of(until_error(client.attach(request_id), fdcomm.Aborted)) == "so far"
+    replay = client.attach(request_id)
+    assert next(replay).text == "so far"
+    pytest.raises(fdcomm.Aborted, next, replay)
 
 
 def test_an_error_says_what_became_of_its_request(server, client):

@@ -42,9 +42,11 @@ def test_a_request_waits_for_the_next_engine_after_one_has_drained_and_its_direc
 ):
     with fdcomm.Client(ipc, **PATIENT) as client:
         with running(count, ipc, mode) as server:
-            client.check(), server.drain()
+            client.check()
+            server.drain()
             pytest.raises(fdcomm.Unavailable, lambda: client.generate("p").wait())
-        shutil.rmtree(ipc_directory), os.mkdir(ipc_directory)
+        shutil.rmtree(ipc_directory)
+        os.mkdir(ipc_directory)
         wait_until(
             lambda: isinstance(pytest.raises(fdcomm.Error, client.check, 0).value, fdcomm.Timeout)
         )
@@ -129,6 +131,11 @@ def test_a_forked_child_can_neither_use_its_parents_server_nor_keep_its_address(
 
 
 def test_ends_that_are_never_closed_leave_no_file(ipc, ipc_directory):
-    code = "import fdcomm, sys; s = fdcomm.Server(sys.argv[1]); c = fdcomm.Client(sys.argv[1]); c.check()"
+    code = """
+import fdcomm, sys
+server = fdcomm.Server(sys.argv[1])
+client = fdcomm.Client(sys.argv[1])
+client.check()
+"""
     with Process(ipc, program=[sys.executable, "-c", code]) as process:
         assert (process.wait(), process.output, os.listdir(ipc_directory)) == (0, "", [])

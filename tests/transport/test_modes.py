@@ -17,7 +17,8 @@ class RawClient:
 
     def __init__(self, context, directory, mode, name):
         self.header = {"v": 1, "from": name, "mode": mode, "reply_to": f"ipc://{directory}/{name}"}
-        self.n, self.epoch = 0, ""
+        self.n = 0
+        self.epoch = ""
         self.results = context.socket(zmq.PULL if mode == "per-worker" else zmq.DEALER)
         self.results.rcvtimeo = PATIENCE * 1000
         if mode == "per-worker":
@@ -52,7 +53,8 @@ class RawClient:
     ],
 )
 def test_two_steps_of_four_requests_make_these_messages(ipc, ipc_directory, mode, expected):
-    context, requests = zmq.Context(), ["a0", "a1", "b0", "b1"]
+    context = zmq.Context()
+    requests = ["a0", "a1", "b0", "b1"]
     try:
         with fdcomm.Server(ipc, mode) as server:
             clients = {name: RawClient(context, ipc_directory, mode, name) for name in expected}
@@ -88,7 +90,9 @@ def test_the_pool_chooses_by_current_load_and_releases_however_a_request_ends(ip
                 Output(failed.id, error=fdcomm.EngineError("x")),
             ]
         )
-        finished.wait(), pytest.raises(fdcomm.EngineError, failed.wait), closed.close()
+        finished.wait()
+        pytest.raises(fdcomm.EngineError, failed.wait)
+        closed.close()
         later = [client.generate("p") for _ in range(3)]
         assert [connection_of(stream) for stream in later] == [used[1]] * 3
 
@@ -127,11 +131,10 @@ def test_a_client_without_a_mode_follows_the_engine_through_restarts(address):
 
 def test_an_engine_that_cannot_connect_back_names_the_address(tcp):
     nowhere = f"tcp://127.0.0.1:{free_port()}"
-    with fdcomm.Server(tcp, grace=0.1), fdcomm.Client(
-        tcp, reply_address=nowhere, sync_interval=0.05
-    ) as client:  # noqa: SIM117
-        with pytest.raises(fdcomm.Unavailable, match=f"can't connect back to {nowhere}"):
-            client.generate("p")
+    client = fdcomm.Client(tcp, reply_address=nowhere, sync_interval=0.05)
+    with fdcomm.Server(tcp, grace=0.1), client, pytest.raises(fdcomm.Unavailable) as caught:
+        client.generate("p")
+    assert f"can't connect back to {nowhere}" in str(caught.value)
 
 
 def test_aggregation_merges_what_waits_and_start_still_counts_outputs(ipc, mode):

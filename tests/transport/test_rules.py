@@ -18,7 +18,10 @@ class Bench(NoSockets):
     """A dispatcher, with a list in place of its sockets."""
 
     def __init__(self, mode=MODES["per-worker"], aggregate=False, **limits):
-        self.mode, self.sent, self.blocked, self.n = mode, [], set(), 0
+        self.mode = mode
+        self.sent = []
+        self.blocked = set()
+        self.n = 0
         self.engine = Dispatcher(mode, Limits(**limits), self, aggregate=aggregate)
         self.cache = self.engine.cache
 
@@ -42,7 +45,8 @@ class Bench(NoSockets):
 
     def take(self, kind, now=0):
         self.engine.flush(now)
-        messages, self.sent = self.sent, []
+        messages = self.sent
+        self.sent = []
         return [message for message in messages if message["type"] == kind]
 
     def errors(self):
@@ -57,7 +61,8 @@ class Bench(NoSockets):
 
 def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
     bench = Bench()
-    bench.start("x", "a"), bench.start("y", "b")
+    bench.start("x", "a")
+    bench.start("y", "b")
     bench.blocked = {"a"}
     bench.engine.publish([Output("x", "1"), Output("y", "2")], 0)
     assert bench.rows() == [["2", []]]
@@ -66,19 +71,23 @@ def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
 
 
 def test_retries_back_off_to_a_bound():
-    bench, now, waits = Bench(), 0, []
+    bench = Bench()
+    now = 0
+    waits = []
     bench.start("x")
     bench.blocked = {"a"}
     bench.engine.publish([Output("x", "1")], 0)
     for _ in range(8):
-        then, now = now, bench.engine.flush(now)
+        then = now
+        now = bench.engine.flush(now)
         waits.append(round((now - then) * 1000))
     assert waits == [1, 2, 4, 8, 16, 32, 50, 50]
 
 
 def test_an_ordinary_log_is_trimmed_as_it_is_read_and_a_kept_one_is_not():
     bench = Bench()
-    bench.start("x"), bench.start("k", keep=True)
+    bench.start("x")
+    bench.start("k", keep=True)
     bench.engine.publish([Output(name, "t") for name in "xk" * 10], 0)
     bench.tell("sync", want={"x#1": [7, 100], "k#1": [7, 100]})
     assert [len(bench.cache.logs[name].rows) for name in "xk"] == [3, 10]
@@ -100,7 +109,8 @@ def test_over_budget_old_results_go_first_then_the_request_with_most_unread():
     for name in ("old", "new"):
         bench.start(name, keep=True)
         bench.engine.publish([Output(name, "x" * 5000, finish_reason="stop")], 0)
-    bench.start("hog"), bench.start("modest")
+    bench.start("hog")
+    bench.start("modest")
     survivors = []
     for _ in range(30):
         bench.engine.publish([Output("hog", "x" * 1000), Output("modest", "x")], 0)
@@ -128,7 +138,8 @@ def test_a_flood_of_requests_is_refused_and_fails_none_that_runs():
 
 def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
     bench = Bench(lease=30)
-    bench.start("x"), bench.start("k", keep=True)
+    bench.start("x")
+    bench.start("k", keep=True)
     bench.engine.expire(29)
     assert set(bench.cache.logs) == {"x", "k"}
     bench.engine.expire(31)
@@ -160,7 +171,8 @@ def test_a_kept_result_expires_counted_from_its_end():
 
 
 def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
-    bench, keys = Bench(), [f"nope{n}#1" for n in range(500)]
+    bench = Bench()
+    keys = [f"nope{n}#1" for n in range(500)]
     bench.tell("sync", want=dict.fromkeys(keys, [0, 9]), attach=keys)
     assert bench.errors() == dict.fromkeys(keys, "UnknownRequest")
     sender = bench.engine.roster.senders["a"]
@@ -260,7 +272,8 @@ def test_the_clock_leaves_out_a_pause_of_its_own_process(monkeypatch):
     monkeypatch.setattr(
         "fdcomm.transport.clock.time", type("time", (), {"monotonic": lambda: real[0]})
     )
-    clock, readings = PatientClock(longest_gap=0.5), []
+    clock = PatientClock(longest_gap=0.5)
+    readings = []
     for step in (0.25, 60, 0.25):
         real[0] += step
         readings.append(clock.tick())

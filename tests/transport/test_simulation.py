@@ -37,10 +37,8 @@ BROKEN_RULES = {
 @pytest.mark.parametrize("fault", BROKEN_RULES)
 def test_the_simulation_catches_a_broken_rule(fault, monkeypatch):
     owner, method, rule, broken = BROKEN_RULES[fault]
-    source, scope = (
-        textwrap.dedent(inspect.getsource(getattr(owner, method))),
-        dict(vars(inspect.getmodule(owner))),
-    )
+    source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
+    scope = dict(vars(inspect.getmodule(owner)))
     assert rule in source
     exec("from __future__ import annotations\n" + source.replace(rule, broken), scope)
     monkeypatch.setattr(owner, method, scope[method])

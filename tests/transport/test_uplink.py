@@ -31,7 +31,9 @@ class Recorder:
 
 
 def test_a_thread_that_finds_the_socket_taken_leaves_its_message_to_the_holder():
-    channel, sending, others_have_left = Recorder(), threading.Event(), threading.Event()
+    channel = Recorder()
+    sending = threading.Event()
+    others_have_left = threading.Event()
     channel.during_send = lambda: sending.set() or others_have_left.wait(PATIENCE)
     channel.uplink.post(b"first")
     with ThreadPoolExecutor(1) as pool:
@@ -47,7 +49,8 @@ def test_a_thread_that_finds_the_socket_taken_leaves_its_message_to_the_holder()
 
 
 def test_a_large_message_travels_alone():
-    channel, messages = Recorder(), [b"a", b"b" * BATCH_BYTES, b"c" * (BATCH_BYTES + 1), b"d"]
+    channel = Recorder()
+    messages = [b"a", b"b" * BATCH_BYTES, b"c" * (BATCH_BYTES + 1), b"d"]
     for message in messages:
         channel.uplink.post(message)
     channel.uplink.flush()
@@ -110,7 +113,9 @@ def test_closing_sends_what_was_posted_and_nothing_later():
 def test_the_engine_reads_each_good_line_of_a_frame_up_to_the_limit(ipc):
     with fdcomm.Server(ipc, "per-query") as server, zmq.Context() as context:  # noqa: SIM117
         with context.socket(zmq.PUSH) as up, context.socket(zmq.DEALER) as down:
-            up.linger, down.linger, down.identity = 0, 0, b"me"
+            up.linger = 0
+            down.linger = 0
+            down.identity = b"me"
             up.connect(f"{ipc}.requests")
             down.connect(f"{ipc}.results")
             numbers = iter(range(10**6))

@@ -132,7 +132,9 @@ def damage(dice, value):
 
 
 def test_a_damaged_message_is_rejected_or_handled_and_never_breaks_the_engine():
-    dice, rejected, handled = random.Random(3), 0, 0
+    dice = random.Random(3)
+    rejected = 0
+    handled = 0
     for _ in range(200):
         bench = Bench(aggregate=True)
         for n in range(30):
