@@ -1,0 +1,166 @@
+"""Several Clients, used as one. It has no lock, and keeps one `Mover` for each process."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+from ..errors import Aborted, ConfigError, Expired, UnknownRequest
+from ..messages import Request, is_integer
+from ..metrics import Samples, total
+from ..transport.caller_side.client import Client
+from ..transport.caller_side.stream import Callback, Stream
+from .mover import Mover
+from .pool import Answer, Pool
+
+
+class Nodes:
+    """Engines that are alike. A request goes to the least loaded live one."""
+
+    def __init__(self, clients: Sequence[Client], retries: int = 0) -> None:
+        """A request whose engine is lost may run again `retries` times, if that engine allows."""
+        if not is_integer(retries, 0):
+            raise ConfigError(f"retries must be an integer, 0 or more, not {retries!r}")
+        self._pool = Pool(clients)
+        self._retries = retries
+        self._movers: dict[int, Mover] = {}
+
+    def add(self, client: Client) -> None:
+        """It gets requests once its engine is live."""
+        client.vitals()  # which starts it connecting
+        self._pool.add(client)
+
+    def remove(self, client: Client) -> None:
+        """Forget it and close it. What it was still running counts as lost."""
+        self._pool.remove(client)
+        client.close()
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Request = "",
+        *,
+        timeout: float | None = None,
+        resumable: bool = False,
+        meta: Any = None,
+        on_outputs: Callback | None = None,
+        **fields: Any,
+    ) -> Stream:
+        """As `Client.generate`."""
+        request = Request.of(prompt, fields)
+        if not resumable:
+            return self._mover().generate(request, timeout, on_outputs)
+
+        # A kept request never runs again: a later reader couldn't tell which run it had read.
+        def start(client: Client) -> Stream:
+            return client.generate(
+                request, timeout=timeout, resumable=True, meta=meta, on_outputs=on_outputs
+            )
+
+        _, stream = self._pool.start(start, timeout, kept=True)
+        return stream
+
+    def submit(self, prompt: str | Sequence[int] | Request = "", **arguments: Any) -> str:
+        timeout = arguments.get("timeout")
+        _, request_id = self._pool.start(
+            lambda client: client.submit(prompt, **arguments), timeout, kept=True
+        )
+        return request_id
+
+    def attach(
+        self,
+        request_id: str,
+        start: int = 0,
+        timeout: float | None = None,
+        *,
+        on_outputs: Callback | None = None,
+    ) -> Stream:
+        clients = self._pool.clients
+        client = clients[0] if len(clients) == 1 else self._find(request_id, timeout).client
+        return client.attach(request_id, start, timeout, on_outputs=on_outputs)
+
+    def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        description: dict[str, Any] = self._find(request_id, timeout).value
+        return description
+
+    def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        return self._find(request_id, timeout).client.status(request_id, timeout)
+
+    def abort(self, request_id: str) -> bool:
+        """Returns whether some node knew it. Raises if none did, but one could not answer."""
+        if self._mover().abort(request_id):
+            return True
+        answers = self._pool.search(
+            lambda client: client.abort(request_id), settles=lambda answer: bool(answer.value)
+        )
+        if any(answer.value for answer in answers):
+            return True
+        for answer in answers:
+            if answer.error is not None:
+                raise answer.error
+        return False
+
+    def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
+        """The reply of each node that gave one, by address. Metrics are added up."""
+        replies = self._pool.ask_all(lambda client: client.control(name, timeout=timeout, **args))
+        return total(replies.values()) if name in ("get_metrics", "get_node_metrics") else replies
+
+    def check(self, timeout: float | None = None) -> None:
+        """Raise unless some node can take a request."""
+        self._pool.check(timeout)
+
+    def vitals(self) -> dict[str, Any]:
+        """`up` counts the live nodes. Each of the rest is what holds for all of those."""
+        every = [self._pool.look_at(client) for client in self._pool.clients]
+        live = [vitals for vitals in every if vitals["up"]]
+        capabilities = [set(vitals["capabilities"]) for vitals in live or every]
+        return {
+            "up": len(live),
+            "failing": bool(live) and all(vitals["failing"] for vitals in live),
+            "capabilities": sorted(set.intersection(*capabilities)),
+        }
+
+    def metrics(self) -> Samples:
+        samples = [client.metrics() for client in self._pool.clients]
+        return total([*samples, self._mover().metrics.samples()])
+
+    def close(self) -> None:
+        for client in self._pool.clients:
+            client.close()
+        self._mover().close()
+
+    def __enter__(self) -> Nodes:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _mover(self) -> Mover:
+        """A forked child gets its own, and leaves its parent's requests alone."""
+        pid = os.getpid()
+        if pid not in self._movers:
+            self._movers.setdefault(pid, Mover(self._pool, self._retries))
+        return self._movers[pid]
+
+    def _find(self, request_id: str, timeout: float | None) -> Answer:
+        """The description of a kept request, from the node that has it."""
+        answers = self._pool.search(
+            lambda client: client.describe(request_id, timeout),
+            settles=lambda answer: _rank(answer) <= 1,
+        )
+        if not answers:
+            raise UnknownRequest("the nodes that were asked for it have been removed")
+        best = min(answers, key=_rank)
+        if best.error is not None:
+            raise best.error
+        return best
+
+
+def _rank(answer: Answer) -> int:
+    """Lower is more telling."""
+    if answer.error is None:
+        return 0
+    if isinstance(answer.error, (Aborted, Expired)):
+        return 1  # it was on that node
+    if not isinstance(answer.error, UnknownRequest):
+        return 2  # it may be on that node
+    return 3

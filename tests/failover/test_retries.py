@@ -1,0 +1,263 @@
+"""Streams that outlive their engine, with real processes to kill and to freeze."""
+
+import contextlib
+import gc
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fdcomm
+from fdcomm.failover import Nodes
+
+from ..engines import count
+from ..faults.proc import children
+from ..support import PATIENCE, Process, running, serving, streamed_text, text_of, wait_until
+from .support import MISMATCHES, RETRIES, Cycling, Engines, fickle, is_live
+
+SUBMITTED = "fdcomm_requests_submitted_total"
+QUICK = {"grace": 0.2, "sync_interval": 0.05}
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def summary(outputs):
+    """All that makes a reply whole, however it was aggregated."""
+    return (
+        text_of(outputs),
+        [token for output in outputs for token in output.token_ids],
+        [entry for output in outputs for entry in output.logprobs or ()],
+        outputs[-1].finish_reason,
+        outputs[-1].usage,
+    )
+
+
+def cases():
+    """Between them, the seam falls at every place: inside a character and a stop string too."""
+    for number in range(32):
+        yield {
+            "seed": number % 8,
+            "max_tokens": 20,
+            "logprobs": 1,
+            "stop": ["nd€a bc"] if number % 2 else [],
+            "hold_at": 1 + number // 8,
+        }
+
+
+def start_held(nodes):
+    """Returns each stream, and the outputs that it has given up to its hold."""
+    started = []
+    for case in cases():
+        stream = nodes.generate("a", **case)
+        outputs = []
+        while sum(output.count for output in outputs) < case["hold_at"]:
+            outputs.append(next(stream))
+        started.append((stream, outputs))
+    return started
+
+
+def check_whole(nodes, started):
+    for (stream, outputs), case in zip(started, cases()):
+        outputs += stream
+        unharmed = list(nodes.generate("a", **{**case, "hold_at": None}))
+        assert summary(outputs) == summary(unharmed)
+        assert {output.request_id for output in outputs} == {stream.id}
+
+
+def test_a_killed_engines_streams_move_without_waiting_for_the_grace(stack, ipc, mode, caplog):
+    engines = Engines(stack, ipc, 1, "--mode", mode, "--aggregate")
+    engines.addresses.append(ipc)
+    engines.clients = [fdcomm.Client(each, grace=10 * PATIENCE) for each in engines.addresses]
+    nodes = stack.enter_context(Nodes(engines.clients, retries=1))
+    wait_until(lambda: is_live(engines.clients[0]))
+    started = start_held(nodes)
+    stack.enter_context(running(Cycling(), ipc, mode, aggregate=True))
+    engines.wait_live()
+    engines.kill(0)
+    check_whole(nodes, started)
+    assert (nodes.metrics()[RETRIES], nodes.metrics()[MISMATCHES]) == (32, 0)
+    assert caplog.text.count("runs again") == 32
+    assert started[0][0].id not in caplog.text
+
+
+def test_a_frozen_engines_streams_move_and_its_thaw_doubles_nothing(stack, ipc):
+    engines = Engines(stack, ipc, 2, "--step-ms", 5)
+    nodes = engines.nodes(retries=1)
+    got = [[] for _ in range(8)]
+    streams = [nodes.generate("a", on_outputs=outputs.extend) for outputs in got]
+    wait_until(lambda: all(got))
+    with engines.frozen(0):
+        wait_until(lambda: nodes.metrics()[RETRIES] == 4)
+    engines.wait_live()
+    wait_until(lambda: engines.clients[0].control("get_payload")["running"] == 0)
+    enough = max(map(len, got)) + 5
+    wait_until(lambda: min(map(len, got)) > enough)
+    for stream, outputs in zip(streams, got):
+        stream.close()
+        ids = summary(list(outputs))[1]
+        assert ids == list(range(len(ids)))
+    wait_until(lambda: nodes.control("get_metrics")["fdcomm_requests_running"] == 0)
+
+
+def test_under_serve_calls_outlive_the_only_engine_and_a_poison_request_fails():
+    flags = ("--engine", "tests.failover.support:Cycling", "--retries", 2, "--grace", 0.2)
+    with Process("serve", "--port", 0, *flags) as process, ThreadPoolExecutor(2) as pool:
+        http = process.http()
+        body = {"prompt": "a", "seed": 1, "n": 3, "max_tokens": 12, "logprobs": 1}
+        _, unharmed = http.complete(**body)
+        whole = pool.submit(http.complete, **body, hold_at=2)
+        streamed = pool.submit(http.stream, **body, hold_at=2)
+        wait_until(lambda: http.metrics()["fdcomm_requests_running"] == 6)
+        (engine,) = children(process.pid)
+        os.kill(engine, signal.SIGKILL)
+        status, reply = whole.result(PATIENCE)
+        assert (status, reply["usage"]) == (200, unharmed["usage"])
+        chunks = streamed.result(PATIENCE)
+        for index, choice in enumerate(unharmed["choices"]):
+            for part in ("text", "logprobs", "finish_reason"):
+                assert reply["choices"][index][part] == choice[part]
+            assert streamed_text(chunks, index) == choice["text"]
+        assert http.metrics()[RETRIES] == 6
+
+        status, reply = http.complete(prompt="poison")
+        assert (status, reply["error"]["code"]) == (503, "unavailable")
+        assert http.wait_healthy().complete(**body)[0] == 200
+        assert http.metrics()[RETRIES] == 6 + 2
+
+
+@pytest.fixture
+def two(stack, ipc):
+    """Makes Nodes over two engines on threads. Closing a server is as good as a death."""
+
+    def make(engine, retries=1, second=None, **limits):
+        engines = [engine, second or engine]
+        addresses = [f"{ipc}0", f"{ipc}1"]
+        servers = [stack.enter_context(running(engines[0](), addresses[0], step_ms=2))]
+        clients = [fdcomm.Client(address, **QUICK, **limits) for address in addresses]
+        nodes = stack.enter_context(Nodes(clients, retries))
+        wait_until(lambda: is_live(clients[0]))
+
+        def start_second():
+            servers.append(stack.enter_context(running(engines[1](), addresses[1], step_ms=2)))
+            wait_until(lambda: is_live(clients[1]))
+
+        return nodes, servers, start_second
+
+    return make
+
+
+def test_a_run_that_says_something_else_ends_the_stream_after_what_was_delivered(two, caplog):
+    nodes, servers, start_second = two(lambda: fickle)
+    with serving(fdcomm.Pipeline(nodes)) as http, ThreadPoolExecutor(1) as pool:
+        streamed = pool.submit(http.stream, prompt="a", max_tokens=10**6)
+        wait_until(lambda: servers[0].metrics()["fdcomm_requests_running"] == 1)
+        start_second()
+        servers[0].close()
+        chunks = streamed.result(PATIENCE)
+        assert len(set(streamed_text(chunks).split())) == 1
+        assert chunks[-1]["error"]["code"] == "retry_mismatch"
+        assert http.metrics()[MISMATCHES] == 1
+    assert "another reply" in caplog.text
+    wait_until(lambda: servers[1].metrics()["fdcomm_requests_running"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("engine", "retries", "resumable"),
+    [(lambda: count, 1, False), (Cycling, 1, True), (Cycling, 0, False)],
+    ids=["no capability", "kept", "no retries"],
+)
+def test_what_may_not_run_twice_does_not(two, engine, retries, resumable):
+    nodes, servers, start_second = two(engine, retries, second=Cycling)
+    stream = nodes.generate("a", resumable=resumable)
+    next(stream)
+    start_second()
+    servers[0].close()
+    with pytest.raises(fdcomm.Unavailable):
+        stream.wait()
+    assert servers[1].metrics()[SUBMITTED] == 0
+
+
+def test_a_request_outlasts_its_engines_drain(stack, ipc):
+    server = stack.enter_context(fdcomm.Server(f"{ipc}0"))
+    runner = fdcomm.Runner(server, Cycling())
+    stack.enter_context(ThreadPoolExecutor(1)).submit(runner.run)
+    stack.callback(runner.stop)
+    clients = [fdcomm.Client(f"{ipc}{number}") for number in range(2)]
+    nodes = stack.enter_context(Nodes(clients, retries=1))
+    wait_until(lambda: is_live(clients[0]))
+    stream = nodes.generate("a", seed=0, max_tokens=4, hold_at=1)
+    assert next(stream).text == "a "
+    runner.stop()
+    stack.enter_context(running(Cycling(), f"{ipc}1"))
+    assert text_of(stream) == "bc é"
+
+
+@pytest.mark.parametrize(
+    ("act", "limits", "error"),
+    [
+        (lambda nodes, stream: nodes.abort(stream.id), {}, fdcomm.Aborted),
+        (lambda nodes, stream: nodes.close(), {}, fdcomm.Closed),
+        (lambda nodes, stream: None, {"stall_timeout": 1}, fdcomm.Unavailable),
+        (lambda nodes, stream: None, {"total_timeout": 1}, (fdcomm.Unavailable, fdcomm.Timeout)),
+    ],
+    ids=["abort", "close", "stall_timeout", "total_timeout"],
+)
+def test_the_wait_for_an_engine_has_an_end(two, act, limits, error):
+    nodes, servers, _ = two(Cycling, **limits)
+    stream = nodes.generate("a")
+    next(stream)
+    servers[0].close()
+    wait_until(lambda: not nodes.vitals()["up"])
+    act(nodes, stream)
+    with pytest.raises(error):
+        stream.wait()
+    assert isinstance(stream.failure, error)
+
+
+@pytest.mark.parametrize("how", ["abort", "close", "drop"])
+def test_giving_up_a_moved_request_stops_its_new_run(two, how):
+    nodes, servers, start_second = two(Cycling)
+    stream = nodes.generate("a")
+    next(stream)
+    start_second()
+    servers[0].close()
+    wait_until(lambda: servers[1].metrics()["fdcomm_requests_running"] == 1)
+    if how == "abort":
+        assert nodes.abort(stream.id)
+    elif how == "close":
+        stream.close()
+    else:
+        del stream
+        gc.collect()
+    wait_until(lambda: servers[1].metrics()["fdcomm_requests_aborted_total"] == 1)
+
+
+def test_a_slow_reader_holds_two_windows_at_most_and_loses_nothing(stack, ipc):
+    server = stack.enter_context(running(Cycling(), ipc))
+    nodes = stack.enter_context(Nodes([fdcomm.Client(ipc, window=8, **QUICK)], retries=1))
+    stream = nodes.generate("a", max_tokens=500)
+    wait_until(lambda: server.metrics()[SUBMITTED] == 1)
+    wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
+    nodes.control("get_payload")  # by now, all that could come has come
+    assert stream._reader.next <= 2 * 8
+    assert summary(list(stream))[1] == list(range(500))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--retries", 1, "--split"], "prefill and decode"),
+        (["--retries", -1], "0 or more"),
+        (["--store", "results", "--dialect", "fastdeploy"], "no --store"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_at_the_start(flags, words):
+    with Process("serve", "--port", 0, *flags) as process:
+        assert process.wait() != 0
+        assert words in process.output
+        assert "Traceback" not in process.output
