@@ -1,4 +1,4 @@
-"""Several engines behind one endpoint, and prefill and decode on separate nodes.
+"""Prefill and decode on separate nodes.
 
 `link` has the rules of delivery between nodes, and `connector` gives them sockets and a thread.
 `role`, `prefill` and `decode` run a `handoff` on a node. `nodes` is the front end's part.
@@ -15,14 +15,14 @@ _LAZY = {
     "Message": ".link",
     "Prefill": ".prefill",
     "Decode": ".decode",
-    "Nodes": ".nodes",
+    "Nodes": "..failover.nodes",
     "SplitNodes": ".nodes",
 }
 if TYPE_CHECKING:
+    from ..failover.nodes import Nodes as Nodes
     from .connector import Connector as Connector
     from .decode import Decode as Decode
     from .link import Message as Message
-    from .nodes import Nodes as Nodes
     from .nodes import SplitNodes as SplitNodes
     from .prefill import Prefill as Prefill
 

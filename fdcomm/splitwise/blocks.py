@@ -1,4 +1,4 @@
-"""A node's KV memory, as numbered blocks of so many tokens. The bytes themselves are the engine's."""
+"""A node's KV memory, as numbered blocks of so many tokens. The bytes are the engine's."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ class BlockPool:
         self.size = size
         self.block_size = block_size
         self.used = 0
-        self._returned: list[
-            int
-        ] = []  # beyond these and the used ones, numbers have never been given out
+        self._returned: list[int] = []  # these are given out again before any new number is
 
     def blocks_for(self, tokens: int) -> int:
-        return max(-(-tokens // self.block_size), 1)
+        rounded_up = (tokens + self.block_size - 1) // self.block_size
+        return max(rounded_up, 1)
 
     def take(self, count: int) -> list[int] | None:
         """All that were asked for, or none."""
         if self.used + count > self.size:
             return None
-        fresh = self.used + len(self._returned)
-        blocks = [self._returned.pop() for _ in range(min(count, len(self._returned)))]
+        first_new = self.used + len(self._returned)
+        reused = [self._returned.pop() for _ in range(min(count, len(self._returned)))]
+        new = range(first_new, first_new + count - len(reused))
         self.used += count
-        return [*blocks, *range(fresh, fresh + count - len(blocks))]
+        return [*reused, *new]
 
     def give_back(self, blocks: list[int]) -> None:
         """Empties the list, so that no block can come back twice."""

@@ -1,4 +1,4 @@
-"""This layer's part in the commands. Every command imports it, so the rest is imported where it is used."""
+"""This layer's part in the commands. All of them import it, so it loads the rest only when used."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..engine.base import Engine
     from ..transport.caller_side.client import Client
     from ..transport.engine_side.server import Server
-    from .nodes import Nodes
+    from .nodes import SplitNodes
     from .role import Role
 
 _SETTINGS = {
@@ -24,22 +24,14 @@ _SETTINGS = {
 
 
 def add_flags(command: argparse.ArgumentParser, name: str) -> None:
-    if name in ("serve", "engine"):
-        add = command.add_argument_group("prefill and decode").add_argument
-        for setting, (default, meaning) in _SETTINGS.items():
-            flag = "--" + setting.replace("_", "-")
-            add(
-                flag,
-                type=type(default),
-                default=default,
-                metavar="N",
-                help=f"{meaning} (default {default})",
-            )
-        add(
-            "--cache-task",
-            action="store_true",
-            help="let prefill compute before decode has granted blocks",
-        )
+    if name not in ("serve", "engine"):
+        return
+    add = command.add_argument_group("prefill and decode").add_argument
+    for setting, (default, meaning) in _SETTINGS.items():
+        flag = "--" + setting.replace("_", "-")
+        text = f"{meaning} (default {default})"
+        add(flag, type=type(default), default=default, metavar="N", help=text)
+    add("--cache-task", action="store_true", help="let prefill compute before decode grants blocks")
 
 
 def play_role(engine: Engine, server: Server, args: argparse.Namespace, **link: Any) -> Role:
@@ -48,35 +40,23 @@ def play_role(engine: Engine, server: Server, args: argparse.Namespace, **link: 
     from .prefill import Prefill
 
     _need_native_dialect(args)
-    settings = {**{name: getattr(args, name) for name in _SETTINGS}, **link}
+    settings = {name: getattr(args, name) for name in _SETTINGS}
     if args.role == "prefill":
-        return Prefill(engine, server, cache_task=args.cache_task, **settings)
-    return Decode(engine, server, **settings)
+        return Prefill(engine, server, cache_task=args.cache_task, **settings, **link)
+    return Decode(engine, server, **settings, **link)
 
 
-def make_backend(args: argparse.Namespace, connect: Callable[[str], Client]) -> Nodes:
-    from ..transport.addresses import parse_endpoint
-    from .nodes import Nodes, SplitNodes
+def make_backend(args: argparse.Namespace, connect: Callable[[str], Client]) -> SplitNodes:
+    from ..failover.command import check_several
+    from .nodes import SplitNodes
 
     _need_native_dialect(args)
-    addresses = args.connect or args.prefill + args.decode
-    if len(set(map(parse_endpoint, addresses))) < len(addresses):
-        raise ConfigError("a node's address is given twice")
-    for name in ("bind", "address"):
-        if not (getattr(args, f"reply_{name}", None) or "*").endswith("*"):
-            raise ConfigError(
-                f"several nodes can't share one --reply-{name}: use tcp://HOST:* to give each a port"
-            )
-    if args.connect:
-        return Nodes([connect(address) for address in args.connect])
-    return SplitNodes(
-        [connect(address) for address in args.prefill],
-        [connect(address) for address in args.decode],
-    )
+    check_several(args, args.prefill + args.decode)
+    prefill = [connect(address) for address in args.prefill]
+    decode = [connect(address) for address in args.decode]
+    return SplitNodes(prefill, decode)
 
 
 def _need_native_dialect(args: argparse.Namespace) -> None:
     if args.dialect != "native":
-        raise ConfigError(
-            f"the {args.dialect} dialect has one engine: no roles, and no second address"
-        )
+        raise ConfigError(f"the {args.dialect} dialect has one engine, and no roles")

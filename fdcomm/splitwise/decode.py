@@ -8,7 +8,7 @@ from typing import Any, Iterable
 
 from ..errors import Unavailable
 from ..limits import REMEMBERED_IDS
-from ..messages import Output, Prompt, Request, is_integer
+from ..messages import Output, Prompt, Request, count_tokens, is_integer, is_last
 from ..transport import wire
 from .handoff import Handoff, blocks_in, goes_on, reading
 from .limits import SPARE_BLOCKS
@@ -22,14 +22,11 @@ class Decode(Role):
     failure_kind = "cache_sync"
 
     def _prepare(self) -> None:
-        self._early: OrderedDict[str, Message] = (
-            OrderedDict()
-        )  # by ticket; they hold no blocks and no buffers
+        self._early: OrderedDict[str, Message] = OrderedDict()  # by ticket, without their buffers
         self._first_tokens: dict[str, list[Output]] = {}
         self._adopted: set[str] = set()
-        self._room: dict[
-            str, int
-        ] = {}  # tokens that fit in the blocks of each request without max_tokens
+        # For each request without max_tokens: how many more tokens fit in its blocks.
+        self._room: dict[str, int] = {}
         self._server.register("prefill_failed", self._prefill_failed)
 
     def _prefill_failed(self, request_id: str, ticket: str, error: dict[str, Any]) -> None:
@@ -49,32 +46,43 @@ class Decode(Role):
                 self._early.popitem(last=False)
 
     def _on_message(self, handoff: Handoff, message: Message) -> None:
-        body = message.body
         if message.kind == "prefill" and handoff.peer is None:
-            with reading(message):
-                if type(body["from"]) is not str or not is_integer(body["prompt_tokens"], 0):
-                    raise TypeError
-            handoff.peer, handoff.peer_blocks = body["from"], blocks_in(message)
-            handoff.prompt_tokens, reply = body["prompt_tokens"], handoff.request.max_tokens
-            if reply is None:  # the spare blocks alone must not make a prompt too large
-                room = self._pool.size * self._pool.block_size - handoff.prompt_tokens
-                reply = max(min(SPARE_BLOCKS * self._pool.block_size, room), 0)
-            self._join_line(handoff, handoff.prompt_tokens + reply)
+            self._on_ask_for_blocks(handoff, message)
         elif message.kind == "decode" and handoff.blocks:
-            with reading(message):
-                tokens = [_unpack(message.request_id, packed) for packed in body["outputs"]]
-                if not isinstance(body["prompt"], (dict, type(None))):
-                    raise TypeError
-                if "state" not in body and goes_on(handoff.request, tokens):
-                    raise ValueError
-            handoff.result, handoff.buffers = {**body, "outputs": tokens}, message.buffers
-            handoff.peer, handoff.deadline = None, math.inf
-            if handoff.sending is not None:
-                handoff.sending.cancel()  # the grant did arrive, though its ack may be lost
-            self._ready[handoff.request.id] = handoff
+            self._on_state(handoff, message)
+
+    def _on_ask_for_blocks(self, handoff: Handoff, message: Message) -> None:
+        body = message.body
+        with reading(message):
+            if type(body["from"]) is not str or not is_integer(body["prompt_tokens"], 0):
+                raise TypeError
+        handoff.peer_blocks = blocks_in(message)
+        handoff.peer = body["from"]
+        handoff.prompt_tokens = body["prompt_tokens"]
+        reply_tokens = handoff.request.max_tokens
+        if reply_tokens is None:  # the spare blocks alone must not make a prompt too large
+            room = max(self._pool.size * self._pool.block_size - handoff.prompt_tokens, 0)
+            reply_tokens = min(SPARE_BLOCKS * self._pool.block_size, room)
+        self._join_line(handoff, handoff.prompt_tokens + reply_tokens)
+
+    def _on_state(self, handoff: Handoff, message: Message) -> None:
+        body = message.body
+        with reading(message):
+            tokens = [_unpack(message.request_id, packed) for packed in body["outputs"]]
+            if not isinstance(body["prompt"], (dict, type(None))):
+                raise TypeError
+            if "state" not in body and goes_on(handoff.request, tokens):
+                raise ValueError
+        handoff.result = {**body, "outputs": tokens}
+        handoff.buffers = message.buffers
+        handoff.peer = None
+        handoff.deadline = math.inf
+        if handoff.sending is not None:
+            handoff.sending.cancel()  # the grant did arrive, though its ack may be lost
+        self._ready[handoff.request.id] = handoff
 
     def _on_reserved(self, handoff: Handoff) -> None:
-        self._tell_engine(handoff, handoff.peer_blocks or (), handoff.blocks)
+        self._tell_engine(handoff)
         self._tell_peer(handoff, "cache_sync", {"blocks": handoff.blocks})
         self._await(handoff, "the prefill node's state", self._handoff_timeout)
 
@@ -82,16 +90,17 @@ class Decode(Role):
 
     def add(self, request: Request) -> Prompt | None:
         handoff = self._handoffs[request.id]
-        result, buffers = handoff.result or {}, handoff.buffers
-        handoff.result, handoff.buffers = None, ()
+        result = handoff.result or {}
+        buffers = handoff.buffers
+        handoff.result = None
+        handoff.buffers = ()
         prompt: Prompt | None = result["prompt"]
         if "state" in result:  # if not, the request ended at its first token
             self._engine.adopt(request, result["state"], buffers)
             self._adopted.add(request.id)
             if request.max_tokens is None:
-                self._room[request.id] = (
-                    len(handoff.blocks) * self._pool.block_size - handoff.prompt_tokens
-                )
+                capacity = len(handoff.blocks) * self._pool.block_size
+                self._room[request.id] = capacity - handoff.prompt_tokens
         self._first_tokens[request.id] = result["outputs"]
         return prompt
 
@@ -100,29 +109,22 @@ class Decode(Role):
         self._first_tokens.clear()
         if self._adopted:
             tokens += self._engine.step()
-        return [self._house(token) for token in tokens] if self._room else tokens
+        return [self._find_room(token) for token in tokens] if self._room else tokens
 
-    def _house(self, token: Output) -> Output:
+    def _find_room(self, token: Output) -> Output:
         """A reply of no stated length takes blocks as it grows, and fails if there are none."""
         request_id = token.request_id
-        if (
-            request_id in self._room
-            and request_id in self._handoffs
-            and token.finish_reason is None
-        ):
-            self._room[request_id] -= len(token.token_ids) or 1
-            if self._room[request_id] < 0:
-                handoff, count = (
-                    self._handoffs[request_id],
-                    self._pool.blocks_for(-self._room[request_id]),
-                )
-                if not self._take_blocks(handoff, count):
-                    return Output(
-                        request_id,
-                        error=Unavailable("the decode node ran out of KV blocks: set max_tokens"),
-                    )
-                self._room[request_id] += count * self._pool.block_size
-                self._attempt(self._tell_engine, handoff, handoff.peer_blocks or (), handoff.blocks)
+        handoff = self._handoffs.get(request_id)
+        if handoff is None or request_id not in self._room or is_last(token):
+            return token
+        self._room[request_id] -= count_tokens(token, blank=1)
+        if self._room[request_id] < 0:
+            count = self._pool.blocks_for(-self._room[request_id])
+            if not self._take_blocks(handoff, count):
+                error = Unavailable("the decode node ran out of KV blocks: set max_tokens")
+                return Output(request_id, error=error)
+            self._room[request_id] += count * self._pool.block_size
+            self._attempt(self._tell_engine, handoff)
         return token
 
     def remove(self, request_id: str) -> None:
@@ -135,18 +137,16 @@ class Decode(Role):
     def send(self, outputs: Iterable[Output]) -> None:
         outputs = list(outputs)
         for output in outputs:  # first, so that whoever sees the end also sees the blocks free
-            if (
-                output.finish_reason is not None or output.error is not None
-            ) and output.request_id in self._handoffs:
+            if is_last(output) and output.request_id in self._handoffs:
                 self._release(self._handoffs[output.request_id])
         self._server.send(outputs)
 
 
 def _unpack(request_id: str, packed: dict[str, Any]) -> Output:
     token = wire.decode_row(request_id, 0, packed["row"])
-    wire.encode_row(
-        token
-    )  # a part of the wrong type raises here, and not in a step, which would fail the whole batch
+    # A part of the wrong type raises here. In a step it would fail the whole batch.
+    wire.encode_row(token)
     if "bytes" in packed:
-        token.text = bytes.fromhex(packed["bytes"])  # type: ignore[assignment]  # the runner decodes bytes
+        half_characters: Any = bytes.fromhex(packed["bytes"])  # the runner decodes them
+        token.text = half_characters
     return token

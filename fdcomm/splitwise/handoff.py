@@ -1,4 +1,4 @@
-"""What a node knows of one request's hand-off, and how it reads the other node's messages about it."""
+"""What a node knows of one request's hand-off, and how it reads the other node's messages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator, Sequence
 
 from ..errors import Unavailable
-from ..messages import Output, Request, is_list_of
+from ..messages import Output, Request, count_tokens, is_last, is_list_of
 from .link import Message
 
 
@@ -51,9 +51,7 @@ def blocks_in(message: Message) -> list[int]:
 
 def goes_on(request: Request, tokens: list[Output]) -> bool:
     """Whether a request outlasts its first tokens, so that its state has to move."""
-    if any(token.finish_reason is not None or token.error is not None for token in tokens):
+    if any(map(is_last, tokens)):
         return False
-    return (
-        request.max_tokens is None
-        or sum(len(token.token_ids) or 1 for token in tokens) < request.max_tokens
-    )
+    count = sum(count_tokens(token, blank=1) for token in tokens)
+    return request.max_tokens is None or count < request.max_tokens

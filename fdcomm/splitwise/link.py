@@ -1,4 +1,4 @@
-"""Delivery from one node to another: numbered packets, acknowledged, and sent again after a reconnection.
+"""Delivery from one node to another: numbered packets, sent again until they are acknowledged.
 
 A message is one packet, then one for each chunk of its buffers. Requests take turns, packet by
 packet, so a large transfer doesn't hold up a small one.
@@ -23,35 +23,33 @@ from .limits import CHUNK_BYTES, LARGE_AT_ONCE, WINDOW_BYTES, WINDOW_PACKETS
 KINDS = ("prefill", "cache_sync", "decode")
 
 _PLACE = {"link": str, "seq": int, "first": int, "id": str}
-PACKETS: dict[str, dict[str, type]] = {
+PACKETS: wire.Shapes = {
     **{kind: {**_PLACE, "body": dict, "sizes": list} for kind in KINDS},
     "chunk": {**_PLACE, "buffer": int, "offset": int},
     "cancel": _PLACE,
 }
-ACKS: dict[str, dict[str, type]] = {"ack": {"next": int, "refused": dict}}
+ACKS: wire.Shapes = {"ack": {"next": int, "refused": dict}}
 
 
 class Message(NamedTuple):
     kind: str
     request_id: str
-    body: dict[str, Any]
+    body: wire.Fields
     buffers: list[memoryview]  # of bytes, writable, and the receiver's to keep
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Each chunk's buffer and offset, in the order of sending."""
-    return (
-        (index, offset)
-        for index, size in enumerate(sizes)
-        for offset in range(0, size, CHUNK_BYTES)
-    )
+    for index, size in enumerate(sizes):
+        for offset in range(0, size, CHUNK_BYTES):
+            yield index, offset
 
 
 class Transfer:
     """One message on its way out."""
 
     def __init__(
-        self, kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any]
+        self, kind: str, request_id: str, body: wire.Fields, buffers: Sequence[Any]
     ) -> None:
         """Raises whatever a body that is not JSON, or a buffer that is not contiguous, causes."""
         self.request_id = request_id
@@ -68,23 +66,20 @@ class Transfer:
     def cut(self) -> Packet:
         """The next packet."""
         if self.future.done():  # given up half way, so the receiver can free its part
-            return Packet(self, wire.to_json({"type": "cancel", "id": self.request_id}), None, True)
+            cancel = wire.to_json({"type": "cancel", "id": self.request_id})
+            return Packet(self, cancel, None, last=True)
         if not self.begun:
             self.begun = True
-            return Packet(self, self.head, None, not self._chunks)
+            return Packet(self, self.head, None, last=not self._chunks)
         index, offset = self._chunks.popleft()
-        fields = wire.to_json(
-            {"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset}
-        )
-        return Packet(
-            self, fields, self._buffers[index][offset : offset + CHUNK_BYTES], not self._chunks
-        )
+        fields = {"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset}
+        data = self._buffers[index][offset : offset + CHUNK_BYTES]
+        return Packet(self, wire.to_json(fields), data, last=not self._chunks)
 
     def finish(self, error: Error | None) -> None:
         self._buffers = []
-        with contextlib.suppress(
-            InvalidStateError
-        ):  # it has failed already, or the caller cancelled it
+        # It may have failed already, or the caller may have cancelled it.
+        with contextlib.suppress(InvalidStateError):
             if error is None:
                 self.future.set_result(None)
             else:
@@ -110,12 +105,10 @@ class Outbox:
         self._queues: dict[str, deque[Transfer]] = {}  # by request
         self._turns: deque[str] = deque()
         self._large: set[str] = set()  # the requests that have a large transfer under way
-        self._held_back: deque[str] = (
-            deque()
-        )  # those whose large transfer waits for one of these to end
+        self._held_back: deque[str] = deque()  # requests that wait for a place among those
         self._unacknowledged: deque[Packet] = deque()
-        self._bytes = 0  # theirs
-        self._first = 0  # the number of the oldest
+        self._unacknowledged_bytes = 0
+        self._first = 0  # the number of the oldest unacknowledged packet
         self._sent = 0  # how many of them the present connection has had
 
     def add(self, transfer: Transfer) -> None:
@@ -143,16 +136,17 @@ class Outbox:
         """The connection is a new one, and what the old one held may be lost."""
         self._sent = 0
 
+    def _window_has_room(self) -> bool:
+        if len(self._unacknowledged) >= WINDOW_PACKETS:
+            return False
+        return self._unacknowledged_bytes + CHUNK_BYTES <= WINDOW_BYTES
+
     def _cut_another(self) -> bool:
-        while (
-            self._turns
-            and self._bytes + CHUNK_BYTES <= WINDOW_BYTES
-            and len(self._unacknowledged) < WINDOW_PACKETS
-        ):
+        while self._turns and self._window_has_room():
             packet = self._take_turn(self._turns.popleft())
             if packet is not None:
                 self._unacknowledged.append(packet)
-                self._bytes += packet.size
+                self._unacknowledged_bytes += packet.size
                 return True
         return False
 
@@ -164,7 +158,8 @@ class Outbox:
                 self._held_back.append(request_id)
                 return None
             self._large.add(request_id)
-        packet = None if transfer.future.done() and not transfer.begun else transfer.cut()
+        given_up_unsent = transfer.future.done() and not transfer.begun
+        packet = None if given_up_unsent else transfer.cut()
         if packet is None or packet.last:
             queue.popleft()
             self._large.discard(request_id)
@@ -176,14 +171,13 @@ class Outbox:
             del self._queues[request_id]
         return packet
 
-    def on_ack(self, ack: wire.Message) -> None:
+    def on_ack(self, ack: wire.Fields) -> None:
         while self._unacknowledged and self._first < ack["next"]:
-            packet, refusal = self._unacknowledged.popleft(), ack["refused"].get(str(self._first))
-            self._first, self._sent, self._bytes = (
-                self._first + 1,
-                max(self._sent - 1, 0),
-                self._bytes - packet.size,
-            )
+            packet = self._unacknowledged.popleft()
+            refusal = ack["refused"].get(str(self._first))
+            self._first += 1
+            self._sent = max(self._sent - 1, 0)
+            self._unacknowledged_bytes -= packet.size
             if refusal is not None:
                 packet.transfer.finish(Unavailable(f"the other node refused a transfer: {refusal}"))
             elif packet.last:
@@ -197,18 +191,16 @@ class Inbox:
         self.heard_at = 0.0
         self.partial: dict[str, _Assembly] = {}  # by request
         self._next = 0
-        self._refused: dict[
-            int, str
-        ] = {}  # repeated in every ack, until the sender is known to be past them
+        # Why packets were refused. Every ack repeats it, until the sender is past them.
+        self._refused: dict[int, str] = {}
 
-    def take(self, packet: wire.Message, data: memoryview | None) -> Message | None:
+    def take(self, packet: wire.Fields, data: memoryview | None) -> Message | None:
         """Returns the message that this packet completes, if it does."""
         # All before `first` was acknowledged, if not by this process then by an earlier one.
-        self._next = max(self._next, packet["first"])
+        first = packet["first"]
+        self._next = max(self._next, first)
         if self._refused:
-            self._refused = {
-                seq: why for seq, why in self._refused.items() if seq >= packet["first"]
-            }
+            self._refused = {seq: why for seq, why in self._refused.items() if seq >= first}
         if packet["seq"] != self._next:
             return None  # a repeat, or ahead of the sender's rewind
         self._next += 1
@@ -235,23 +227,22 @@ class Inbox:
 
 
 class _Assembly:
-    """One message on its way in. Chunks are copied straight to their place, so it never takes twice its size."""
+    """One message on its way in. Each chunk is copied to its place, so no second copy is held."""
 
-    def __init__(self, head: wire.Message) -> None:
+    def __init__(self, head: wire.Fields) -> None:
         self._sizes = head["sizes"]
         if not all(is_integer(size, 0) for size in self._sizes):
             raise ValueError("sizes must be integers, 0 or more")
-        self.message = Message(
-            head["type"], head["id"], head["body"], [_allocate(0) for _ in self._sizes]
-        )
+        buffers = [_allocate(0) for _ in self._sizes]  # each grows when its first chunk comes
+        self.message = Message(head["type"], head["id"], head["body"], buffers)
         self._chunks = _chunks(self._sizes)
         self.expected = next(self._chunks, None)
 
     def fill(self, index: int, offset: int, data: memoryview) -> None:
-        if (index, offset) != self.expected or len(data) != min(
-            self._sizes[index] - offset, CHUNK_BYTES
-        ):
+        if (index, offset) != self.expected:
             raise ValueError("it has a hole")
+        if len(data) != min(self._sizes[index] - offset, CHUNK_BYTES):
+            raise ValueError("a chunk has the wrong size")
         if offset == 0:
             self.message.buffers[index] = _allocate(self._sizes[index])
         self.message.buffers[index][offset : offset + len(data)] = data
@@ -259,12 +250,10 @@ class _Assembly:
 
 
 def _allocate(size: int) -> memoryview:
-    """A large bytearray would hold the GIL while it was zeroed. A mapping's pages come as they are written."""
+    """Zeroing a large bytearray would hold the GIL. A mapping gets its pages as they are used."""
     if size < 8 * MIB:
         return memoryview(bytearray(size))
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(
-        AttributeError, OSError
-    ):  # fewer page faults, on a system that has them
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)

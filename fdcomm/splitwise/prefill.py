@@ -10,9 +10,7 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import Any, Iterable
 
-from ..engine.base import Engine, check_capabilities
-from ..engine.generator import blame_engine
-from ..engine.text import plain_chat
+from ..engine.base import Engine, blame_engine, is_scoring, prepare
 from ..errors import EngineError, InvalidRequest
 from ..messages import Output, Prompt, Request
 from ..transport import wire
@@ -30,20 +28,18 @@ class Prefill(Role):
     def __init__(
         self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any
     ) -> None:
-        """With `cache_task`, compute without waiting for the grant, and hold the state until it comes."""
+        """With `cache_task`, compute ahead of the grant, and hold the state until it comes."""
         self._cache_task = cache_task
         super().__init__(engine, server, **settings)
 
     def _prepare(self) -> None:
         self._prompts: dict[str, Prompt | None] = {}  # of the requests that the engine has
-        self._uncounted: OrderedDict[str, Handoff] = OrderedDict()  # waiting for room in the engine
+        self._uncounted: OrderedDict[str, Handoff] = OrderedDict()  # the engine has no room yet
 
     def _begin(self, handoff: Handoff) -> None:
         request = handoff.request
         handoff.peer = str((request.handoff or {}).get("decode"))
-        check_capabilities(request, self.capabilities)
-        if request.messages and not request.prompt:
-            request.prompt = plain_chat(request.messages)
+        prepare(request, self.capabilities)
         self._await(handoff, "room in its engine", self._kv_wait)
         self._uncounted[request.id] = handoff
 
@@ -56,7 +52,7 @@ class Prefill(Role):
         super()._advance()
 
     def _count_prompt(self, handoff: Handoff) -> None:
-        """Only the engine can count. With no step between `add` and `remove`, it computes nothing."""
+        """Only the engine can count. With no step after `add`, it computes nothing."""
         request = handoff.request
         if not self._engine.has_room(request):
             return
@@ -68,14 +64,13 @@ class Prefill(Role):
         self._join_line(handoff, handoff.prompt_tokens)
 
     def _on_reserved(self, handoff: Handoff) -> None:
-        address = (handoff.request.handoff or {}).get(
-            "prefill"
-        )  # as the operator wrote it; ours may be 0.0.0.0
-        self._tell_peer(
-            handoff,
-            "prefill",
-            {"from": address, "prompt_tokens": handoff.prompt_tokens, "blocks": handoff.blocks},
-        )
+        given = handoff.request.handoff or {}
+        body = {
+            "from": given.get("prefill"),  # as the operator wrote it: ours may be 0.0.0.0
+            "prompt_tokens": handoff.prompt_tokens,
+            "blocks": handoff.blocks,
+        }
+        self._tell_peer(handoff, "prefill", body)
         self._await(handoff, "the decode node's blocks", self._kv_wait + self._handoff_timeout)
         if self._cache_task:
             self._ready[handoff.request.id] = handoff
@@ -83,7 +78,7 @@ class Prefill(Role):
     def _on_message(self, handoff: Handoff, message: Message) -> None:
         if handoff.peer_blocks is None and handoff.blocks:
             handoff.peer_blocks = blocks_in(message)
-            self._tell_engine(handoff, handoff.blocks, handoff.peer_blocks)
+            self._tell_engine(handoff)
             self._await(handoff, "the hand-off", self._handoff_timeout)
             if self._cache_task:
                 self._hand_over(handoff)
@@ -106,26 +101,30 @@ class Prefill(Role):
 
     # For the runner, to which every request ends at its first token
 
-    def add(self, request: Request) -> None:
-        prompt = self._prompts[request.id] = self._engine.add(request)
-        if request.max_tokens == 0:  # the runner takes no step
+    def add(self, request: Request) -> Prompt | None:
+        prompt = self._engine.add(request)
+        self._prompts[request.id] = prompt
+        if request.max_tokens == 0 and not is_scoring(prompt):  # the runner takes no step
             self._handoffs[request.id].result = {"prompt": prompt, "outputs": []}
+        return prompt
 
     def step(self) -> list[Output]:
         tokens: dict[str, list[Output]] = {}
         for token in self._engine.step():
             tokens.setdefault(token.request_id, []).append(token)
         endings = []
-        for request_id in filter(self._handoffs.__contains__, tokens):
+        for request_id, first_tokens in tokens.items():
+            if request_id not in self._handoffs:
+                continue
             try:
-                self._export(self._handoffs[request_id], tokens[request_id])
+                self._export(self._handoffs[request_id], first_tokens)
                 endings.append(Output(request_id, finish_reason="stop"))
-            except Exception as error:
-                endings.append(Output(request_id, error=blame_engine(error)))
+            except BaseException as error:
+                endings.append(Output(request_id, error=blame_engine(error, request_id)))
         return endings
 
     def _export(self, handoff: Handoff, tokens: list[Output]) -> None:
-        """The tokens go as the engine gave them: stop strings and usage are for the decode node's runner."""
+        """The tokens go as they are: the decode node's runner sees to stop strings and usage."""
         request = handoff.request
         result = {
             "prompt": self._prompts[request.id],
@@ -152,9 +151,7 @@ class Prefill(Role):
 def _pack(token: Output) -> dict[str, Any]:
     """A token may be half a character, so bytes travel as bytes."""
     text: Any = token.text
-    if isinstance(text, bytes):
-        return {
-            "row": wire.from_json(wire.encode_row(replace(token, text=""))),
-            "bytes": text.hex(),
-        }
-    return {"row": wire.from_json(wire.encode_row(token))}
+    if not isinstance(text, bytes):
+        return {"row": wire.from_json(wire.encode_row(token))}
+    packed = _pack(replace(token, text=""))
+    return {**packed, "bytes": text.hex()}

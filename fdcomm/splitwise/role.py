@@ -19,9 +19,8 @@ from functools import partial
 from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
 
 from .. import errors
-from ..engine.base import Engine
-from ..engine.generator import blame_engine
-from ..errors import Aborted, Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
+from ..engine.base import Engine, blame_engine
+from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import LONGEST_TIME
 from ..messages import Output, Request, is_number
 from ..transport.engine_side.result_cache import LOG_OVERHEAD
@@ -32,9 +31,8 @@ from .handoff import Handoff, reading
 from .limits import BLOCK_SIZE, HANDOFF_TIMEOUT, KV_BLOCKS, KV_WAIT
 from .link import Message
 
-LOOK_INTERVAL = (
-    0.002  # seconds between looks for new requests, while others wait for the other node
-)
+LOOK_INTERVAL = 0.002  # seconds between looks for new requests, while some wait for a peer
+TAKEN_AT_ONCE = 256  # new requests, so that a flood of them can't starve the running ones
 EXPIRY_INTERVAL = 0.05  # seconds between looks at deadlines
 
 R = TypeVar("R", bound="Role")
@@ -62,12 +60,10 @@ class Role(Engine):
             raise ConfigError(
                 f"this engine can't be a {self.name} node: it has no {self.needs_method} method"
             )
-        if not (
-            is_number(kv_wait, 0, LONGEST_TIME) and is_number(handoff_timeout, 0.001, LONGEST_TIME)
-        ):
-            raise ConfigError(
-                f"kv_wait must be 0 or more and handoff_timeout above zero, not {kv_wait!r} and {handoff_timeout!r}"
-            )
+        if not is_number(kv_wait, 0, LONGEST_TIME):
+            raise ConfigError(f"kv_wait must be 0 or more, not {kv_wait!r}")
+        if not is_number(handoff_timeout, 0.001, LONGEST_TIME):
+            raise ConfigError(f"handoff_timeout must be above zero, not {handoff_timeout!r}")
         self.capabilities = engine.capabilities
         self._engine = engine
         self._server = server
@@ -88,11 +84,10 @@ class Role(Engine):
 
     def close(self) -> None:
         """Call it once the runner has stopped."""
+        farewell = Unavailable(f"the {self.name} node shut down before the request's end")
         for handoff in list(self._handoffs.values()):
             with contextlib.suppress(Closed):
-                self._end(
-                    handoff, Unavailable(f"the {self.name} node shut down before the request's end")
-                )
+                self._end(handoff, farewell)
         self._connector.close()
 
     def __enter__(self: R) -> R:
@@ -128,24 +123,27 @@ class Role(Engine):
                 self._take_in(self._server.receive(timeout))
             elif timeout != 0:
                 with contextlib.suppress(queue.Empty):
-                    self._inbox.get(timeout=LOOK_INTERVAL)()
+                    work = self._inbox.get(timeout=LOOK_INTERVAL)
+                    work()
             self._tend()
-        if (
-            not self._ready or self._ended
-        ):  # an ended request must leave the engine before its blocks are used again
+        # An ended request must leave the engine before its blocks are used again.
+        if self._ended or not self._ready:
             return None
         _, handoff = self._ready.popitem(last=False)
-        self._waiting_bytes, handoff.size = self._waiting_bytes - handoff.size, 0
+        self._waiting_bytes -= handoff.size
+        handoff.size = 0
         return handoff.request
 
     def cancelled(self) -> list[str]:
         for request_id in self._server.cancelled():
-            if request_id in self._handoffs:
-                self._end(
-                    self._handoffs[request_id], Aborted("the request was aborted"), cancelled=True
-                )
+            handoff = self._handoffs.get(request_id)
+            if handoff is not None and self._release(handoff):
+                self._ended.append(request_id)
+                given_up = Unavailable(f"the {self.name} node was told to give the request up")
+                self._tell_peer_of_failure(handoff, given_up)
         self._tend()
-        ended, self._ended = self._ended, []
+        ended = self._ended
+        self._ended = []
         return ended
 
     def send(self, outputs: Iterable[Output]) -> None:
@@ -166,16 +164,20 @@ class Role(Engine):
         self._inbox.put(partial(self._dispatch, message))
 
     def _tend(self) -> None:
-        # Counted, so that a flood can't starve the running requests.
-        for _, request in zip(range(256), iter(lambda: self._server.receive(0), None)):
+        for _ in range(TAKEN_AT_ONCE):
+            request = self._server.receive(0)
+            if request is None:
+                break
             self._take_in(request)
         for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+            work = self._inbox.get()
+            work()
         self._advance()
         now = time.monotonic()
         if now >= self._expire_at:
             self._expire_at = now + EXPIRY_INTERVAL
-            for handoff in [each for each in self._handoffs.values() if now > each.deadline]:
+            overdue = [each for each in self._handoffs.values() if now > each.deadline]
+            for handoff in overdue:
                 self._end(handoff, Unavailable(f"the {self.name} node waited {handoff.awaited}"))
 
     def _advance(self) -> None:
@@ -190,20 +192,20 @@ class Role(Engine):
     def _take_in(self, request: Request | None) -> None:
         if request is None:
             return
-        given, size = request.handoff or {}, len(repr(request)) + LOG_OVERHEAD
-        refusal: Error
+        given = request.handoff or {}
+        size = len(repr(request)) + LOG_OVERHEAD
+        budget = self._server.limits.cache_bytes
         if given.get("role") != self.name:
-            refusal = ConfigError(f"this is a {self.name} node: give its address as --{self.name}")
-        elif self._waiting_bytes + size > self._server.limits.cache_bytes // 2:
-            refusal = Overloaded(
-                f"no room to queue the request: cache_bytes is {self._server.limits.cache_bytes}"
-            )
+            misused = ConfigError(f"this is a {self.name} node: give its address as --{self.name}")
+            self._server.send([Output(request.id, error=misused)])
+        elif self._waiting_bytes + size > budget // 2:
+            full = Overloaded(f"no room to queue the request: cache_bytes is {budget}")
+            self._server.send([Output(request.id, error=full)])
         else:
-            handoff = self._handoffs[request.id] = Handoff(request, str(given.get("ticket")), size)
+            handoff = Handoff(request, str(given.get("ticket")), size)
+            self._handoffs[request.id] = handoff
             self._waiting_bytes += size
             self._attempt(self._begin, handoff)
-            return
-        self._server.send([Output(request.id, error=refusal)])
 
     def _dispatch(self, message: Message) -> None:
         handoff = self._handoffs.get(message.request_id)
@@ -227,14 +229,15 @@ class Role(Engine):
         """Whatever it raises fails this request alone."""
         try:
             action(handoff, *args)
-        except Exception as error:
-            self._end(handoff, blame_engine(error))
+        except BaseException as error:
+            self._end(handoff, blame_engine(error, handoff.request.id))
 
     def _join_line(self, handoff: Handoff, tokens: int) -> None:
         handoff.needs = self._pool.blocks_for(tokens)
         if handoff.needs > self._pool.size:
             raise InvalidRequest(
-                f"the request needs {handoff.needs} KV blocks, and the {self.name} node has {self._pool.size} in all",
+                f"the request needs {handoff.needs} KV blocks, "
+                f"and the {self.name} node has {self._pool.size} in all",
                 "messages" if handoff.request.messages else "prompt",
                 "context_length_exceeded",
             )
@@ -248,16 +251,17 @@ class Role(Engine):
             self._server.report(kv_blocks_used=self._pool.used)
         return blocks is not None
 
-    def _tell_engine(
-        self, handoff: Handoff, source: Sequence[int], destination: Sequence[int]
-    ) -> None:
-        self._engine.on_blocks(handoff.request.id, tuple(source), tuple(destination))
+    def _tell_engine(self, handoff: Handoff) -> None:
+        here = tuple(handoff.blocks)
+        there = tuple(handoff.peer_blocks or ())
+        if self.name == "prefill":
+            self._engine.on_blocks(handoff.request.id, here, there)
+        else:
+            self._engine.on_blocks(handoff.request.id, there, here)
 
     def _await(self, handoff: Handoff, what: str, seconds: float) -> None:
-        handoff.deadline, handoff.awaited = (
-            time.monotonic() + seconds,
-            f"{seconds} s in vain for {what}",
-        )
+        handoff.deadline = time.monotonic() + seconds
+        handoff.awaited = f"{seconds} s in vain for {what}"
 
     def _tell_peer(
         self,
@@ -277,33 +281,29 @@ class Role(Engine):
 
         assert handoff.peer is not None
         body = {"ticket": handoff.ticket, **body}
-        handoff.sending = self._connector.send(
-            handoff.peer, kind, handoff.request.id, body, buffers
-        )
-        handoff.sending.add_done_callback(lambda future: self._inbox.put(partial(settle, future)))
+        sending = self._connector.send(handoff.peer, kind, handoff.request.id, body, buffers)
+        sending.add_done_callback(lambda future: self._inbox.put(partial(settle, future)))
+        handoff.sending = sending
 
-    def _end(self, handoff: Handoff, error: Error | None, cancelled: bool = False) -> None:
+    def _tell_peer_of_failure(self, handoff: Handoff, error: Error) -> None:
+        if handoff.peer is not None:
+            body = {"ticket": handoff.ticket, "error": errors.to_dict(error)}
+            self._connector.send(handoff.peer, self.failure_kind, handoff.request.id, body)
+
+    def _end(self, handoff: Handoff, error: Error | None) -> None:
         """End a request from outside the runner, at whatever stage it is."""
+        request_id = handoff.request.id
         if not self._release(handoff):
             return
-        request_id = handoff.request.id
-        if error is not None:  # the runner has let go of one that succeeded
+        if error is None:  # the runner has let go of it already
+            self._server.send([Output(request_id, finish_reason="stop")])
+        else:
             self._ended.append(request_id)
-        if error is not None and handoff.peer is not None:
-            told = (
-                Unavailable(f"the {self.name} node was told to give the request up")
-                if cancelled
-                else error
-            )
-            body = {"ticket": handoff.ticket, "error": errors.to_dict(told)}
-            self._connector.send(handoff.peer, self.failure_kind, request_id, body)
-        if not cancelled:
-            self._server.send(
-                [Output(request_id, error=error, finish_reason=None if error else "stop")]
-            )
+            self._tell_peer_of_failure(handoff, error)
+            self._server.send([Output(request_id, error=error)])
 
     def _release(self, handoff: Handoff) -> bool:
-        """The only place where blocks are freed. Returns False if the request had ended already."""
+        """The only place where blocks are freed. Returns False if it had ended already."""
         request_id = handoff.request.id
         if self._handoffs.get(request_id) is not handoff:
             return False
@@ -315,5 +315,7 @@ class Role(Engine):
         self._server.report(kv_blocks_used=self._pool.used)
         if handoff.sending is not None:
             handoff.sending.cancel()
-        handoff.result, handoff.buffers, handoff.sending = None, (), None
+        handoff.sending = None
+        handoff.result = None
+        handoff.buffers = ()
         return True

@@ -1,21 +1,34 @@
-"""A packet between nodes, as a line of the trace. It shows names and numbers, never a prompt or a token."""
+"""A packet between nodes, as a line of the trace: names and numbers, never a prompt or a token."""
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
+from ..messages import short_id
 from ..transport import wire
-from ..transport.trace import short
+from ..transport.trace import describe
 
 _WAYS = {"cache_sync": "decode -> prefill", "ack": "node -> node", "cancel": "node -> node"}
 
 
-def wording(packet: wire.Message) -> str:
-    kind, body = packet["type"], packet.get("body", {})
+def lines_of(frames: Sequence[Any]) -> list[str]:
+    return [describe(bytes(frames[0]), _wording)]
+
+
+def _wording(packet: wire.Fields) -> str:
+    body = packet.get("body", {})
+    details = []
+    if "id" in packet:
+        details.append(short_id(packet["id"]))
+    for name in ("seq", "next", "buffer", "offset"):
+        if name in packet:
+            details.append(f"{name} {packet[name]}")
     blocks = len(body.get("blocks", ()))
-    details = [short(packet["id"])] if "id" in packet else []
-    details += [
-        f"{name} {packet[name]}" for name in ("seq", "next", "buffer", "offset") if name in packet
-    ]
-    details += [f"{blocks} block" + "s" * (blocks > 1)] if blocks else []
-    details += [f"{sum(packet['sizes'])} bytes follow"] if packet.get("sizes") else []
-    details += [f"({body['error']['type']})"] if "error" in body else []
-    return f"{_WAYS.get(kind, 'prefill -> decode')}  {kind}  {'; '.join(details)}"
+    if blocks:
+        details.append("1 block" if blocks == 1 else f"{blocks} blocks")
+    if packet.get("sizes"):
+        details.append(f"{sum(packet['sizes'])} bytes follow")
+    if "error" in body:
+        details.append(f"({body['error']['type']})")
+    way = _WAYS.get(packet["type"], "prefill -> decode")
+    return f"{way}  {packet['type']}  {'; '.join(details)}"

@@ -1,4 +1,4 @@
-"""Hosts made of network namespaces. They have no names and no route out, and go when their holders do."""
+"""Hosts made of network namespaces: with no names and no route out, and gone with their holders."""
 
 import contextlib
 import ctypes
@@ -48,7 +48,7 @@ class Host:
 
     @contextlib.contextmanager
     def cut_off(self):
-        """Every packet to or from this host is lost, as with a pulled cable. Yields a count of them."""
+        """Every packet to or from it is lost, as with a pulled cable. Yields a count of them."""
         chains = [
             f"chain {way} {{ type filter hook {way} priority 0; counter drop; }}"
             for way in ("input", "output")

@@ -1,4 +1,4 @@
-"""The deployment of docs/deploying.md, with the commands and the configuration taken from that page."""
+"""The deployment of docs/deploying.md, with its commands and configuration taken from that page."""
 
 import contextlib
 import itertools
@@ -51,7 +51,8 @@ class Deployment:
             f"{kind}_temp_path {directory};"
             for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         ]
-        main = f"daemon off; pid {directory}/pid; events {{}} http {{ access_log off; {' '.join(paths)}\n"
+        main = f"daemon off; pid {directory}/pid; events {{}}\n"
+        main += f"http {{ access_log off; {' '.join(paths)}\n"
         (directory / "nginx.conf").write_text(main + block("nginx") + "}")
         stack.enter_context(proxy.start("nginx", "-e", "stderr", "-c", directory / "nginx.conf"))
         stack.enter_context(proxy.entered())
@@ -88,7 +89,8 @@ def deployed(tmp_path_factory):
         tool for tool in ("nginx", "nft", "ip", "unshare", "nsenter") if not shutil.which(tool)
     ]
     assert not missing, "install nginx-light, nftables, iproute2 and util-linux"
-    assert len(FRONT_ENDS) == 2 and set(NODES) == {"prefill", "decode"}
+    assert len(FRONT_ENDS) == 2
+    assert set(NODES) == {"prefill", "decode"}
     with contextlib.ExitStack() as stack:
         yield Deployment(stack, tmp_path_factory.mktemp("nginx"))
 
@@ -140,11 +142,13 @@ def test_a_client_without_the_secret_gets_nothing(site):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_partition_of_half_a_second_is_invisible(site, role):
-    stop, done = threading.Event(), []
+    stop = threading.Event()
+    done = []
 
     def call(worker):
         for n in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-            prompt, tokens = f"{worker}.{n}:", 2 + 8 * worker
+            prompt = f"{worker}.{n}:"
+            tokens = 2 + 8 * worker
             chunks = site.http.stream(prompt=prompt, max_tokens=tokens, ballast=3 * 2**20)
             assert (streamed_text(chunks), chunks[-1]) == (counted(prompt, tokens), "[DONE]")
             done.append(prompt)

@@ -14,7 +14,9 @@ class Counting(fdcomm.Engine):
 
     def __init__(self, held=None):
         self.running = {}
-        self.computed, self.adopted, self.blocks = [], [], []
+        self.computed = []
+        self.adopted = []
+        self.blocks = []
         self.held = {held}  # prompts that get no token for now
 
     def add(self, request):
@@ -27,7 +29,8 @@ class Counting(fdcomm.Engine):
         for request_id, sequence in self.running.items():
             request, number = sequence
             if request.prompt not in self.held:
-                self.computed += [] if number else [request.prompt]
+                if number == 0:
+                    self.computed.append(request.prompt)
                 outputs.append(fdcomm.Output(request_id, f"{request.prompt}{number} "))
                 sequence[1] += 1
         return outputs
@@ -56,7 +59,8 @@ class Counting(fdcomm.Engine):
 
 class Node:
     def __init__(self, role, engine, address, mode, max_batch=1024, step_ms=0, **settings):
-        self.engine, self.address = engine, address
+        self.engine = engine
+        self.address = address
         self.server = fdcomm.Server(address, mode)
         self.role = role(engine, self.server, **settings)
         self.runner = fdcomm.Runner(self.role, self.role, max_batch=max_batch, step_ms=step_ms)
@@ -86,7 +90,9 @@ class Node:
 
 class Pair:
     def __init__(self, prefill, decode, client):
-        self.prefill, self.decode, self.client = prefill, decode, client
+        self.prefill = prefill
+        self.decode = decode
+        self.client = client
 
     def wait_idle(self):
         wait_until(
@@ -110,8 +116,3 @@ def split(address, engine=Counting, mode="per-worker", prefill=None, decode=None
 
 def front_end(prefill, decode):
     return SplitNodes([fdcomm.Client(prefill.address)], [fdcomm.Client(decode.address)])
-
-
-def peak_memory(pid):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

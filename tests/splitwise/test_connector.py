@@ -17,7 +17,7 @@ from fdcomm.limits import Limits
 from fdcomm.splitwise import Connector, connector
 from fdcomm.transport.addresses import channel_of
 
-from ..support import PATIENCE, tcp_address, wait_until
+from ..support import PATIENCE, python, tcp_address, total, wait_until
 
 FAILED = "fdcomm_node_messages_failed_total"
 
@@ -28,24 +28,19 @@ def node():
     with contextlib.ExitStack() as stack:
 
         def make(address=None, on_message=None, **arguments):
-            address, got = address or tcp_address(), queue.SimpleQueue()
+            address = address or tcp_address()
+            got = queue.SimpleQueue()
             made = stack.enter_context(Connector(address, on_message or got.put, **arguments))
-            made.address, made.got = address, got
+            made.address = address
+            made.got = got
             return made
 
         yield make
 
 
-def total(node, name):
-    return sum(
-        value
-        for sample, value in node.metrics().items()
-        if sample.startswith(f"fdcomm_{name}_total")
-    )
-
-
 def test_a_message_arrives_with_writable_buffers(node, address):
-    sender, receiver = node(), node(address)
+    sender = node()
+    receiver = node(address)
     numbers = array("d", [1.5, 2.5])
     sender.send(address, "decode", "r", {"token": "é"}, [numbers, b"", b"abc"]).result(PATIENCE)
     message = receiver.got.get_nowait()
@@ -57,10 +52,12 @@ def test_a_message_arrives_with_writable_buffers(node, address):
 
 @pytest.mark.parametrize("secret", ["", "shared"])
 def test_eight_threads_lose_and_mix_no_buffer(node, secret):
-    sender, receiver = node(secret=secret), node(secret=secret)
+    sender = node(secret=secret)
+    receiver = node(secret=secret)
 
     def send(thread):
-        dice, futures = random.Random(thread), []
+        dice = random.Random(thread)
+        futures = []
         for n in range(100):
             sizes = [dice.choice([1, 300, 70_000]), 2**20 + 5 if n % 50 == 0 else 9]
             buffers = [(f"{thread}:{n};".encode() * size)[:size] for size in sizes]
@@ -79,20 +76,21 @@ def test_eight_threads_lose_and_mix_no_buffer(node, secret):
 
 
 def test_a_send_to_nobody_fails_is_counted_and_spoils_no_later_one(node):
-    sender, address = node(connect_timeout=0.1, sync_interval=0.02), tcp_address()
+    sender = node(connect_timeout=0.1, sync_interval=0.02)
+    address = tcp_address()
     with pytest.raises(fdcomm.Unavailable, match=address):
         sender.send(address, "prefill", "lost", {}).result(PATIENCE)
     wait_until(lambda: sender.metrics()[FAILED] == 1)
-    receiver, sender._limits = (
-        node(address),
-        Limits(),
-    )  # the short wait would race with the handshake
+    receiver = node(address)
+    sender._limits = Limits()  # the short wait would race with the handshake
     sender.send(address, "prefill", "next", {}).result(PATIENCE)
-    assert receiver.got.get_nowait().request_id == "next" and receiver.got.empty()
+    assert receiver.got.get_nowait().request_id == "next"
+    assert receiver.got.empty()
 
 
 def test_a_peer_is_reached_again_after_it_restarts(node):
-    sender, receiver = node(grace=PATIENCE), node()
+    sender = node(grace=PATIENCE)
+    receiver = node()
     sender.send(receiver.address, "prefill", "first", {}).result(PATIENCE)
     receiver.close()
     future = sender.send(receiver.address, "prefill", "second", {})
@@ -103,17 +101,17 @@ def test_a_peer_is_reached_again_after_it_restarts(node):
 
 def test_a_peer_that_takes_nothing_gives_a_timeout(node):
     go_on = threading.Event()
-    sender, stuck = (
-        node(timeout=0.3, sync_interval=0.02),
-        node(on_message=lambda _: go_on.wait(PATIENCE)),
-    )
+    sender = node(timeout=0.3, sync_interval=0.02)
+    stuck = node(on_message=lambda _: go_on.wait(PATIENCE))
     with pytest.raises(fdcomm.Timeout):
         sender.send(stuck.address, "prefill", "r", {}).result(PATIENCE)
     go_on.set()
 
 
 def test_a_transfer_survives_connections_that_are_cut(node):
-    sender, receiver, proxy = node(grace=PATIENCE), node(), tcp_address()
+    sender = node(grace=PATIENCE)
+    receiver = node()
+    proxy = tcp_address()
     listener = socket.create_server(("127.0.0.1", channel_of(proxy, "nodes").port))
     allowances = [2_500_000, 1_500_000, float("inf")]
 
@@ -140,14 +138,13 @@ def test_a_transfer_survives_connections_that_are_cut(node):
     with listener:
         sender.send(proxy, "decode", "r", {}, [buffer]).result(PATIENCE)
     assert not allowances
-    assert receiver.got.get_nowait().buffers[0] == buffer and receiver.got.empty()
+    assert receiver.got.get_nowait().buffers[0] == buffer
+    assert receiver.got.empty()
 
 
 def test_another_secret_delivers_nothing(node):
-    sender, receiver = (
-        node(secret="one", connect_timeout=0.3, sync_interval=0.02),
-        node(secret="other"),
-    )
+    sender = node(secret="one", connect_timeout=0.3, sync_interval=0.02)
+    receiver = node(secret="other")
     with pytest.raises(fdcomm.Unavailable):
         sender.send(receiver.address, "prefill", "r", {}).result(PATIENCE)
     assert receiver.got.empty()
@@ -169,7 +166,8 @@ def test_closing_ends_sends_and_removes_files(node, ipc, ipc_directory):
 
 def test_unfinished_sends_are_bounded(node, monkeypatch):
     monkeypatch.setattr(connector, "UNFINISHED_SENDS", 2)
-    sender, nobody = node(), tcp_address()
+    sender = node()
+    nobody = tcp_address()
     futures = [sender.send(nobody, "prefill", "r", {}) for _ in range(3)]
     assert isinstance(futures[2].exception(0), fdcomm.Overloaded)
     futures[0].cancel()
@@ -208,7 +206,7 @@ def test_bad_frames_and_a_failing_callback_stop_nothing(node):
         dealer.connect(str(channel_of(receiver.address, "nodes")))
         for frames in ([b""], [b"[]", b"", b""], [b'{"v":2}'], [b'{"v":1,"type":"chunk"}', b"x"]):
             dealer.send_multipart(frames)
-        wait_until(lambda: total(receiver, "messages_rejected") == 4)
+        wait_until(lambda: total(receiver.metrics(), "fdcomm_messages_rejected_total") == 4)
     sender = node()
     for n in (0, 1):
         sender.send(receiver.address, "decode", "r", {"n": n}).result(PATIENCE)
@@ -217,7 +215,8 @@ def test_bad_frames_and_a_failing_callback_stop_nothing(node):
 
 def test_the_trace_names_each_packet_but_no_content(node):
     lines = []
-    sender, receiver = node(trace=lines.append), node()
+    sender = node(trace=lines.append)
+    receiver = node()
     sender.send(
         receiver.address, "decode", "0123456789abcdef" * 2, {"prompt": "private"}, [b"private"]
     ).result(PATIENCE)
@@ -235,3 +234,34 @@ def test_last_words_leave_even_on_a_link_that_is_not_up_yet(ipc, monkeypatch):
         sender.send(ipc + "b", "decode", "r", {})
         sender.close()
         assert [message.request_id for message in got] == ["r"]
+
+
+FORKS_AND_FORGETS = """
+import os, sys
+import fdcomm
+from fdcomm.splitwise import Connector
+
+address, directory = sys.argv[1:]
+connector = Connector(address, lambda message: print("got", message.request_id, flush=True))
+connector.send(address, "decode", "before", {}).result(30)
+files = os.listdir(directory)
+if os.fork() == 0:
+    try:
+        connector.send(address, "decode", "child", {})
+    except fdcomm.Closed as error:
+        print(error, flush=True)
+    connector.close()
+    sys.exit()
+assert os.wait()[1] == 0
+assert files and os.listdir(directory) == files
+connector.send(address, "decode", "after", {}).result(30)
+"""
+
+
+def test_a_forked_child_cannot_use_it_and_exit_leaves_no_files(ipc, ipc_directory):
+    result = python("-W", "ignore", "-c", FORKS_AND_FORGETS, ipc, ipc_directory)
+    assert result.returncode == 0, result.stderr
+    before, refusal, after = result.stdout.splitlines()
+    assert (before, after) == ("got before", "got after")
+    assert "forked child" in refusal
+    assert os.listdir(ipc_directory) == []

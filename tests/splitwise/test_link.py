@@ -34,7 +34,8 @@ def deliver(outbox, inbox, packets):
 
 
 def test_a_large_buffer_goes_in_chunks_within_a_window():
-    outbox, buffer = Outbox(), bytes(40 * MIB)
+    outbox = Outbox()
+    buffer = bytes(40 * MIB)
     add(outbox, "big", buffer)
     chunks = drain(outbox)[1:]
     assert 8 <= len(chunks) <= 16
@@ -45,7 +46,9 @@ def test_a_large_buffer_goes_in_chunks_within_a_window():
 
 
 def test_a_small_message_overtakes_a_large_one_of_another_request_only():
-    outbox, inbox, arrived = Outbox(), Inbox(), []
+    outbox = Outbox()
+    inbox = Inbox()
+    arrived = []
     add(outbox, "big", bytes(40 * MIB), n=0)
     add(outbox, "big", n=1)
     add(outbox, "small", n=2)
@@ -55,22 +58,30 @@ def test_a_small_message_overtakes_a_large_one_of_another_request_only():
 
 
 def test_only_a_few_large_transfers_are_under_way_at_once_and_small_ones_pass_them():
-    outbox, inbox, arrived, most = Outbox(), Inbox(), [], 0
+    outbox = Outbox()
+    inbox = Inbox()
+    arrived = []
+    most = 0
     for n in range(10):
         add(outbox, str(n), bytes(6 * MIB))
     add(outbox, "small", b"x")
     while packets := drain(outbox):
         arrived += [message.request_id for message in deliver(outbox, inbox, packets)]
         most = max(most, len(inbox.partial))
-    assert most == 4 and arrived == ["small", *"0123456789"]
+    assert most == 4
+    assert arrived == ["small", *"0123456789"]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed, monkeypatch):
     monkeypatch.setattr(link, "CHUNK_BYTES", 8)
     monkeypatch.setattr(link, "WINDOW_PACKETS", 7)
-    dice, outbox, inbox = random.Random(seed), Outbox(), Inbox()
-    sent, got, futures = {name: [] for name in "abcdefgh"}, {name: [] for name in "abcdefgh"}, []
+    dice = random.Random(seed)
+    outbox = Outbox()
+    inbox = Inbox()
+    sent = {name: [] for name in "abcdefgh"}
+    got = {name: [] for name in "abcdefgh"}
+    futures = []
     for _ in range(60):
         name = dice.choice("abcdefgh")
         buffers = [
@@ -92,13 +103,16 @@ def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed,
 
 
 def test_a_restarted_receiver_fails_the_transfer_that_it_missed_the_start_of_and_no_other():
-    outbox, inbox, arrived = Outbox(), Inbox(), []
+    outbox = Outbox()
+    inbox = Inbox()
+    arrived = []
     broken = add(outbox, "big", bytes(20 * MIB))
     deliver(outbox, Inbox(), drain(outbox))
     whole = add(outbox, "small", b"x")
     while packets := drain(outbox):
         arrived += deliver(outbox, inbox, packets)
-    assert [message.request_id for message in arrived] == ["small"] and whole.result(0) is None
+    assert [message.request_id for message in arrived] == ["small"]
+    assert whole.result(0) is None
     with pytest.raises(fdcomm.Unavailable, match="beginning is lost"):
         broken.result(0)
 
@@ -114,18 +128,25 @@ def test_a_hole_fails_its_transfer():
 
 
 def test_cancelling_frees_the_receivers_part_and_sends_no_more():
-    outbox, inbox = Outbox(), Inbox()
+    outbox = Outbox()
+    inbox = Inbox()
     begun = add(outbox, "big", bytes(40 * MIB))
     deliver(outbox, inbox, drain(outbox))
-    assert inbox.partial and begun.cancel() and add(outbox, "unsent").cancel()
+    assert inbox.partial
+    assert begun.cancel()
+    assert add(outbox, "unsent").cancel()
     packets = drain(outbox)
     assert [packet["type"] for packet, _ in packets] == ["cancel"]
-    assert deliver(outbox, inbox, packets) == [] and not inbox.partial and not outbox.transfers()
+    assert deliver(outbox, inbox, packets) == []
+    assert not inbox.partial
+    assert not outbox.transfers()
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_pool_never_gives_one_block_to_two_holders(seed):
-    dice, pool, holders = random.Random(seed), BlockPool(20, 4), []
+    dice = random.Random(seed)
+    pool = BlockPool(20, 4)
+    holders = []
     for _ in range(500):
         count = dice.randint(1, 8)
         fits = sum(map(len, holders)) + count <= 20
@@ -137,4 +158,5 @@ def test_the_pool_never_gives_one_block_to_two_holders(seed):
             pool.give_back(returned)
             pool.give_back(returned)
         held = [block for blocks in holders for block in blocks]
-        assert len(set(held)) == len(held) == pool.used and set(held) <= set(range(20))
+        assert len(set(held)) == len(held) == pool.used
+        assert set(held) <= set(range(20))

@@ -13,8 +13,8 @@ import fdcomm
 from fdcomm.splitwise import SplitNodes
 
 from ..engines import counted
+from ..faults.proc import peak_memory
 from ..support import PATIENCE, Process, events, streamed_text, text_of, wait_until
-from .support import peak_memory
 
 ENGINE = ("--engine", "tests.splitwise.support:Counting")
 
@@ -66,7 +66,8 @@ def test_serve_split_streams_resumes_and_traces():
 def test_a_split_that_cannot_work_is_a_start_up_error(arguments, words, ipc):
     with Process(*(str(argument).replace("ipc://IPC", ipc) for argument in arguments)) as process:
         assert process.wait() == 1
-        assert words in process.output and "Traceback" not in process.output
+        assert words in process.output
+        assert "Traceback" not in process.output
 
 
 class Recording(fdcomm.Client):
@@ -96,7 +97,9 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
         nodes = stack.enter_context(
             SplitNodes(*([clients[name] for name in names[at::2]] for at in (0, 1)))
         )
-        numbers, stop, failed = itertools.count(), threading.Event(), set()
+        numbers = itertools.count()
+        stop = threading.Event()
+        failed = set()
 
         def work():
             while not stop.is_set():
@@ -131,7 +134,7 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
             processes[name] = start(name).ready()
             gets_more_work(name)
 
-        wait_until(lambda: all([client.load() == 0 for client in clients.values()]))  # noqa: C419
+        wait_until(lambda: max(client.load() for client in clients.values()) == 0)
         failures = 0
         for name in names:
             load_until(lambda name=name: kill_and_replace(name))
@@ -155,7 +158,8 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
             "prefill": stack.enter_context(node("prefill", ipc + "p", "--engine-arg", "held=a")),
             "decode": stack.enter_context(node("decode", ipc + "d")),
         }
-        processes["prefill"].ready(), processes["decode"].ready()
+        for process in processes.values():
+            process.ready()
         http = (
             stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses))
             .http()
@@ -176,7 +180,8 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
 def test_a_256_mib_hand_off_takes_little_extra_memory_and_holds_up_no_tokens(ipc):
     size = 256 * 2**20
     with node("prefill", ipc + "p") as prefill, node("decode", ipc + "d", "--step-ms", 1) as decode:
-        prefill.ready(), decode.ready()
+        prefill.ready()
+        decode.ready()
         with SplitNodes([fdcomm.Client(ipc + "p")], [fdcomm.Client(ipc + "d")]) as nodes:
             assert text_of(nodes.generate("warm", max_tokens=2)) == counted("warm", 2)
             before = [peak_memory(process.pid) for process in (prefill, decode)]

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fdcomm
-from fdcomm.engine.generator import as_engine
+from fdcomm.engine.functions import as_engine
 from fdcomm.engine.ngram import NgramEngine
 from fdcomm.splitwise import Decode, Message, Prefill, SplitNodes
 
 from ..engines import count, counted
-from ..support import PATIENCE, running, serving, text_of, wait_until
+from ..support import PATIENCE, running, serving, text_of, until_error, wait_until
 from .support import Counting, front_end, split
 
 trained = functools.lru_cache(None)(NgramEngine)
@@ -25,27 +25,31 @@ def ngram():
     return engine
 
 
-def until_error(stream, kind, match=None):
-    with pytest.raises(kind, match=match) as caught:
-        stream.wait()
-    return caught.value
-
-
 @pytest.mark.parametrize("cache_task", [False, True])
 def test_split_output_equals_a_single_engines(ipc, mode, cache_task):
     with running(ngram(), ipc, mode), fdcomm.Client(ipc) as single:
         first = next(single.generate("The", seed=1)).text
-        cases = [{"prompt": "The", "seed": seed, "max_tokens": 40} for seed in range(8)] + [
-            {"prompt": "The", "seed": 1, **fields}
-            for fields in (
-                {}, {"max_tokens": 0}, {"max_tokens": 0, "echo": True, "logprobs": 2}, {"max_tokens": 1},
-                {"max_tokens": 2}, {"stop": first}, {"stop": first + "never", "max_tokens": 5}, {"embed": True},
-                {"echo": True, "logprobs": 3, "max_tokens": 4}, {"return_token_ids": True, "max_tokens": 3},
-                {"frequency_penalty": 2, "ignore_eos": True, "max_tokens": 300}, {"prompt": [300, 301]},
-                {"prompt": "", "messages": [{"role": "user", "content": "é"}], "max_tokens": 9},
-                {"prompt": "It is an error.", "temperature": 0},
-            )
-        ]  # fmt: skip
+        variations = [
+            *({"seed": seed, "max_tokens": 40} for seed in range(8)),
+            {},
+            {"max_tokens": 0},
+            {"max_tokens": 0, "echo": True, "logprobs": 2},
+            {"max_tokens": 0, "echo": True, "logprobs": 1, "prompt": [300, 301]},
+            {"max_tokens": 0, "echo": True, "logprobs": 1, "prompt": [300, 301] * 300},
+            {"max_tokens": 2, "echo": True, "logprobs": 1, "prompt": [300, 301] * 300},
+            {"max_tokens": 1},
+            {"max_tokens": 2},
+            {"stop": first},
+            {"stop": first + "never", "max_tokens": 5},
+            {"embed": True},
+            {"echo": True, "logprobs": 3, "max_tokens": 4},
+            {"return_token_ids": True, "max_tokens": 3},
+            {"frequency_penalty": 2, "ignore_eos": True, "max_tokens": 300},
+            {"prompt": [300, 301]},
+            {"prompt": "", "messages": [{"role": "user", "content": "é"}], "max_tokens": 9},
+            {"prompt": "It is an error.", "temperature": 0},
+        ]
+        cases = [{"prompt": "The", "seed": 1, **fields} for fields in variations]
         expected = [list(single.generate(id=f"r{n}", **case)) for n, case in enumerate(cases)]
     with split(ipc, ngram, mode, prefill={"cache_task": cache_task}) as pair:
         streams = [pair.client.generate(id=f"r{n}", **case) for n, case in enumerate(cases)]
@@ -108,12 +112,14 @@ def test_refusals_have_their_http_statuses(ipc):
             ("decode", {"prompt": "a", "max_tokens": 1000}),
         ):
             status, body = http.complete(**too_much)
-            assert status == 400 and f"the {node} node has" in body["error"]["message"]
+            assert status == 400
+            assert f"the {node} node has" in body["error"]["message"]
         pair.decode.engine.held.add("hog")
         with pair.client.generate("hog", max_tokens=999) as hog:
             next(hog)
             status, body = http.complete(prompt="a")
-            assert status == 503 and "free KV blocks" in body["error"]["message"]
+            assert status == 503
+            assert "free KV blocks" in body["error"]["message"]
         assert pair.prefill.engine.computed == ["hog"]
         pair.wait_idle()
         assert (
@@ -136,9 +142,8 @@ def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_mean
                 pair.decode.role._line and (not cache_task or "a" in pair.prefill.engine.computed)
             )
         )
-        assert (
-            "a" in pair.prefill.engine.computed
-        ) == cache_task and pair.decode.engine.adopted == ["hog"]
+        assert ("a" in pair.prefill.engine.computed) == cache_task
+        assert pair.decode.engine.adopted == ["hog"]
         hog.close()
         assert text_of(waiting) == counted("a", 5)
 
@@ -163,7 +168,8 @@ def test_a_call_may_have_more_choices_than_the_pool_has_blocks(ipc):
         chunks = http.stream(
             "/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=9, max_tokens=3
         )
-        assert chunks[-1] == "[DONE]" and not any("error" in chunk for chunk in chunks)
+        assert chunks[-1] == "[DONE]"
+        assert not any("error" in chunk for chunk in chunks)
 
 
 def test_a_reply_without_max_tokens_grows_until_the_pool_is_empty(ipc):
@@ -203,8 +209,11 @@ def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
         before = pair.prefill.blocks_used, pair.decode.blocks_used
         stream = pair.client.generate("a", max_tokens=5, resumable=resumable)
         wait_until(lambda: STAGES[stage](pair), stage)
-        assert pair.client.abort(stream.id) if resumable else stream.close() is None
-        until_error(stream, fdcomm.Aborted) if resumable else None
+        if resumable:
+            assert pair.client.abort(stream.id)
+            until_error(stream, fdcomm.Aborted)
+        else:
+            stream.close()
         wait_until(
             lambda: pair.prefill.figure("requests_running") == before[0], "prefill to give it up"
         )
@@ -246,7 +255,8 @@ def test_a_grant_after_prefill_gave_up_is_never_used(ipc):
         pair.decode.engine.held.add("hog")
         hog = pair.client.generate("hog", max_tokens=5)
         next(hog)
-        pair.prefill.role._kv_wait, pair.prefill.role._handoff_timeout = 0, 0.2
+        pair.prefill.role._kv_wait = 0
+        pair.prefill.role._handoff_timeout = 0.2
         until_error(
             pair.client.generate("late", id="late"), fdcomm.Unavailable, "the prefill node waited"
         )
@@ -392,9 +402,8 @@ def test_the_runner_hears_of_an_end_before_it_gets_the_next_owner_of_those_block
 
 
 def test_a_front_end_that_is_half_closed_does_not_abort_a_resumable_request(ipc):
-    with split(
-        ipc, prefill={"kv_blocks": 1}
-    ) as pair:  # so only the front end can end the second request there
+    # With one block, only the front end can end the second request on the prefill node.
+    with split(ipc, prefill={"kv_blocks": 1}) as pair:
         pair.prefill.engine.held.add("a")
         decode = fdcomm.Client(pair.decode.address)
         with SplitNodes([fdcomm.Client(pair.prefill.address)], [decode]) as other:
