@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..errors import InvalidRequest
 from ..messages import Logprob, Output, Prompt, Request, count_tokens
 from .text import TextFilter
-
-LEAST_LOGPROB = -9999.0  # JSON has no minus infinity, and OpenAI writes it so
 
 
 class Job:
@@ -42,15 +39,16 @@ class Job:
         if reason is None and not failed:
             if self._tokens >= self._max_tokens:
                 reason = "length"
-            elif self._is_final(token):
+            elif self._text.transparent and self._prompt is None and type(token.text) is str:
                 return token  # most tokens need no change, and this saves copying them
 
         output = Output(**vars(token))
         is_last = reason is not None or failed
         output.text = self._text.feed(token.text, is_last, self._tokens >= self._min_tokens)
-        if token.logprobs:
-            output.logprobs = _sendable(token.logprobs, token.text)
-        output.prompt = self._take_prompt()
+        if token.logprobs and isinstance(token.text, bytes):
+            output.logprobs = _with_bytes(token.logprobs, token.text)
+        output.prompt = self._prompt
+        self._prompt = None
         if self._text.stopped:
             reason = "stop"
             output.error = None
@@ -59,41 +57,11 @@ class Job:
             output.usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
         return output
 
-    def _is_final(self, token: Output) -> bool:
-        """Whether the token can go to its reader as it is."""
-        return (
-            self._text.transparent
-            and self._prompt is None
-            and token.logprobs is None
-            and type(token.text) is str
-        )
 
-    def _take_prompt(self) -> Prompt | None:
-        prompt = self._prompt
-        self._prompt = None
-        if prompt is not None and prompt.get("logprobs"):
-            prompt["logprobs"] = _sendable(prompt["logprobs"])
-        return prompt
-
-
-def _sendable(logprobs: list[Logprob], text: str | bytes = "") -> list[Logprob]:
-    """The entries without minus infinity, and with the bytes of a token that came as bytes."""
-    entries = [_finite(entry) for entry in logprobs]
-    if isinstance(text, bytes) and len(entries) == 1 and "bytes" not in entries[0]:
-        entries[0] = entries[0].copy()
-        entries[0]["bytes"] = list(text)
-    return entries
-
-
-def _finite(entry: Logprob) -> Logprob:
-    def clamp(logprob: Any) -> Any:
-        return LEAST_LOGPROB if logprob == -math.inf else logprob
-
-    top = entry.get("top") or []
-    scores = [entry.get("logprob"), *[pair[1] for pair in top]]
-    if -math.inf not in scores:
-        return entry
-    entry = entry.copy()  # the engine may use its own again
-    entry["logprob"] = clamp(entry["logprob"])
-    entry["top"] = [[pair[0], clamp(pair[1])] for pair in top]
-    return entry
+def _with_bytes(logprobs: list[Logprob], token: bytes) -> list[Logprob]:
+    """A token that is half a character has no text of its own, so its entry carries its bytes."""
+    if len(logprobs) != 1 or "bytes" in logprobs[0]:
+        return logprobs
+    entry = logprobs[0].copy()
+    entry["bytes"] = list(token)
+    return [entry]

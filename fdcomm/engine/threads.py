@@ -61,7 +61,9 @@ class ThreadedEngine(FunctionEngine):
         with self._lock:
             all_are_busy = len(self._busy) >= len(self._threads)
         if all_are_busy:
-            thread = threading.Thread(target=self._work, name="fdcomm-model", daemon=True)
+            thread = threading.Thread(
+                target=self._work, args=[self._unstarted], name="fdcomm-model", daemon=True
+            )
             thread.start()
             self._threads.append(thread)
         task = _Task(request, time.monotonic())
@@ -102,6 +104,10 @@ class ThreadedEngine(FunctionEngine):
         deadline = time.monotonic() + CLOSE_WAIT
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        # The engine may be run again, with new threads.
+        self._threads = []
+        self._unstarted = queue.SimpleQueue()
+        self._exit = None
 
     # Any thread
 
@@ -140,8 +146,8 @@ class ThreadedEngine(FunctionEngine):
 
     # The pool's threads
 
-    def _work(self) -> None:
-        while (task := self._unstarted.get()) is not None:
+    def _work(self, unstarted: queue.SimpleQueue[_Task | None]) -> None:
+        while (task := unstarted.get()) is not None:
             task.thread_id = threading.get_ident()
             try:
                 if not task.is_over:
