@@ -6,109 +6,155 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..limits import Limits
-from ..messages import Output, Request, is_integer, is_list_of, require
-from .call import Call, Json, take_flag, take_integer
+from ..messages import Logprob, Output, Request, is_integer, is_list_of, require
+from .body import Json, take_flag, take_id_prompts, take_integer, without_nulls
+from .call import Call, prompt_ids
+from .tools import arguments_of, check_tools, is_new_call, opening_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Chat(Call):
     route = "chat/completions"
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    opens_together = True  # OpenAI's client fails if choice 1 appears before choice 0
+    is_chat = True
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
-        messages = body.pop("messages", None)
-        require(is_list_of(messages, dict), "messages", "a list of at least one message")
-        wants_logprobs, alternatives = (
-            take_flag(body, "logprobs"),
-            take_integer(body, "top_logprobs", 0, 0, 20),
-        )
-        require(wants_logprobs or not alternatives, "top_logprobs", "used with logprobs")
+        prompt = _take_prompt(body)
+        logprobs = _take_logprobs(body)
+        check_tools(body)
         require(not take_flag(body, "echo"), "echo", "false in a chat")
         if "max_completion_tokens" in body:
-            body["max_tokens"] = body.pop("max_completion_tokens")
-            require(
-                is_integer(body["max_tokens"], 0), "max_completion_tokens", "an integer, 0 or more"
-            )
+            limit = body.pop("max_completion_tokens")
+            require(is_integer(limit, 0), "max_completion_tokens", "an integer, 0 or more")
+            body["max_tokens"] = limit
         template = self.read_generation(body, default_max_tokens=None)
-        template.logprobs = alternatives if wants_logprobs else None
-        return self.fan_out(
-            template, [{"messages": [_plain(message) for message in messages]}], "messages", limits
-        )
+        template.logprobs = logprobs
+        requests = self.fan_out(template, [prompt], "messages", limits)
+        if "tools" in body:
+            self.offsets = [0] * self.choices
+        return requests
 
     def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
         choice = self.chunk_choice(index, output, elapsed)
         message = {"role": "assistant", "content": "", **choice.pop("delta")}
+        if output.tool_calls:
+            message["content"] = output.text or None
+            for tool_call in message["tool_calls"]:
+                del tool_call["index"]
+        if self.return_token_ids:
+            message["prompt_token_ids"] = prompt_ids(output)
         return {**choice, "message": message, **self.token_id_fields(output)}
 
     def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
-        delta = {"content": output.text} if output.text or output.finish_reason is None else {}
+        delta: Json = {}
+        choice: Json = {"index": index, "delta": delta, "logprobs": None}
+        is_only_text = output.finish_reason is None and not output.tool_calls
+        if output.text or is_only_text:
+            delta["content"] = output.text
         if output.reasoning is not None:
             delta["reasoning_content"] = output.reasoning
-        choice: Json = {
-            "index": index,
-            "delta": delta,
-            "logprobs": None,
-            "finish_reason": output.finish_reason,
-        }
-        if output.logprobs is not None:
-            entries = [
-                {
-                    **_token(entry["token"], entry["logprob"]),
-                    "top_logprobs": [_token(*pair) for pair in entry["top"]],
-                }
-                for entry in output.logprobs
+        if output.tool_calls:
+            delta["tool_calls"] = [
+                self._tool_delta(index, each, output.request_id) for each in output.tool_calls
             ]
-            choice["logprobs"] = {"content": entries}
+        choice["finish_reason"] = self._finish_reason(index, output)
+        if output.logprobs is not None:
+            choice["logprobs"] = {"content": [_scored(entry) for entry in output.logprobs]}
         if self.return_token_ids:
             choice["token_ids"] = output.token_ids
+            delta["completion_token_ids"] = output.token_ids  # where FastDeploy's clients look
         return choice
 
-    def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
-        return f'{{"index":{index},"delta":{{"content":', '},"logprobs":null,"finish_reason":null}'
+    def _tool_delta(self, index: int, delta: Json, request_id: str) -> Json:
+        """Only a call's first delta has its id and name: clients join what is repeated."""
+        if not self.offsets:  # the request offered no tools, so its calls are not counted
+            return dict(delta)
+        if is_new_call(delta, self.offsets[index]):
+            self.offsets[index] += 1
+            return {"index": delta["index"], **opening_of(delta, request_id)}
+        return {"index": delta["index"], "function": {"arguments": arguments_of(delta)}}
+
+    def _finish_reason(self, index: int, output: Output) -> str | None:
+        if output.finish_reason == "stop" and self.offsets and self.offsets[index]:
+            return "tool_calls"
+        return output.finish_reason
+
+    def around_text(self, index: int) -> tuple[str, str] | None:
+        if self.return_token_ids:
+            return None
+        before = f'{{"index":{index},"delta":{{"content":'
+        after = '},"logprobs":null,"finish_reason":null}'
+        return before, after
 
     def opening_choice(self, index: int, first: Output) -> Json:
-        delta = {"role": "assistant", "content": ""}
+        delta: Json = {"role": "assistant", "content": ""}
         choice: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-        if self.return_token_ids:  # the choices of a chat share one prompt
-            choice["token_ids"] = choice["prompt_token_ids"] = (first.prompt or {}).get(
-                "token_ids", []
-            )
+        if self.return_token_ids:
+            ids = prompt_ids(first)  # of any choice, since they share one prompt
+            choice["token_ids"] = ids
+            choice["prompt_token_ids"] = ids
+            delta["prompt_token_ids"] = ids
         return choice
+
+
+def _take_prompt(body: Json) -> Json:
+    messages = body.pop("messages", None)
+    id_prompts = take_id_prompts(body)
+    if id_prompts:
+        require(len(id_prompts) == 1, "prompt_token_ids", "one list of token ids in a chat")
+        return id_prompts[0]
+    require(is_list_of(messages, dict), "messages", "a list of at least one message")
+    return {"messages": [_plain(message) for message in messages]}
+
+
+def _take_logprobs(body: Json) -> int | None:
+    wanted = take_flag(body, "logprobs")
+    alternatives = take_integer(body, "top_logprobs", 0, 0, 20)
+    require(wanted or not alternatives, "top_logprobs", "used with logprobs")
+    return alternatives if wanted else None
 
 
 def _plain(message: Json) -> Json:
     """The message with its content as one string."""
-    require(
-        message.get("role") in ROLES, "messages", f"objects whose role is one of {', '.join(ROLES)}"
-    )
+    role = message.get("role")
+    if role not in ROLES:
+        raise InvalidRequest(f"a message's role must be one of {', '.join(ROLES)}", "messages")
     content: Any = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and role in ("assistant", "function"):
         content = ""
     if is_list_of(content, dict):
-        for part in content:
-            require(type(part.get("type")) is str, "messages", "made of parts that have a type")
-            if part["type"] != "text":
-                raise InvalidRequest(
-                    f"messages take only text parts, not {part['type']!r:.40}", "messages"
-                )
-            require(
-                type(part.get("text")) is str, "messages", "made of parts whose text is a string"
-            )
-        content = "".join(part["text"] for part in content)
-    require(
-        type(content) is str,
-        "messages",
-        "objects whose content is a string or a list of text parts",
-    )
-    return {
-        **{name: value for name, value in message.items() if value is not None},
-        "content": content,
-    }
+        content = "\n".join(map(_text_of, content))
+    if type(content) is not str:
+        complaint = "a message's content must be a string or a list of text parts"
+        raise InvalidRequest(complaint, "messages")
+    return {**without_nulls(message), "content": content}
 
 
-def _token(text: str, logprob: float | None) -> Json:
-    return {"token": text, "logprob": logprob, "bytes": list(text.encode(errors="replace"))}
+def _text_of(part: Json) -> str:
+    kind = part.get("type")
+    require(type(kind) is str, "messages", "made of parts that have a type")
+    if kind not in ("text", "refusal"):
+        raise InvalidRequest(f"messages take only text parts, not {kind!r:.40}", "messages")
+    text: Any = part.get(kind)  # a part's type is also the name of its text
+    require(type(text) is str, "messages", "made of parts whose text is a string")
+    return str(text)
+
+
+def _scored(entry: Logprob) -> Json:
+    chosen = _token(entry["token"], entry["logprob"], entry.get("bytes"))
+    # An alternative is only a text, so it has bytes of its own only if it is the chosen token.
+    alternatives = [
+        chosen if [text, logprob] == [entry["token"], entry["logprob"]] else _token(text, logprob)
+        for text, logprob in entry["top"]
+    ]
+    return {**chosen, "top_logprobs": alternatives}
+
+
+def _token(text: str, logprob: float | None, own_bytes: list[int] | None = None) -> Json:
+    """A token that is part of a character has no true text, so the engine gives its bytes."""
+    if own_bytes is None:
+        own_bytes = list(text.encode(errors="replace"))
+    return {"token": text, "logprob": logprob, "bytes": own_bytes}

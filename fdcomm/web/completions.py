@@ -6,24 +6,33 @@ from dataclasses import dataclass
 
 from ..limits import Limits
 from ..messages import Logprob, Output, Request
-from .call import Call, Json, take_flag, take_prompts
+from .body import Json, take_flag, take_id_prompts, take_prompts
+from .call import Call, prompt_ids
+
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, each byte of a character but its first
 
 
 @dataclass
 class Completion(Call):
     route = "completions"
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+    has_arrival_time = True
 
     echo: bool = False
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
-        prompts, logprobs = take_prompts(body, "prompt"), body.pop("logprobs", False)
+        prompts = take_id_prompts(body) or take_prompts(body, "prompt")
+        body.pop("prompt", None)
+        logprobs = body.pop("logprobs", False)
         self.echo = take_flag(body, "echo")
         template = self.read_generation(body, default_max_tokens=16)
-        template.echo, template.logprobs = self.echo, None if logprobs is False else logprobs
+        template.echo = self.echo
+        template.logprobs = None if logprobs is False else logprobs
         requests = self.fan_out(template, prompts, "prompt", limits)
-        self.offsets = [] if template.logprobs is None else [0] * self.choices
+        if template.logprobs is not None:
+            self.offsets = [0] * self.choices
         return requests
 
     def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
@@ -40,15 +49,11 @@ class Completion(Call):
         }
         if self.offsets:
             entries = echoed.get("logprobs", []) + (output.logprobs or [])
-            offsets = []
-            for entry in entries:
-                offsets.append(self.offsets[index])
-                self.offsets[index] += len(entry["token"])
             choice["logprobs"] = {
                 "tokens": [entry["token"] for entry in entries],
                 "token_logprobs": [entry["logprob"] for entry in entries],
                 "top_logprobs": [_alternatives(entry) for entry in entries],
-                "text_offset": offsets,
+                "text_offset": [self._advance_offset(index, entry) for entry in entries],
             }
         if output.reasoning is not None:
             choice["reasoning_content"] = output.reasoning
@@ -56,25 +61,44 @@ class Completion(Call):
             choice["token_ids"] = output.token_ids
         return choice
 
-    def around_text(self, index: int, elapsed: float) -> tuple[str, str]:
-        return (
-            f'{{"index":{index},"text":',
-            f',"logprobs":null,"finish_reason":null,"arrival_time":{elapsed:.6f}}}',
-        )
+    def _advance_offset(self, index: int, entry: Logprob) -> int:
+        """Count a token's characters. Returns the place of the one in which the token begins."""
+        offset = self.offsets[index]
+        token_bytes = entry.get("bytes")
+        if not token_bytes:
+            self.offsets[index] += len(entry["token"])
+            return offset
+        self.offsets[index] += sum(byte not in _CONTINUATION_BYTES for byte in token_bytes)
+        if token_bytes[0] in _CONTINUATION_BYTES:
+            return max(offset - 1, 0)
+        return offset
+
+    def around_text(self, index: int) -> tuple[str, str] | None:
+        if self.offsets or self.return_token_ids:
+            return None
+        before = f'{{"index":{index},"text":'
+        after = ',"logprobs":null,"finish_reason":null,"arrival_time":%.6f}'
+        return before, after
 
     def opening_choice(self, index: int, first: Output) -> Json | None:
         if not self.return_token_ids:
             return None
-        ids = (first.prompt or {}).get("token_ids", [])
-        empty = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
-        return {**empty, "token_ids": ids, "prompt_token_ids": ids}
+        return {
+            "index": index,
+            "text": "",
+            "logprobs": None,
+            "finish_reason": None,
+            "token_ids": prompt_ids(first),
+            "prompt_token_ids": prompt_ids(first),
+        }
 
 
 def _alternatives(entry: Logprob) -> Json | None:
-    """The likeliest tokens and the chosen one. Two tokens can share a text, and then the likelier stands."""
+    """The likeliest tokens and the chosen one. If two share a text, the likelier stands."""
     if entry["logprob"] is None:
         return None
     alternatives: Json = {}
-    for token, logprob in (*entry["top"], (entry["token"], entry["logprob"])):
+    for token, logprob in entry["top"]:
         alternatives.setdefault(token, logprob)
+    alternatives.setdefault(entry["token"], entry["logprob"])
     return alternatives

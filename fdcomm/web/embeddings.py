@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from ..errors import EngineError
 from ..limits import Limits
 from ..messages import Output, Request, require
-from .call import Call, Json, take_flag, take_prompts
+from .body import Json, take_flag, take_prompts
+from .call import Call
 
 
 @dataclass
 class Embedding(Call):
     route = "embeddings"
-    id_prefix = "embd"
+    id_prefix = "embd-"
 
     encoding: str = "float"
 
@@ -25,22 +26,24 @@ class Embedding(Call):
         require(not take_flag(body, "stream"), "stream", "false for embeddings")
         self.encoding = body.pop("encoding_format", "float")
         require(self.encoding in ("float", "base64"), "encoding_format", "float or base64")
-        return self.fan_out(Request(self.id, embed=True, options=body), prompts, "input", limits)
+        template = Request(self.id, embed=True, options=body)
+        return self.fan_out(template, prompts, "input", limits)
 
     def whole(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
-        data = [self.whole_choice(index, output, elapsed) for index, output in enumerate(outputs)]
-        counts = {"prompt_tokens": usage["prompt_tokens"], "total_tokens": usage["prompt_tokens"]}
-        return {**self.envelope("list"), "data": data, "usage": counts}
+        tokens = usage["prompt_tokens"]
+        return {
+            **self.envelope("list"),
+            "data": self.whole_choices(outputs, elapsed),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
 
     def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
-        vector = output.embedding
-        if vector is None:
+        if output.embedding is None:
             raise EngineError("the engine gave no embedding")
-        if self.encoding == "float":
-            return {"object": "embedding", "index": index, "embedding": vector}
-        packed = struct.pack(f"<{len(vector)}f", *vector)
-        return {
-            "object": "embedding",
-            "index": index,
-            "embedding": base64.b64encode(packed).decode(),
-        }
+        embedding = output.embedding if self.encoding == "float" else _base64(output.embedding)
+        return {"object": "embedding", "index": index, "embedding": embedding}
+
+
+def _base64(vector: list[float]) -> str:
+    packed = struct.pack(f"<{len(vector)}f", *vector)
+    return base64.b64encode(packed).decode()

@@ -1,35 +1,48 @@
 """The steps of an API call, with no HTTP in them. Subclass `Pipeline` to change one.
 
-Each call runs on its own thread. What the calls share locks itself: admission, metrics and the Client.
+Each call runs on its own thread. What calls share locks itself: admission, metrics and the Client.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import socket
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
-from ..errors import Aborted, Error, InvalidRequest, Overloaded, UnknownRequest, as_error
-from ..limits import ID_CHARS, Limits
+from ..errors import Aborted, InvalidRequest, UnknownRequest, as_error
+from ..fields import check_body
+from ..limits import Limits
 from ..messages import Request, require
 from ..metrics import Metrics, Samples, labelled
 from ..transport.caller_side.client import Backend
-from ..transport.caller_side.stream import Callback, Stream
+from . import kept
 from .admission import Admission
-from .call import Call, Json, respell
-from .errors import Disconnected, NotMaster, UnknownModel, describe
+from .body import Json, respell, without_nulls
+from .call import Call, Visit
+from .chunks import DONE_ID, ChunkStream
+from .errors import Disconnected, NotMaster, Refused, UnknownModel, describe
+from .master import other_master
 from .reply import Reply, WholeReply
 from .sse import EventStream
 
-_ROUTE_MODULES = {"completions": "Completion", "chat": "Chat", "embeddings": "Embedding"}
+AnyReply = TypeVar("AnyReply", bound=Reply)
+
+# The module and the class of each route. A vendored copy may leave any of them out.
+_ROUTES = {
+    ".completions": "Completion",
+    ".chat": "Chat",
+    ".embeddings": "Embedding",
+    "..responses.call": "ResponseCall",
+}
 _OUTCOMES = {
     outcome: labelled("fdcomm_requests_total", outcome=outcome)
     for outcome in ("success", "refused", "overloaded", "aborted", "error")
 }
 PROMPT_TOKENS = "fdcomm_prompt_tokens_total"
 COMPLETION_TOKENS = "fdcomm_completion_tokens_total"
+FORWARDED_HEADERS = ("x-request-id", "traceparent", "tracestate")
+LONGEST_HEADER = 512  # characters; each choice carries a copy, so a longer one is not forwarded
 
 
 class Pipeline:
@@ -49,40 +62,46 @@ class Pipeline:
         self.trust_request_chat_template = trust_request_chat_template
         self.limits = Limits.of(limits)
         self.routes = _find_routes()
-        nodes = [
-            node.strip()
-            for node in (ips.split(",") if isinstance(ips, str) else ips)
-            if node.strip()
-        ]
-        self._other_master = nodes[0] if nodes and not _is_this_host(nodes[0]) else None
+        self._other_master = other_master(ips)
         self._admission = Admission(self.limits.max_concurrency, self.limits.max_waiting_time)
         self._metrics = Metrics(*_OUTCOMES.values(), PROMPT_TOKENS, COMPLETION_TOKENS)
 
     def handle(
-        self, route: str, body: Json, connected: Callable[[], bool] = lambda: True
+        self,
+        route: str,
+        body: Json,
+        connected: Callable[[], bool] = lambda: True,
+        headers: Mapping[str, str] | None = None,
+        visit: Visit | None = None,
     ) -> Json | EventStream:
-        """Answer with a whole body, or with events that the caller must close. The first error ends it."""
+        """Answer with a whole body, or with events that the caller must close."""
+        visit = visit or Visit()
+        call = None
         reply = None
         try:
-            body = {name: value for name, value in body.items() if value is not None}
+            body = without_nulls(body)
             self.check_master()
-            call = self.routes[route](model=self.check_model(body.pop("model", None)))
-            requests = self.validate(call, body)
-            largest = self.limits.reply_bytes
-            reply = (
-                EventStream(call, requests, connected)
-                if call.stream
-                else WholeReply(call, requests, connected, largest)
-            )
+            model = self.check_model(body.pop("model", None))
+            call = self.routes[route](model=model)
+            visit.id = call.id
+            requests = self.validate(call, call.translate(body))
+            _forward(headers or {}, requests)
+            reply = self._new_reply(call, requests, connected, visit)
             self.admit(reply, connected)
             self.submit(reply, requests)
+            if visit.on_submitted is not None:
+                visit.on_submitted()
             answer = self.build_reply(reply)
             if answer is not reply:
                 reply.close()
             return answer
         except BaseException as error:
-            self._give_up(reply, error)
+            if call is not None and isinstance(error, InvalidRequest):
+                error.param = call.own_name(error.param)
+            self._give_up(reply, visit, error)
             raise
+
+    # The steps, in order. The first error ends the call.
 
     def check_master(self) -> None:
         if self._other_master is not None:
@@ -95,17 +114,17 @@ class Pipeline:
         if name is not None and not isinstance(name, str):
             raise InvalidRequest("model must be a string", "model")
         if self.model is not None and name not in (None, "default", self.model):
-            raise UnknownModel(
-                f"the model {name!r:.100} is not served here: use {self.model!r}", "model"
-            )
+            message = f"the model {name!r:.100} is not served here: use {self.model!r}"
+            raise UnknownModel(message, "model")
         return self.model or name or "default"
 
     def validate(self, call: Call, body: Json) -> list[Request]:
         """Turn the body into one engine request per choice."""
         respell(body)  # first, so that nothing inside `suffix` escapes a check
         template = self._take_chat_template(body) or self.chat_template
-        if template and call.route.startswith("chat"):
+        if template and call.is_chat:
             body["chat_template"] = template
+        check_body(body, body.get("n", 1), lambda: call.is_chat and self._engine_has_tools())
         return call.read(body, self.limits)
 
     def admit(self, reply: Reply, connected: Callable[[], bool]) -> None:
@@ -114,69 +133,92 @@ class Pipeline:
 
     def submit(self, reply: Reply, requests: list[Request]) -> None:
         call = reply.call
-        meta = (
-            {"route": call.route, "call": {**vars(call), "offsets": list(call.offsets)}}
-            if call.resumable
-            else None
-        )
+        meta = call.meta() if call.resumable else None
         for index, request in enumerate(requests):
             on_outputs = partial(reply.on_outputs, index)
-            reply.streams.append(
-                self.client.generate(
-                    request, resumable=call.resumable, meta=meta, on_outputs=on_outputs
-                )
+            stream = self.client.generate(
+                request, resumable=call.resumable, meta=meta, on_outputs=on_outputs
             )
+            reply.streams.append(stream)
             if reply.error is not None:
                 break
 
-    def build_reply(self, reply: EventStream | WholeReply) -> Json | EventStream:
-        if isinstance(reply, EventStream):
-            reply.wait_for_first_output()
-            return reply
-        return reply.wait_for_body()
+    def build_reply(self, reply: Reply) -> Json | EventStream:
+        if isinstance(reply, WholeReply):
+            return reply.wait_for_body()
+        assert isinstance(reply, EventStream)
+        reply.wait_for_first_output()
+        return reply
 
     def release(self, reply: Reply) -> None:
         """Runs exactly once for each admitted call, however it ended."""
         self._admission.leave()
-        self._count(reply.error)
-        if reply.is_replay:
-            return  # its tokens were counted the first time
-        usage = reply.call.total_usage(reply.usages)
-        self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
-        self._metrics.add(COMPLETION_TOKENS, max(usage["completion_tokens"], sum(reply.tokens)))
-        if reply.first_output_at is not None:
-            self._metrics.observe(
-                "fdcomm_time_to_first_token_seconds", reply.first_output_at - reply.began
-            )
-        if isinstance(reply, EventStream) and reply.call.resumable and not reply.delivered:
-            with contextlib.suppress(Error):  # nobody learned its id, so nobody can resume it
-                self._abort(reply.call.id, reply.call.choices)
+        self._count_outcome(reply.error)
+        if not reply.is_replay:  # whose tokens were counted the first time
+            self._count_tokens(reply)
+        if reply.call.resumable:
+            kept.clean_up(self.client, reply)
+
+    # Resumable calls
 
     def resume(
-        self, call_id: str, last_event_id: str | None, connected: Callable[[], bool]
+        self,
+        call_id: str,
+        last_event_id: str | None,
+        connected: Callable[[], bool],
+        visit: Visit | None = None,
+        once: bool = False,
     ) -> EventStream:
-        """The rest of a resumable stream. The engine has all that it takes, so any worker can do it."""
+        """The rest of a resumable stream.
+
+        `once` is for a browser's EventSource, which comes back after every end until it gets a 204.
+        """
+        if once and last_event_id == DONE_ID:
+            raise Refused(204, "the stream has ended")
+        visit = visit or Visit()
+
+        def new_reply(call: Call, description: Json) -> ChunkStream:
+            if not call.streams_chunks:
+                raise UnknownRequest("there is no such stream")
+            reply = ChunkStream(call, [], connected, visit)
+            reply.names_its_end = once
+            if last_event_id:
+                reply.skip_past(last_event_id)
+            return reply
+
+        return self.replay(call_id, new_reply, connected, visit)
+
+    def replay(
+        self,
+        call_id: str,
+        new_reply: Callable[[Call, Json], AnyReply],
+        connected: Callable[[], bool],
+        visit: Visit,
+    ) -> AnyReply:
+        """Admit a reader of a resumable call. `new_reply` is given what `kept.recall` returns."""
         reply = None
         try:
             self.check_master()
-            reply = EventStream(self._recall(call_id), [], connected)
-            starts = reply.skip_past(last_event_id)
+            call, description = kept.recall(self.client, self.routes, call_id)
+            visit.id = call.id
+            reply = new_reply(call, description)
             self.admit(reply, connected)
-            for index, start in enumerate(starts):
-                reply.streams.append(
-                    self._attach(f"{call_id}-{index}", start, partial(reply.on_outputs, index))
-                )
+            kept.attach(self.client, reply)
             return reply
         except BaseException as error:
-            self._give_up(reply, error)
+            self._give_up(reply, visit, error)
             raise
 
     def abort(self, call_id: str) -> None:
         self.check_master()
-        if len(call_id) > ID_CHARS - 8 or not self._abort(
-            call_id, self.limits.max_resumable_choices
-        ):
-            raise UnknownRequest("there is no such stream")
+        with kept.silence_is_unavailable():
+            try:
+                call, _ = kept.recall(self.client, self.routes, call_id)
+                choices = call.choices
+            except UnknownRequest:  # its first choice has expired, but a later one may still run
+                choices = self.limits.max_resumable_choices
+            if not kept.abort(self.client, call_id, choices):
+                raise UnknownRequest("there is no such stream")
 
     def metrics(self) -> Samples:
         """This process's own figures, without the engine's."""
@@ -187,73 +229,84 @@ class Pipeline:
         return {**gauges, **self._metrics.samples(), **self.client.metrics()}
 
     def _take_chat_template(self, body: Json) -> object:
-        """The engine renders it. A template is a program, so a caller may bring one only if trusted."""
+        """The engine renders it. It is a program, so only a trusted caller may bring one."""
         given = body.pop("chat_template", None)
         if "chat_template_kwargs" in body:
             require(type(body["chat_template_kwargs"]) is dict, "chat_template_kwargs", "an object")
-            arguments = body["chat_template_kwargs"] = dict(body["chat_template_kwargs"])
+            arguments = dict(body["chat_template_kwargs"])
             given = arguments.pop("chat_template", None) or given
+            body["chat_template_kwargs"] = arguments
         require(given is None or type(given) is str, "chat_template", "a string")
         if given and not self.trust_request_chat_template:
-            raise InvalidRequest(
-                "a request's chat_template needs --trust-request-chat-template", "chat_template"
-            )
+            message = "a request's chat_template needs --trust-request-chat-template"
+            raise InvalidRequest(message, "chat_template")
         return given
 
-    def _recall(self, call_id: str) -> Call:
-        if len(call_id) <= ID_CHARS - 8:
-            with self._attach(
-                f"{call_id}-0", 2**62
-            ) as probe:  # past every output: only the meta comes
-                if isinstance(probe.meta, dict) and probe.meta.get("route") in self.routes:
-                    return self.routes[probe.meta["route"]](**probe.meta["call"])
-        raise UnknownRequest("there is no such stream")
+    def _engine_has_tools(self) -> bool:
+        """Asked here because an older runner, or a user's own loop, would ignore the tools."""
+        if "tools" in self.client.vitals()["capabilities"]:
+            return True
+        self.client.check()  # it may not have been heard from yet
+        return "tools" in self.client.vitals()["capabilities"]
 
-    def _attach(self, request_id: str, start: int, on_outputs: Callback | None = None) -> Stream:
-        try:
-            return self.client.attach(request_id, start, on_outputs=on_outputs)
-        except (Aborted, Overloaded) as error:
-            self.client.check()  # if the engine itself is fine, the result is gone and a retry won't help
-            raise UnknownRequest(f"the stream is gone: {error}") from None
+    def _new_reply(
+        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
+    ) -> Reply:
+        own_reply = call.own_reply(requests, connected, visit, self.limits)
+        if own_reply is not None:
+            return own_reply
+        if call.stream:
+            return ChunkStream(call, requests, connected, visit)
+        return WholeReply(call, requests, connected, visit, self.limits.reply_bytes)
 
-    def _abort(self, call_id: str, choices: int) -> int:
-        return sum(self.client.abort(f"{call_id}-{index}") for index in range(choices))
-
-    def _give_up(self, reply: Reply | None, error: BaseException) -> None:
-        if (
-            reply is None or reply.on_close is None
-        ):  # it was never admitted, so `release` won't count it
-            self._count(error)
+    def _give_up(self, reply: Reply | None, visit: Visit, error: BaseException) -> None:
+        visit.error = as_error(error)
+        if reply is None or reply.on_close is None:  # never admitted, so `release` won't count it
+            self._count_outcome(error)
         if reply is not None:
-            reply.error = reply.error or as_error(error)
+            reply.error = reply.error or visit.error
+            reply.delivered = False
             reply.close()
 
-    def _count(self, error: BaseException | None) -> None:
-        if error is None:
-            outcome = "success"
-        elif isinstance(error, (Disconnected, Aborted)):
-            outcome = "aborted"
-        else:
-            status = describe(as_error(error))[0]
-            outcome = "overloaded" if status == 429 else "refused" if status < 500 else "error"
-        self._metrics.add(_OUTCOMES[outcome])
+    def _count_outcome(self, error: BaseException | None) -> None:
+        self._metrics.add(_OUTCOMES[_outcome_of(error)])
+
+    def _count_tokens(self, reply: Reply) -> None:
+        usage = reply.tokens_so_far()
+        self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
+        self._metrics.add(COMPLETION_TOKENS, usage["completion_tokens"])
+        if reply.first_output_at is not None:
+            seconds = reply.first_output_at - reply.began
+            self._metrics.observe("fdcomm_time_to_first_token_seconds", seconds)
+
+
+def _outcome_of(error: BaseException | None) -> str:
+    if error is None:
+        return "success"
+    if isinstance(error, (Disconnected, Aborted)):
+        return "aborted"
+    status, _ = describe(as_error(error))
+    if status == 429:
+        return "overloaded"
+    return "refused" if status < 500 else "error"
+
+
+def _forward(headers: Mapping[str, str], requests: list[Request]) -> None:
+    """Give the engine the headers by which a call is traced, and no others."""
+    forwarded = {
+        name.lower(): value
+        for name, value in headers.items()
+        if name.lower() in FORWARDED_HEADERS and len(value) <= LONGEST_HEADER
+    }
+    if forwarded:
+        for request in requests:
+            request.headers = {**forwarded, **request.headers}
 
 
 def _find_routes() -> dict[str, type[Call]]:
-    """A vendored copy may leave out the routes that it has no use for."""
     routes = {}
-    for module, name in _ROUTE_MODULES.items():
+    for module, name in _ROUTES.items():
         with contextlib.suppress(ModuleNotFoundError):
-            call = getattr(importlib.import_module(f".{module}", __package__), name)
+            call = getattr(importlib.import_module(module, __package__), name)
             routes[call.route] = call
     return routes
-
-
-def _is_this_host(host: str) -> bool:
-    """Only an address of this machine can be bound."""
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
-    except (OSError, TypeError):
-        return False
-    return True

@@ -1,6 +1,6 @@
 """Gathers the outputs of a call's choices.
 
-The Client's thread calls `on_outputs` and the call's own thread does the rest. `_lock` guards all
+The Client's thread calls `on_outputs`, and the call's own thread does the rest. `_lock` guards all
 that both touch. The call's thread sleeps while tokens arrive, because waking it for each one would
 cost more than everything else together.
 """
@@ -8,32 +8,47 @@ cost more than everything else together.
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from typing import Callable
 
-from ..errors import EngineError, Error, InvalidRequest
-from ..messages import Output, Request, Usage, merge
+from ..errors import (
+    Closed,
+    EngineError,
+    Error,
+    InvalidRequest,
+    Timeout,
+    Unavailable,
+    log_failure,
+)
+from ..messages import Output, Request, Usage, count_tokens, merge, size_of
 from ..transport.caller_side.stream import Stream
 from .admission import LOOK_INTERVAL
-from .call import Call, Json
+from .body import Json
+from .call import Call, Visit
 from .errors import Disconnected
 
 logger = logging.getLogger(__name__)
 
-OUTPUT_OVERHEAD = 400  # bytes that Python spends on an Output, or on a logprob
-NUMBER_BYTES = 32
-
 
 class Reply:
-    def __init__(self, call: Call, requests: list[Request], connected: Callable[[], bool]) -> None:
+    def __init__(
+        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
+    ) -> None:
+        """With no requests, it replays a resumable call."""
         self.call = call
+        self.visit = visit
         self.streams: list[Stream] = []
+        self.starts = [0] * call.choices  # the first output that a replay reads of each choice
         self.error: Error | None = None
+        self.failed_for_good = False  # so a replay would meet the same error
+        self.delivered = False  # the caller may have seen the call's id
         self.unfinished = call.choices
-        self.first_output_at: float | None = None
         self.began = time.monotonic()
-        self.on_close: Callable[[Reply], None] | None = None
+        self.first_output_at: float | None = None
+        self.on_close: Callable[[Reply], None] | None = None  # the pipeline's
+        self.after_close: Callable[[], None] | None = None  # the server's
         self.tokens = [0] * call.choices  # as counted here, for an engine that gives no usage
         self.usages: list[Usage] = [{"prompt_tokens": 0, "completion_tokens": 0}] * call.choices
         self.is_replay = not requests
@@ -42,9 +57,11 @@ class Reply:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
+    # The Client's thread
+
     def on_outputs(self, index: int, outputs: list[Output]) -> None:
         with self._lock:
-            if self.error is not None:
+            if self.error is not None or not self.unfinished:
                 return
             if self.first_output_at is None and outputs[0].error is None:
                 self.first_output_at = time.monotonic()
@@ -52,105 +69,150 @@ class Reply:
             try:
                 if last.finish_reason is None and last.error is None:
                     self._take(index, outputs)
-                    return
-                self._take(index, outputs if last.error is None and last.count else outputs[:-1])
-                if last.error is None:
-                    self.usages[index] = self._usage(index, last)
-                    self.unfinished -= 1
-                self.error = self.error or last.error
+                else:
+                    self._take_last(index, outputs)
+            except Error as error:
+                self._fail(error, for_good=True)
             except Exception as error:
-                logger.exception("an output could not be formatted")
-                self.error = EngineError(f"the engine gave a bad output: {error!r}")
-            if self.error is not None or not self.unfinished:
-                self._changed.notify()
+                self._fail(_blame_output(error), for_good=True)
 
     def _take(self, index: int, outputs: list[Output]) -> None:
+        """Under the lock: one or more outputs of a choice, none of them an error."""
         raise NotImplementedError
+
+    def _take_last(self, index: int, outputs: list[Output]) -> None:
+        last = outputs[-1]
+        if last.error is not None or last.count == 0:  # an ending, not a token
+            outputs = outputs[:-1]
+        if outputs:
+            self._take(index, outputs)
+        if last.error is not None:
+            # An ending that is no output of the request may only mean that the link failed.
+            may_pass = last.count == 0 and isinstance(last.error, (Unavailable, Timeout, Closed))
+            self._fail(last.error, for_good=not may_pass)
+        else:
+            self.usages[index] = self._usage(index, last)
+        self.unfinished -= 1
+        if not self.unfinished:
+            self._changed.notify()
+
+    def _fail(self, error: Error, for_good: bool) -> None:
+        self.error = error
+        self.failed_for_good = for_good
+        self._changed.notify()
 
     def _usage(self, index: int, last: Output) -> Usage:
         if last.usage is not None:
-            prompt_tokens, completion_tokens = (
-                last.usage["prompt_tokens"],
-                last.usage["completion_tokens"],
-            )
             return {
-                "prompt_tokens": int(prompt_tokens),
-                "completion_tokens": int(completion_tokens),
+                "prompt_tokens": int(last.usage["prompt_tokens"]),
+                "completion_tokens": int(last.usage["completion_tokens"]),
             }
-        prompt_tokens = self._requests[index].count_prompt() if self._requests else 0
+        prompt_tokens = 0 if self.is_replay else self._requests[index].count_prompt()
         return {"prompt_tokens": prompt_tokens, "completion_tokens": self.tokens[index]}
 
     def _ensure_echo(self, index: int, first: Output) -> None:
         """A loop of the user's own, unlike the runner, may not send the prompt back."""
-        if first.prompt is None and self._requests and self._requests[index].echo:
+        if first.prompt is None and not self.is_replay and self._requests[index].echo:
             first.prompt = {"text": self._requests[index].prompt}
 
-    def _wait(self, done: Callable[[], object], look_every: float = LOOK_INTERVAL) -> None:
-        """Under the lock. Every stream ends or times out, so this wait is bounded too."""
-        while not self._changed.wait_for(
-            lambda: self.error or not self.unfinished or done(), look_every
-        ):
-            if not self._connected():
+    # The call's thread
+
+    def _has_ended(self) -> bool:
+        return self.error is not None or not self.unfinished
+
+    def _wait(self, done: Callable[[], object], longest: float = math.inf, looks: int = 1) -> None:
+        """Under the lock: wait for `done`, the reply's end or `longest` seconds.
+
+        Every stream ends or times out, so the wait is always bounded. It looks for a disconnect
+        once in `looks` intervals.
+        """
+        deadline = time.monotonic() + longest
+        while not (self._has_ended() or done()):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            was_woken = self._changed.wait(min(left, looks * LOOK_INTERVAL))
+            if not was_woken and not self._connected():
                 raise Disconnected("the client left")
 
     def close(self) -> None:
-        """Give up whatever still runs. Any thread may call it, and only the first call does anything."""
+        """Give up whatever still runs. Any thread may call it, and more than once."""
         with self._lock:
-            on_close, self.on_close = self.on_close, None
-            streams, self.streams = self.streams, []
-            if self.unfinished and self.error is None:
-                self.error = Disconnected("the reply was closed")
-                self._changed.notify()
+            if not self._has_ended():
+                self._fail(Disconnected("the reply was closed"), for_good=False)
+            streams = self.streams
+            on_close = self.on_close
+            after_close = self.after_close
+            self.streams = []
+            self.on_close = None
+            self.after_close = None
+            self.visit.error = self.error
+            self.visit.usage = self.tokens_so_far()
         for stream in streams:
             stream.close()
-        if on_close is not None:
-            on_close(self)
+        try:
+            if on_close is not None:
+                on_close(self)
+        finally:
+            if after_close is not None:
+                after_close()
+
+    def tokens_so_far(self) -> Usage:
+        """A choice that was cut short has no usage, but its tokens were counted here."""
+        usage = self.call.total_usage(self.usages)
+        return {
+            "prompt_tokens": usage["prompt_tokens"],
+            "completion_tokens": max(usage["completion_tokens"], sum(self.tokens)),
+        }
 
 
 class WholeReply(Reply):
     def __init__(
-        self, call: Call, requests: list[Request], connected: Callable[[], bool], largest: int
+        self,
+        call: Call,
+        requests: list[Request],
+        connected: Callable[[], bool],
+        visit: Visit,
+        largest: int,
     ) -> None:
-        super().__init__(call, requests, connected)
+        super().__init__(call, requests, connected, visit)
         self._outputs: list[list[Output]] = [[] for _ in range(call.choices)]
         self._largest = largest
         self._size = 0
 
     def _take(self, index: int, outputs: list[Output]) -> None:
         for output in outputs:
-            self.tokens[index] += len(output.token_ids) or (output.count if output.text else 0)
-            self._size += OUTPUT_OVERHEAD + len(output.text) + NUMBER_BYTES * len(output.token_ids)
-            if (
-                output.logprobs
-                or output.prompt
-                or output.reasoning
-                or output.embedding
-                or output.extra
-            ):
-                self._size += _size_of_parts(output)
+            self.tokens[index] += count_tokens(output)
+            self._size += size_of(output)
         self._outputs[index] += outputs
         if self._size > self._largest:
-            message = f"the reply outgrew reply_bytes, {self._largest}: stream it, or ask for less"
-            self.error = InvalidRequest(
-                message, code="reply_too_large"
-            )  # not a 429, which clients retry
-            self._changed.notify()
+            raise too_large(self._largest, "stream it, or ask for less")
 
     def wait_for_body(self) -> Json:
         with self._lock:
             self._wait(lambda: False)
         if self.error is not None:
             raise self.error
-        outputs = [each[0] if len(each) == 1 else merge(each) for each in self._outputs]
-        for index, output in enumerate(outputs):
-            self._ensure_echo(index, output)
-        return self.call.whole(
-            outputs, self.call.total_usage(self.usages), time.monotonic() - self.began
-        )
+        usage = self.call.total_usage(self.usages)
+        try:
+            outputs = [self._whole_output(index) for index in range(self.call.choices)]
+            return self.call.whole(outputs, usage, time.monotonic() - self.began)
+        except (LookupError, TypeError, ValueError) as error:
+            raise _blame_output(error) from None
+
+    def _whole_output(self, index: int) -> Output:
+        outputs = self._outputs[index]
+        whole = outputs[0] if len(outputs) == 1 else merge(outputs)
+        self._ensure_echo(index, whole)
+        return whole
 
 
-def _size_of_parts(output: Output) -> int:
-    logprobs = (output.logprobs or []) + (output.prompt or {}).get("logprobs", [])
-    objects = sum(1 + len(entry["top"]) for entry in logprobs)
-    texts = len(output.reasoning or "") + len(str(output.extra or ""))
-    return objects * OUTPUT_OVERHEAD + NUMBER_BYTES * len(output.embedding or ()) + texts
+def too_large(largest: int, advice: str) -> Error:
+    """A 400 and not a 429, which clients would retry."""
+    message = f"the reply outgrew reply_bytes, {largest}: {advice}"
+    return InvalidRequest(message, code="reply_too_large")
+
+
+def _blame_output(error: Exception) -> Error:
+    log_failure(logger, "an output could not be formatted", error)
+    return EngineError(f"the engine gave a bad output: {error!r}")

@@ -1,0 +1,100 @@
+"""Taking fields out of a request's body. Each function checks what it takes."""
+
+from __future__ import annotations
+
+from typing import Any, Dict
+
+from ..errors import InvalidRequest
+from ..limits import JSON_DEPTH
+from ..messages import is_integer, is_list_of, require
+
+Json = Dict[str, Any]
+
+_INTEGER_FIELDS = {
+    "n",
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "seed",
+    "logprobs",
+    "top_logprobs",
+    "top_k",
+    "max_streaming_response_tokens",
+}
+# The fields whose text an engine may tokenise.
+_TEXT_FIELDS = {"prompt", "suffix", "input", "messages", "tools", "chat_template_kwargs", "stop"}
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def respell(body: Json) -> None:
+    """Turn other ways of saying a field into the usual one."""
+    if type(body.get("suffix")) is dict:  # where older FastDeploy clients put their extras
+        for name, value in without_nulls(body.pop("suffix")).items():
+            body.setdefault("return_token_ids" if name == "training" else name, value)
+    for name, value in body.items():
+        if name in _TEXT_FIELDS:
+            body[name] = _with_whole_characters(value)
+        elif name in _INTEGER_FIELDS and _is_whole_float(value):
+            body[name] = int(value)  # some languages write every number with a point
+
+
+def _is_whole_float(value: object) -> bool:
+    return type(value) is float and value.is_integer() and abs(value) < 2**53
+
+
+def _with_whole_characters(value: Any, depth: int = JSON_DEPTH) -> Any:
+    """Put U+FFFD for half of an emoji, as JavaScript cuts it: no engine can encode that."""
+    if type(value) is str and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if depth == 0:  # it will be refused for its depth
+        return value
+    if type(value) is list and not is_list_of(value, int):
+        return [_with_whole_characters(item, depth - 1) for item in value]
+    if type(value) is dict:
+        return {
+            _with_whole_characters(name): _with_whole_characters(item, depth - 1)
+            for name, item in value.items()
+        }
+    return value
+
+
+def take_flag(body: Json, name: str) -> bool:
+    value = body.pop(name, None)
+    require(value is None or type(value) is bool, name, "true or false")
+    return bool(value)
+
+
+def take_integer(body: Json, name: str, default: int, least: int, most: int) -> int:
+    value: int = body.pop(name, default)
+    if not is_integer(value, least, most):
+        raise InvalidRequest(f"{name} must be an integer from {least} to {most}", name)
+    return value
+
+
+def take_prompts(body: Json, name: str) -> list[Json]:
+    """A string, strings, token ids or lists of them. Returns each as the field of a request."""
+    given = body.pop(name, None)
+    if type(given) is str:
+        return [{"prompt": given}]
+    if is_list_of(given, str):
+        return [{"prompt": text} for text in given]
+    shapes = "a string, a list of strings, a list of token ids or a list of such lists"
+    return _id_prompts(given, name, shapes)
+
+
+def take_id_prompts(body: Json) -> list[Json]:
+    """FastDeploy's `prompt_token_ids`, which take the place of any other prompt. Often none."""
+    given = body.pop("prompt_token_ids", [])
+    if given == []:
+        return []
+    return _id_prompts(given, "prompt_token_ids", "a list of token ids or a list of such lists")
+
+
+def _id_prompts(given: Any, name: str, shapes: str) -> list[Json]:
+    prompts = given if is_list_of(given, list) else [given]
+    for ids in prompts:
+        require(is_list_of(ids, int) and min(ids) >= 0, name, f"{shapes}, and no list empty")
+    return [{"prompt_token_ids": ids} for ids in prompts]

@@ -1,0 +1,146 @@
+"""The events of a streamed completion or chat, and the ids by which it resumes.
+
+The threads and the lock are those of `reply`.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from json.encoder import encode_basestring_ascii as quote
+from typing import Callable
+
+from ..errors import InvalidRequest
+from ..limits import MIB
+from ..messages import Output, Request, count_tokens, is_bare, merge, size_of
+from ..transport.wire import to_json
+from .body import Json
+from .call import Call, Visit
+from .errors import describe
+from .sse import EventStream
+
+HELD_BYTES = 16 * MIB  # outputs that wait to be merged into events, over all of a call's choices
+USAGE_SENT = "-end"  # marks the id of the usage event
+DONE_ID = "done"  # the id of the very last event, for a caller that asks for one
+_EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
+
+
+class ChunkStream(EventStream):
+    def __init__(
+        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
+    ) -> None:
+        super().__init__(call, requests, connected, visit)
+        self.names_its_end = False  # the last event has DONE_ID
+        # For each choice: 0 before its opening event, and then one more than the outputs sent.
+        self._positions = [0] * call.choices
+        self._usage_sent = False
+        self._held: list[list[Output]] = [[] for _ in range(call.choices)]
+        self._held_bytes = [0] * call.choices
+        # An event is the head, a choice and the tail.
+        envelope = to_json(call.envelope(call.chunk_object))
+        self._head = f'data: {envelope[:-1]},"choices":['
+        self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
+        self._templates = [self._template(index) for index in range(call.choices)]
+
+    def _template(self, index: int) -> tuple[str, str] | None:
+        """A choice's whole event before a bare output's text, and after it."""
+        around = self.call.around_text(index)
+        if around is None or self.call.tokens_per_event > 1:
+            return None
+        before, after = around
+        return self._head + before, after + self._tail
+
+    # Event ids
+
+    def _id_line(self) -> str:
+        if not self.call.resumable:
+            return ""
+        numbers = "-".join(map(str, self._positions + self.call.offsets))
+        return f"id: {numbers}{USAGE_SENT if self._usage_sent else ''}\n"
+
+    def skip_past(self, event_id: str) -> None:
+        """Go on after this event."""
+        choices = self.call.choices
+        found = _EVENT_ID.fullmatch(event_id)
+        numbers = [int(number) for number in found[1].split("-")] if found else []
+        if not found or len(numbers) != choices + len(self.call.offsets):
+            message = "Last-Event-ID is not the id of an event of this stream"
+            raise InvalidRequest(message, "Last-Event-ID")
+        self._positions = numbers[:choices]
+        self.call.offsets = numbers[choices:]
+        self._usage_sent = bool(found[2])
+        self.starts = [max(position - 1, 0) for position in self._positions]
+
+    # Events
+
+    def _format(self, index: int, outputs: list[Output], now: float) -> None:
+        if not self._positions[index]:
+            self._open(index, outputs[0])
+        call = self.call
+        template = self._templates[index]
+        for output in outputs:
+            self.tokens[index] += count_tokens(output)
+            if template is None or not is_bare(output):
+                self._hold(index, output)
+                continue
+            # Nearly every output is bare, and this costs a fraction of encoding a dict.
+            before, after = template
+            if call.has_arrival_time:
+                after %= now - self.began
+            self._positions[index] = output.seq + output.count + 1
+            id_line = self._id_line() if call.resumable else ""
+            self._events.append(f"{id_line}{before}{quote(output.text)}{after}")
+
+    def _open(self, index: int, first: Output) -> None:
+        self._ensure_echo(index, first)
+        # A chat's choices open together: OpenAI's client fails if choice 1 comes before choice 0.
+        opening_now = range(self.call.choices) if self.call.is_chat else [index]
+        for each in opening_now:
+            if not self._positions[each]:
+                self._positions[each] = 1
+                opening = self.call.opening_choice(each, first)
+                if opening is not None:
+                    self._add_event(opening)
+
+    def _hold(self, index: int, output: Output) -> None:
+        """Keep an output until its event is full."""
+        held = self._held[index]
+        held.append(output)
+        if len(held) < self.call.tokens_per_event and output.finish_reason is None:
+            # Each choice has a fixed share, so its events don't depend on the others' pace.
+            self._held_bytes[index] += size_of(output)
+            if self._held_bytes[index] < HELD_BYTES // self.call.choices:
+                return
+        self._release_held(index)
+
+    def _release_held(self, index: int) -> None:
+        held = self._held[index]
+        self._held[index] = []
+        self._held_bytes[index] = 0
+        if held:
+            output = held[0] if len(held) == 1 else merge(held)
+            choice = self.call.chunk_choice(index, output, time.monotonic() - self.began)
+            self._positions[index] = output.seq + output.count + 1
+            self._add_event(choice)
+
+    def _add_event(self, choice: Json) -> None:
+        self._events.append(f"{self._id_line()}{self._head}{to_json(choice)}{self._tail}")
+
+    def _format_ending(self) -> None:
+        if self.error is None:
+            self._add_usage()
+            last_data = "[DONE]"
+        else:
+            for index in range(self.call.choices):
+                self._release_held(index)
+            _, body = describe(self.error)
+            last_data = to_json(body)
+        if self.names_its_end and (self.error is None or self.failed_for_good):
+            self._events.append(f"id: {DONE_ID}\n")
+        self._events.append(f"data: {last_data}\n\n")
+
+    def _add_usage(self) -> None:
+        if self.call.include_usage and not self._usage_sent:
+            self._usage_sent = True
+            usage = to_json(self.call.total_usage(self.usages))
+            self._events.append(f'{self._id_line()}{self._head}],"usage":{usage}}}\n\n')

@@ -1,0 +1,104 @@
+"""A resumable call, as the engine keeps it: one kept request for each choice.
+
+The engine has all that there is to know of such a call, so any worker can act on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from typing import Any, Iterator
+
+from ..errors import (
+    Aborted,
+    Error,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    UnknownRequest,
+    to_dict,
+)
+from ..limits import ID_CHARS
+from ..transport.caller_side.client import Backend
+from .body import Json
+from .call import Call, choice_id
+from .reply import Reply
+
+LONGEST_ID = ID_CHARS - 8  # leaves room for a choice's number
+
+
+def recall(client: Backend, routes: dict[str, type[Call]], call_id: str) -> tuple[Call, Json]:
+    """The call, and what `Client.describe` says of its first choice."""
+    if len(call_id) <= LONGEST_ID:
+        with _gone_is_unknown(client):
+            description = client.describe(choice_id(call_id, 0))
+        meta: Any = description["meta"]
+        if isinstance(meta, dict) and meta.get("route") in routes:
+            call = routes[meta["route"]](**meta["call"])
+            return call, description
+    raise UnknownRequest("there is no such stream")
+
+
+def attach(client: Backend, reply: Reply) -> None:
+    """Feed a reply with its call's outputs: those that are kept, and then the live ones."""
+    for index, start in enumerate(reply.starts):
+        on_outputs = partial(reply.on_outputs, index)
+        with _gone_is_unknown(client):
+            stream = client.attach(choice_id(reply.call.id, index), start, on_outputs=on_outputs)
+        reply.streams.append(stream)
+
+
+def abort(client: Backend, call_id: str, choices: int) -> bool:
+    """Stop the choices and forget them. Returns whether the engine knew any."""
+    if len(call_id) > LONGEST_ID:
+        return False
+    knew_any = False
+    failure = None
+    for index in range(choices):
+        try:
+            knew_any |= client.abort(choice_id(call_id, index))
+        except Unavailable as error:  # the next choice may be on another engine
+            failure = error
+    if failure is not None:
+        raise failure
+    return knew_any
+
+
+def stop(client: Backend, call: Call, error: Error) -> None:
+    """End the choices that still run with this error. They stay, so a replay ends with it too."""
+    ending = to_dict(error)
+    for index in range(call.choices):
+        arguments: Any = {"request_id": choice_id(call.id, index), "error": ending}
+        client.control("stop_request", **arguments)
+
+
+def clean_up(client: Backend, reply: Reply) -> None:
+    """Closing a resumable call's reply leaves it running. Stop what nobody can use any more."""
+    call = reply.call
+    with contextlib.suppress(Error):  # the reply's own error is the one to tell
+        if not reply.delivered and not reply.is_replay:  # nobody learned its id
+            abort(client, call.id, call.choices)
+        elif reply.error is not None and reply.failed_for_good and reply.unfinished:
+            try:
+                stop(client, call, reply.error)
+            except InvalidRequest:  # an older engine, which lacks that command
+                abort(client, call.id, call.choices)
+
+
+@contextlib.contextmanager
+def silence_is_unavailable() -> Iterator[None]:
+    """For stopping a call: without the engine's answer it may run on, so the caller must retry."""
+    try:
+        yield
+    except Timeout as error:
+        raise Unavailable(f"the engine did not answer: {error}") from None
+
+
+@contextlib.contextmanager
+def _gone_is_unknown(client: Backend) -> Iterator[None]:
+    try:
+        yield
+    except (Aborted, Overloaded) as error:
+        client.check()  # if the engine itself is fine, the result is gone and a retry won't help
+        raise UnknownRequest(f"the stream is gone: {error}") from None

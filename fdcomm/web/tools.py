@@ -1,0 +1,74 @@
+"""A chat's tools on their way to the engine, and its tool calls on their way back."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..messages import is_list_of, require
+from .body import Json
+
+
+def check_tools(body: Json) -> None:
+    """The tools stay in the body, and so reach the engine as options."""
+    if "tools" not in body:
+        require("tool_choice" not in body, "tool_choice", "none or auto when there are no tools")
+        return
+    require(is_list_of(body["tools"], dict), "tools", "a list of objects")
+    names = [_function_name(tool, "tools") for tool in body["tools"]]
+    parallel = body.get("parallel_tool_calls", True)
+    require(type(parallel) is bool, "parallel_tool_calls", "true or false")
+    choice = body.get("tool_choice", "auto")
+    if type(choice) is dict:
+        require(_function_name(choice, "tool_choice") in names, "tool_choice", "one of the tools")
+    else:
+        is_known = choice in ("none", "auto", "required")
+        require(is_known, "tool_choice", "none, auto, required or a function")
+
+
+def _function_name(tool: Json, param: str) -> str:
+    if tool.get("type") != "function":
+        raise InvalidRequest(
+            f"{param} takes only the type function, not {tool.get('type')!r:.40}: "
+            "offer the tool as a function, and run it yourself",
+            param,
+        )
+    function = tool.get("function")
+    name: Any = function.get("name") if type(function) is dict else None
+    if type(name) is not str or not name:
+        raise InvalidRequest(f"a function in {param} needs a name", param)
+    return name
+
+
+def opening_of(delta: Json, request_id: str) -> Json:
+    """A call as its first delta gives it, with what clients need and an engine may leave out."""
+    function = delta["function"]
+    if type(function["name"]) is not str:
+        raise TypeError("a tool call's first delta must have its function's name")
+    return {
+        "id": delta.get("id") or derived_id("call", request_id, delta["index"]),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments_of(delta)},
+    }
+
+
+def arguments_of(delta: Json) -> str:
+    """The piece of a call's arguments that a delta holds."""
+    function = delta.get("function") or {}
+    piece = function.get("arguments") or ""
+    if not isinstance(piece, str):
+        raise TypeError("a tool call's arguments must be JSON in a string")
+    return piece
+
+
+def is_new_call(delta: Json, calls_so_far: int) -> bool:
+    if not 0 <= delta["index"] <= calls_so_far:
+        raise ValueError("tool calls must be numbered from 0, with no gap")
+    return bool(delta["index"] == calls_so_far)
+
+
+def derived_id(prefix: str, request_id: str, number: int) -> str:
+    """The same in every replay. It is a hash because the request's own id is a secret."""
+    digest = hashlib.sha256(f"{request_id} {number}".encode()).hexdigest()
+    return f"{prefix}_{digest[:24]}"
