@@ -15,16 +15,19 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "fdcomm"
 RECORD = "VENDORED.json"
 
-# Each part, and the others that it imports.
+# Each part is a directory of the package. This lists all the other parts that it needs.
 PARTS = {
     "transport": [],
     "engine": ["transport"],
     "web": ["transport"],
-    "splitwise": ["transport", "engine"],
+    "failover": ["transport"],
+    "responses": ["transport", "web"],
+    "splitwise": ["transport", "engine", "failover"],
     "compat": ["transport", "engine"],
+    "commands": ["transport", "engine", "web"],
 }
-# These need both engine and web.
-COMMANDS = {"__main__.py", "cli.py", "commands"}
+CORE = ["transport", "engine", "web"]  # the name "core" stands for these, and nothing more
+ENTRY_POINTS = {"__main__.py", "cli.py"}  # these belong to the commands
 
 
 class Refusal(Exception):
@@ -32,82 +35,104 @@ class Refusal(Exception):
 
 
 def choose(names):
-    for name in names:
-        if name not in PARTS:
-            raise Refusal(f"there is no part {name!r}: choose from {', '.join(PARTS)}")
-    wanted = {part for name in names or PARTS for part in (name, *PARTS[name])}
+    """The parts to copy: those named, and those that they need. No name means all."""
+    wanted = set()
+    for name in names or PARTS:
+        if name == "core":
+            wanted.update(CORE)
+        elif name in PARTS:
+            wanted.update([name, *PARTS[name]])
+        else:
+            raise Refusal(f"there is no part {name!r}: choose from core, {', '.join(PARTS)}")
+    if "core" not in names and wanted.issuperset(PARTS["commands"]):
+        wanted.add("commands")
     return [part for part in PARTS if part in wanted]
 
 
 def files_in(directory):
-    """Maps each file's name within the directory to its path."""
-    paths = (
-        path for path in sorted(directory.rglob("*")) if path.is_symlink() or not path.is_dir()
-    )
-    names = {path.relative_to(directory).as_posix(): path for path in paths}
-    return {name: path for name, path in names.items() if "__pycache__" not in name.split("/")}
+    """Maps each file's name within the directory to its path. A symbolic link counts as a file."""
+    files = {}
+    for path in sorted(directory.rglob("*")):
+        name = path.relative_to(directory)
+        is_file = path.is_symlink() or not path.is_dir()
+        if is_file and "__pycache__" not in name.parts:
+            files[name.as_posix()] = path
+    return files
 
 
 def sources(parts):
-    left_out = (PARTS.keys() - parts) | (set() if {"engine", "web"} <= set(parts) else COMMANDS)
-    files = {
-        name: path for name, path in files_in(PACKAGE).items() if path.suffix in (".py", ".typed")
-    }
-    kept = {name: path for name, path in files.items() if name.split("/")[0] not in left_out}
-    return {**kept, "LICENSE": ROOT / "LICENSE"}
+    """Maps each name in the copy to the file that it comes from."""
+    left_out = PARTS.keys() - parts
+    if "commands" in left_out:
+        left_out |= ENTRY_POINTS
+    files = {"LICENSE": ROOT / "LICENSE"}
+    for name, path in files_in(PACKAGE).items():
+        top = name.split("/")[0]
+        if top not in left_out and path.suffix in (".py", ".typed"):
+            files[name] = path
+    return files
 
 
 def checksum(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def version():
+    source = (PACKAGE / "__init__.py").read_text("utf-8")
+    return re.search(r'^__version__ = "(.+)"', source, re.MULTILINE)[1]
+
+
 def check_replaceable(dest):
-    if PACKAGE in (dest, *dest.parents):
+    if dest == PACKAGE or PACKAGE in dest.parents:
         raise Refusal(f"{dest} is in fdcomm's own source")
-    if not dest.exists() or (dest.is_dir() and not any(dest.iterdir())):
+    is_empty = dest.is_dir() and not any(dest.iterdir())
+    if is_empty or not dest.exists():
         return
     try:
-        recorded = dict(json.loads((dest / RECORD).read_bytes())["fdcomm_files"])
+        record = json.loads((dest / RECORD).read_bytes())
+        checksums = dict(record["fdcomm_files"])
     except (OSError, ValueError, LookupError, TypeError):
-        raise Refusal(
-            f"{dest} exists and is not a vendored copy: name the new package, as in {dest}/fdcomm"
-        ) from None
+        advice = f"name the new package, as in {dest}/fdcomm"
+        raise Refusal(f"{dest} exists and is not a vendored copy: {advice}") from None
     for name, path in files_in(dest).items():
-        if name != RECORD and (path.is_symlink() or recorded.get(name) != checksum(path)):
-            raise Refusal(
-                f"{path} was changed or added since the copy was made: save it, delete it, and try again"
-            )
+        if name == RECORD:
+            continue
+        if path.is_symlink() or checksums.get(name) != checksum(path):
+            advice = "save it, delete it, and try again"
+            raise Refusal(f"{path} was changed or added since the copy was made: {advice}")
+
+
+def build(directory, parts):
+    checksums = {}
+    for name, source in sources(parts).items():
+        copy = directory / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+        checksums[name] = checksum(copy)
+    record = {"version": version(), "parts": parts, "fdcomm_files": checksums}
+    (directory / RECORD).write_text(json.dumps(record, indent=1) + "\n")
 
 
 def vendor(dest, parts):
     check_replaceable(dest)
-    version = re.search(
-        r'^__version__ = "(.+)"', (PACKAGE / "__init__.py").read_text("utf-8"), re.M
-    )[1]
     dest.parent.mkdir(parents=True, exist_ok=True)
     # Build it aside, so that a failure leaves the old copy whole.
     with tempfile.TemporaryDirectory(prefix=".vendor-", dir=dest.parent) as scratch:
         draft = Path(scratch, "new")
-        for name, source in sources(parts).items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, draft / name)
-        checksums = {name: checksum(path) for name, path in files_in(draft).items()}
-        record = {"version": version, "parts": parts, "fdcomm_files": checksums}
-        (draft / RECORD).write_text(json.dumps(record, indent=1) + "\n")
+        build(draft, parts)
         if dest.exists():
             dest.rename(Path(scratch, "old"))
         draft.rename(dest)
-    print(f"fdcomm {version} is in {dest}: {', '.join(parts)}. It needs pyzmq 18.1 or later.")
+    print(f"fdcomm {version()} is in {dest}: {', '.join(parts)}. It needs pyzmq 18.1 or later.")
 
 
 def main(arguments):
     try:
         if not arguments or not arguments[0] or arguments[0].startswith("-"):
             raise Refusal("usage: python docs/vendor.py DEST [PART ...]")
-        vendor(
-            Path(arguments[0]).expanduser().resolve(),
-            choose(" ".join(arguments[1:]).replace(",", " ").split()),
-        )
+        dest = Path(arguments[0]).expanduser().resolve()
+        names = " ".join(arguments[1:]).replace(",", " ").split()
+        vendor(dest, choose(names))
     except (Refusal, OSError) as error:
         sys.exit(f"vendor: {error}")
 

@@ -1,6 +1,7 @@
-"""`make test-matrix`: the tests on the oldest Python and pyzmq, the newest Python, and a free-threaded one.
+"""`make test-matrix`: the tests on the oldest Python, the newest, and a free-threaded one.
 
-Arguments go to pytest. Each environment has only pytest and pyzmq, so tests that need more are skipped.
+Arguments go to pytest. Each environment has only pytest and pyzmq, so tests that need more are
+skipped.
 """
 
 import json
@@ -41,20 +42,24 @@ class Row(NamedTuple):
     python: "Python | None"
 
 
-def find_pythons():
+def candidates():
+    """The files on PATH and under pyenv that are named like a Python 3."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    directories = [*map(Path, os.get_exec_path()), *sorted(pyenv.glob("versions/*/bin"))]
-    # pyenv's shims are slow, and only lead to its versions.
-    paths = [
-        path
-        for directory in directories
-        if directory != pyenv / "shims"
-        for path in directory.glob("python3*")
-    ]
+    directories = [Path(name) for name in os.get_exec_path()]
+    directories += pyenv.glob("versions/*/bin")
+    paths = set()
+    for directory in directories:
+        if directory == pyenv / "shims":  # they are slow, and only lead to its versions
+            continue
+        for path in directory.glob("python3*"):
+            if re.fullmatch(r"python3(\.\d+)?t?", path.name):
+                paths.add(os.path.realpath(path))
+    return paths
+
+
+def find_pythons():
     pythons = set()
-    for path in {
-        os.path.realpath(path) for path in paths if re.fullmatch(r"python3(\.\d+)?t?", path.name)
-    }:
+    for path in candidates():
         try:
             probe = subprocess.run([path, "-c", PROBE], capture_output=True, timeout=60, check=True)
             executable, version, free_threaded = json.loads(probe.stdout)
@@ -64,46 +69,35 @@ def find_pythons():
     return pythons
 
 
-def choose(pythons):
-    def newest(fits):
-        return max(
-            filter(fits, pythons), key=lambda python: (python.version, python.path), default=None
-        )
+def newest(pythons):
+    return max(pythons, key=lambda python: (python.version, python.path), default=None)
 
+
+def choose(pythons):
+    supported = [python for python in pythons if python.version >= (3, 8)]
+    oldest = [python for python in supported if python.version < (3, 9)]
+    ordinary = [python for python in supported if not python.free_threaded]
+    free_threaded = [python for python in supported if python.free_threaded]
     return [
-        Row(
-            "oldest",
-            "Python 3.8",
-            "pyzmq==18.1.*",
-            newest(lambda python: python.version[:2] == (3, 8)),
-        ),
-        Row(
-            "newest",
-            "Python 3.8 or later",
-            "pyzmq",
-            newest(lambda py: py.version >= (3, 8) and not py.free_threaded),
-        ),
-        Row("nogil", "free-threaded Python", "pyzmq", newest(lambda python: python.free_threaded)),
+        Row("oldest", "Python 3.8", "pyzmq==18.1.*", newest(oldest)),
+        Row("newest", "Python 3.8 or later", "pyzmq", newest(ordinary)),
+        Row("nogil", "free-threaded Python", "pyzmq", newest(free_threaded)),
     ]
 
 
 def prepare(row):
     """The Python of the row's environment, which is made again if the interpreter has changed."""
     home = ROOT / f".venv-{row.name}"
-    python, stamp, recipe = home / "bin" / "python", home / ".ready", repr([row, TOOLS])
-    if not (python.exists() and stamp.exists() and stamp.read_text() == recipe):
-        shutil.rmtree(home, ignore_errors=True)
-        subprocess.run([row.python.path, "-m", "venv", home], check=True)
-        install = [
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--disable-pip-version-check",
-            "--prefer-binary",
-        ]
-        subprocess.run([python, *install, row.pyzmq, *TOOLS], check=True)
-        stamp.write_text(recipe)
+    python = home / "bin" / "python"
+    stamp = home / ".ready"
+    recipe = repr([row, TOOLS])
+    if python.exists() and stamp.exists() and stamp.read_text() == recipe:
+        return python
+    shutil.rmtree(home, ignore_errors=True)
+    subprocess.run([row.python.path, "-m", "venv", home], check=True)
+    options = ["--quiet", "--disable-pip-version-check", "--prefer-binary"]
+    subprocess.run([python, "-m", "pip", "install", *options, row.pyzmq, *TOOLS], check=True)
+    stamp.write_text(recipe)
     return python
 
 
@@ -116,13 +110,12 @@ def run(row, arguments):
     env = {**os.environ, "PYTHON_GIL": "0"} if row.python.free_threaded else None
     try:
         python = prepare(row)
-        versions = subprocess.run(
-            [python, "-c", VERSIONS], env=env, stdout=subprocess.PIPE, text=True, check=True
-        )
+        versions = subprocess.check_output([python, "-c", VERSIONS], env=env, text=True)
     except subprocess.CalledProcessError:
         return "FAILED", f"couldn't set up {row.pyzmq} for {row.python.path}"
     tests = subprocess.run([python, "-m", "pytest", "-q", "-n", "4", *arguments], cwd=ROOT, env=env)
-    return "FAILED" if tests.returncode else "passed", versions.stdout.strip()
+    verdict = "FAILED" if tests.returncode else "passed"
+    return verdict, versions.strip()
 
 
 def main(arguments):

@@ -12,17 +12,11 @@ from typing import NamedTuple
 
 from ..support import PATIENCE
 
-WAYS = (
-    "close",
-    "reset",
-    "silence",
-)  # with silence, one direction swallows everything and nobody is told
-
 
 class Cut(NamedTuple):
     port: int
     inward: bool  # the bytes that it strikes go towards the port's target
-    way: str
+    way: str  # "close", "reset", or "silence": one direction swallows all, and nobody is told
     share: float  # of those bytes, how much still gets through
 
 
@@ -42,7 +36,7 @@ class Proxy:
         self._thread.start()
 
     def cut(self, order):
-        """Break the next connection that carries such bytes. Heartbeats see to it that one soon does."""
+        """Break the next connection that carries such bytes. With heartbeats, one soon does."""
         self._done.clear()
         self._order = order
         assert self._done.wait(PATIENCE), f"nothing passed for {order}"
@@ -63,7 +57,8 @@ class Proxy:
                     self._forward(key.fileobj, *key.data)
 
     def _accept(self, listener):
-        near, port = listener.accept()[0], listener.getsockname()[1]
+        near, _ = listener.accept()
+        port = listener.getsockname()[1]
         try:
             far = socket.create_connection(("127.0.0.1", self.targets[port]), PATIENCE)
         except OSError:
@@ -75,14 +70,15 @@ class Proxy:
 
     def _forward(self, source, sink, port, inward):
         try:
-            data, order = source.recv(65536), self._order
+            data = source.recv(65536)
+            order = self._order
             if self.seen is not None:
                 self.seen += data
             if not data:
                 self._hang_up(source, sink)
             elif source in self._silenced:
                 pass
-            elif order is None or (order.port, order.inward) != (port, inward):
+            elif order is None or order.port != port or order.inward != inward:
                 sink.sendall(data)
             else:
                 sink.sendall(data[: int(len(data) * order.share)])

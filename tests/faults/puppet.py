@@ -1,14 +1,28 @@
 """An engine that misbehaves on request. Left alone, it counts as `tests.engines.count` does.
 
-A request's `trick` option says what goes wrong at its third token, and `pad` makes each token longer.
+It writes what happens to a journal. A request's options steer it:
+
+    trick   what goes wrong, in most cases at the third token
+    pad     how many dots to add to each token
+    label   stands for a long prompt, in tokens and in the journal, which also gets its digest
 """
 
 import ctypes
 import os
 import time
+import zlib
 
 import fdcomm
 from fdcomm.transport.clock import PatientClock
+
+
+def digest(prompt):
+    """Of a text, or of a list of token ids."""
+    return str(zlib.crc32(str(prompt).encode()))
+
+
+def name_of(request):
+    return request.options.get("label", request.prompt)
 
 
 class Puppet(fdcomm.Engine):
@@ -17,7 +31,8 @@ class Puppet(fdcomm.Engine):
         if os.path.exists(f"{directory}/broken"):
             raise OSError("the weights are gone")
         self.journal = open(f"{directory}/journal", "a", buffering=1)  # noqa: SIM115
-        self.running = {}
+        self.requests = {}
+        self.tokens_made = {}
         self.note("loading", os.getpid())
         while os.path.exists(f"{directory}/slow"):
             time.sleep(0.01)
@@ -28,23 +43,26 @@ class Puppet(fdcomm.Engine):
     def add(self, request):
         if request.options.get("trick") == "raise in add":
             raise RuntimeError(f"can't add {request.prompt}")
-        self.note("added", request.prompt)
-        self.running[request.id] = [request, 0]
+        if "label" in request.options:
+            self.note("digest", digest(request.prompt_token_ids or request.prompt))
+        self.note("added", name_of(request))
+        self.requests[request.id] = request
+        self.tokens_made[request.id] = 0
 
     def remove(self, request_id):
-        request, _ = self.running.pop(request_id)
-        self.note("removed", request.prompt)
+        request = self.requests.pop(request_id)
+        del self.tokens_made[request_id]
+        self.note("removed", name_of(request))
         if request.options.get("trick") == "raise in remove":
             raise RuntimeError(f"can't remove {request.prompt}")
 
     def step(self):
         outputs = []
-        for place in self.running.values():
-            request, number = place
-            place[1] += 1
-            output = fdcomm.Output(
-                request.id, f"{request.prompt}{number} " + "." * request.options.get("pad", 0)
-            )
+        for request in self.requests.values():
+            number = self.tokens_made[request.id]
+            self.tokens_made[request.id] += 1
+            padding = "." * request.options.get("pad", 0)
+            output = fdcomm.Output(request.id, f"{name_of(request)}{number} {padding}")
             if number == 2 and "trick" in request.options:
                 self.play(request.options["trick"], output)
             outputs.append(output)
@@ -59,17 +77,26 @@ class Puppet(fdcomm.Engine):
             output.text = 7
         elif trick == "bad number":
             output.extra = float("nan")
-        elif trick in ("block", "block holding the GIL"):
-            # Opening a FIFO waits for a writer. A call through PyDLL keeps the GIL, and one through CDLL doesn't.
-            libc = ctypes.CDLL(None) if trick == "block" else ctypes.PyDLL(None)
-            self.note("blocked", os.getpid())
-            while (gate := libc.open(f"{self.directory}/gate".encode(), os.O_RDONLY)) < 0:
-                pass  # a signal came
-            os.close(gate)
+        elif trick == "block":
+            self.wait_at_the_gate(ctypes.CDLL(None))
+        elif trick == "block holding the GIL":
+            self.wait_at_the_gate(ctypes.PyDLL(None))  # a call through this keeps the GIL
         elif trick == "break the I/O thread":
             PatientClock.tick = None
         elif trick == "fork":
-            if (pid := os.fork()) == 0:
-                time.sleep(60)
-                os._exit(0)
-            self.note("forked", pid)
+            self.fork_a_helper()
+
+    def wait_at_the_gate(self, libc):
+        """The gate is a FIFO, so opening it waits for a writer."""
+        self.note("blocked", os.getpid())
+        gate = -1
+        while gate < 0:  # a signal makes the call fail
+            gate = libc.open(f"{self.directory}/gate".encode(), os.O_RDONLY)
+        os.close(gate)
+
+    def fork_a_helper(self):
+        pid = os.fork()
+        if pid == 0:
+            time.sleep(60)
+            os._exit(0)
+        self.note("forked", pid)

@@ -1,4 +1,7 @@
-"""`close()` and `fork`. Each case is a script in a process of its own, where every thread and descriptor is known."""
+"""`close()` and `fork`.
+
+Each case is a script in a process of its own, where every thread and descriptor is known.
+"""
 
 import signal
 
@@ -43,7 +46,12 @@ def assert_closes(rig, script):
 def test_client_with_no_engine_closes_and_wakes_its_waiters(rig):
     source = """
 client = fdcomm.Client(client.address, connect_timeout=60)
-close_under(client, lambda: client.generate("a"), lambda: client.submit("b"), lambda: client.control("get_payload"))
+close_under(
+    client,
+    lambda: client.generate("a"),
+    lambda: client.submit("b"),
+    lambda: client.control("get_payload"),
+)
 """
     assert_closes(rig, rig.script(TOOLS + source))
     assert rig.files() == []
@@ -57,7 +65,11 @@ def test_client_with_unsent_data_closes_and_wakes_its_readers(rig):
 stream = client.generate("a")
 next(stream)
 os.kill({engine.pid}, {int(signal.SIGSTOP)})
-close_under(client, stream.wait, *[lambda: client.generate("big" * 2**20).wait()] * 3)
+
+def send_much():
+    client.generate("big" * 2**20).wait()
+
+close_under(client, stream.wait, send_much, send_much, send_much)
 """
     assert_closes(rig, rig.script(TOOLS + source))
     assert rig.files() == files
@@ -70,7 +82,8 @@ print("bound", flush=True)
 request = server.receive()
 print("received", flush=True)
 wait_until(lambda: os.path.exists({str(rig.directory / "slow")!r}))
-server.send([fdcomm.Output(request.id, "x" * 65536)] * 500 + [fdcomm.Output(request.id, finish_reason="stop")])
+server.send([fdcomm.Output(request.id, "x" * 65536)] * 500)
+server.send([fdcomm.Output(request.id, finish_reason="stop")])
 close_under(server, server.receive, server.receive)
 """
     server = rig.script(TOOLS + source)
@@ -82,7 +95,8 @@ close_under(server, server.receive, server.receive)
     (rig.directory / "slow").touch()
     assert_closes(rig, server)
     reader.signal(signal.SIGCONT)
-    assert reader.wait() == 1 and "Unavailable" in reader.output
+    assert reader.wait() == 1
+    assert "Unavailable" in reader.output
     assert rig.files() == []
 
 
@@ -127,14 +141,8 @@ assert text_of(across) == counted("across", 300)
 read("after")
 """
     assert rig.script(TOOLS + FORK + source).wait() == 0
-    assert sorted(rig.journal("added")) == [
-        "across",
-        "after",
-        "before",
-        "child0-",
-        "child1-",
-        "during",
-    ]
+    prompts = ["before", "across", "child0-", "child1-", "during", "after"]
+    assert sorted(rig.journal("added")) == sorted(prompts)
     assert rig.files() == files
 
 

@@ -1,19 +1,19 @@
 """The engine dies, freezes, restarts, dawdles or raises."""
 
 import os
+import re
 import signal
 import time
 
 import pytest
 
 import fdcomm
-from fdcomm import launch
 from fdcomm.transport.clock import PatientClock
 
 from ..engines import counted
 from ..support import PATIENCE, serving, text_of, wait_until
 from . import proc
-from .rig import ENDLESS, SOAK, Sse, assert_serves, failure_of, is_ready, kill, one_mode, spread
+from .rig import ENDLESS, SOAK, Sse, assert_serves, failure_of, is_ready, one_mode, spread
 
 
 def assert_refuses_at_once(rig, web):
@@ -38,9 +38,8 @@ def test_frozen_or_killed_engine_fails_requests_and_health_until_it_is_back(rig)
         assert_refuses_at_once(rig, web)
         if fault == "frozen":
             engine.signal(signal.SIGCONT)
-            rig.wait_for(
-                "removed", "frozen-stream"
-            )  # it doesn't work on for callers that have been failed
+            # It doesn't work on for callers that have been failed.
+            rig.wait_for("removed", "frozen-stream")
             rig.wait_for("removed", "frozen-whole")
         else:
             engine.wait()
@@ -62,11 +61,13 @@ def test_health_is_503_until_the_first_engine_is_up(rig):
 
 def test_restart_within_the_grace_fails_old_streams_and_never_splices_them(rig):
     rig.shrink(grace=PATIENCE)
-    engine, client = rig.engine(), rig.client()
-    stream, kept = client.generate("old"), client.submit("kept", max_tokens=3)
+    engine = rig.engine()
+    client = rig.client()
+    stream = client.generate("old")
+    kept = client.submit("kept", max_tokens=3)
     rig.wait_for("added", "old")
     rig.wait_for("added", "kept")
-    kill(engine)
+    engine.kill()
     assert rig.files()  # stale, for the next engine to reclaim
     rig.engine()
     assert isinstance(failure_of(stream, "old"), fdcomm.Unavailable)
@@ -81,7 +82,8 @@ def test_restart_within_the_grace_fails_old_streams_and_never_splices_them(rig):
 def test_serve_restarts_a_dead_engine_and_gives_up_on_one_that_keeps_dying(rig):
     web = rig.serve()
     stream = Sse(web, "old", trick="fork")
-    (helper,), (first,) = rig.wait_for("forked"), rig.journal("loading")
+    [helper] = rig.wait_for("forked")
+    [first] = rig.journal("loading")
     with rig.within(5, "serve is back after its engine is killed"):
         os.kill(int(first), signal.SIGKILL)
         assert stream.error()["code"] == "unavailable"
@@ -91,14 +93,11 @@ def test_serve_restarts_a_dead_engine_and_gives_up_on_one_that_keeps_dying(rig):
     (rig.directory / "broken").touch()
     os.kill(int(rig.journal("loading")[1]), signal.SIGKILL)
     assert web.process.wait() == 1
-    *warnings, last = web.process.output.splitlines()[2:]
-    delays = [
-        float(line.split("restarts in ")[1].split()[0])
-        for line in warnings
-        if "restarts in" in line
-    ]
-    assert delays == [launch.FIRST_BACK_OFF * 2**death for death in range(launch.MOST_DEATHS - 1)]
-    assert "died 5 times in a row" in last and "the weights are gone" in last
+    delays = re.findall(r"restarts in ([\d.]+) s", web.process.output)
+    assert delays == ["0.1", "0.2", "0.4", "0.8"]
+    last_line = web.process.output.splitlines()[-1]
+    assert "died 5 times in a row" in last_line
+    assert "the weights are gone" in last_line
     assert rig.files() == []
 
 
@@ -110,9 +109,8 @@ def test_long_step_fails_nothing(rig, trick):
     stream = Sse(web, "slow", 6, trick=trick)
     rig.wait_for("blocked")
     newcomer = rig.background(assert_serves, web)
-    over_at = time.monotonic() + (
-        10 if SOAK else 2
-    )  # longer than it takes to give up on a frozen engine
+    seconds = 10 if SOAK else 2  # longer than it takes to give up on a frozen engine
+    over_at = time.monotonic() + seconds
     while time.monotonic() < over_at:
         assert web.health() == 200
         time.sleep(0.1)
@@ -122,12 +120,12 @@ def test_long_step_fails_nothing(rig, trick):
 
 
 def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
-    engine, client = rig.engine(), rig.client()
+    engine = rig.engine()
+    client = rig.client()
     bystander = client.generate("by")
     for trick in ("raise in add", "bad extra", "bad text", "bad number"):
-        assert isinstance(failure_of(client.generate("x", trick=trick), "x"), fdcomm.EngineError), (
-            trick
-        )
+        error = failure_of(client.generate("x", trick=trick), "x")
+        assert isinstance(error, fdcomm.EngineError), trick
         assert_serves(client)
     assert text_of(client.generate("x", max_tokens=4, trick="raise in remove")) == counted("x", 4)
     assert "by" not in rig.journal("removed")
@@ -147,10 +145,8 @@ def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
 def test_dead_io_thread_in_the_engine_ends_its_process_and_fails_its_requests(rig):
     engine = rig.engine()
     rig.shrink(grace=0.5)
-    assert isinstance(
-        failure_of(rig.client().generate("x", trick="break the I/O thread"), "x"),
-        fdcomm.Unavailable,
-    )
+    stream = rig.client().generate("x", trick="break the I/O thread")
+    assert isinstance(failure_of(stream, "x"), fdcomm.Unavailable)
     assert engine.wait() == 1
     assert "the server's I/O thread failed" in engine.output
 

@@ -1,5 +1,6 @@
 """Nonsense arrives on every socket, in the middle of a stream that must not notice."""
 
+import itertools
 import json
 import random
 import socket
@@ -9,8 +10,8 @@ import zmq
 from fdcomm.limits import HEADROOM_BYTES, MIB, Limits
 
 from ..engines import counted
-from ..support import free_port, streamed_text, wait_until
-from .rig import Sse, assert_hung_up_on, assert_serves, total
+from ..support import free_port, total, wait_until
+from .rig import Sse, assert_hung_up_on, assert_serves
 
 SYNC = {"v": 1, "type": "sync", "from": "stranger", "n": 1, "want": {}}
 GARBAGE = [
@@ -28,18 +29,23 @@ GARBAGE = [
 DEEP = b"[" * 200_000
 
 
-def send_frames(kind, port, frames, until):
-    with zmq.Context() as context, context.socket(kind) as stranger:
+def rejected(web):
+    return total(web.metrics(), "fdcomm_messages_rejected_total")
+
+
+def assert_frames_are_rejected(web, kind, port, frames):
+    expected = rejected(web) + len(frames)
+    with zmq.Context() as context, context.socket(getattr(zmq, kind)) as stranger:
         stranger.linger = 0
         stranger.connect(f"tcp://127.0.0.1:{port}")
         for frame in frames:
             stranger.send(frame)
-        wait_until(until, "the frames to be counted")
+        wait_until(lambda: rejected(web) == expected, "the frames to be counted")
 
 
 def announce_frame(kind, size):
     """ZMTP 3.0 by hand: a greeting, a READY command and the head of a frame."""
-    ready = b"\x05READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind
+    ready = b"\x05READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind.encode()
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL".ljust(55, b"\0")
     return greeting + bytes([4, len(ready)]) + ready + b"\x02" + size.to_bytes(8, "big")
 
@@ -51,20 +57,15 @@ def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(ri
     web = rig.endpoint("--reply-bind", f"tcp://127.0.0.1:{base + 3}")
     stream = Sse(web, "calm")
 
-    def rejected():
-        return total(web.metrics(), "fdcomm_messages_rejected_total")
-
-    doors = [
-        (zmq.PUSH, b"PUSH", base, [*GARBAGE, DEEP]),
-        (zmq.DEALER, b"DEALER", base + 1, GARBAGE),
-    ]
-    doors += [(zmq.PUSH, b"PUSH", base + 3, [*GARBAGE, DEEP])] if rig.mode == "per-worker" else []
-    for kind, name, port, frames in doors:
-        expected = rejected() + len(frames)
+    doors = [("PUSH", base, [*GARBAGE, DEEP]), ("DEALER", base + 1, GARBAGE)]
+    if rig.mode == "per-worker":
+        doors.append(("PUSH", base + 3, [*GARBAGE, DEEP]))
+    too_large = Limits.message_bytes + HEADROOM_BYTES + 1
+    for kind, port, frames in doors:
         with rig.within(2, "garbage on a ZeroMQ socket is refused"):
-            send_frames(kind, port, frames, lambda: rejected() == expected)  # noqa: B023
-            assert_hung_up_on(port, announce_frame(name, Limits.message_bytes + HEADROOM_BYTES + 1))
-        for noise in (b"GET / HTTP/1.1\r\n\r\n", announce_frame(name, 100) + b"cut sho"):
+            assert_frames_are_rejected(web, kind, port, frames)
+            assert_hung_up_on(port, announce_frame(kind, too_large))
+        for noise in (b"GET / HTTP/1.1\r\n\r\n", announce_frame(kind, 100) + b"cut sho"):
             with socket.create_connection(("127.0.0.1", port)) as stranger:
                 stranger.sendall(noise)
         assert_serves(web)
@@ -78,6 +79,4 @@ def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(ri
 
     assert_serves(web)
     assert "calm" not in rig.journal("removed")
-    with stream.response:
-        chunks = [chunk for _, chunk in zip(range(30), stream)]
-    assert streamed_text(chunks) == counted("calm", len(chunks))
+    assert "".join(itertools.islice(stream.texts(), 30)) == counted("calm", 30)

@@ -1,4 +1,4 @@
-"""The faults that take five minutes with the real limits. A soak runs these beside all the others."""
+"""The faults that take five minutes with the real limits. A soak runs them beside the rest."""
 
 import time
 
@@ -7,15 +7,16 @@ import pytest
 import fdcomm
 
 from ..engines import counted
-from ..support import PATIENCE, text_of, wait_until
-from .rig import Sse, assert_serves, spread, total
+from ..support import PATIENCE, text_of, total, wait_until
+from .rig import Sse, assert_serves, spread
 
 
 @spread("trick", ["block", "block holding the GIL"])
 def test_step_past_the_stall_timeout_fails_requests_and_health(rig, trick):
     rig.engine()
     rig.shrink(stall_timeout=1.5)
-    web, stall = rig.endpoint(), rig.limits.stall_timeout
+    web = rig.endpoint()
+    stall = rig.limits.stall_timeout
     began = time.monotonic()
     stream = Sse(web, "stuck", trick=trick)
     stream.response.fp.raw._sock.settimeout(stall + PATIENCE)
@@ -32,7 +33,8 @@ def test_step_past_the_stall_timeout_fails_requests_and_health(rig, trick):
 def test_unclaimed_results_and_unknown_subscriptions_expire_and_are_counted(rig):
     rig.shrink(result_ttl=1)
     rig.engine()
-    client, ttl = rig.client(), rig.limits.result_ttl
+    client = rig.client()
+    ttl = rig.limits.result_ttl
     for number in range(20):
         with pytest.raises(fdcomm.UnknownRequest):
             client.attach(f"nobody-{number}")
@@ -40,7 +42,7 @@ def test_unclaimed_results_and_unknown_subscriptions_expire_and_are_counted(rig)
     ids = [client.submit(f"kept{number}-", max_tokens=3) for number in range(20)]
 
     def expired():
-        time.sleep(ttl / 300)
+        time.sleep(ttl / 300)  # so that a soak doesn't ask 100 times a second for five minutes
         return total(client.control("get_metrics"), "fdcomm_results_expired_total")
 
     with rig.within(ttl + 3, "unclaimed results expire"):

@@ -1,9 +1,7 @@
-"""A reader pauses, never reads again, or dies. Readers in Python and over HTTP go through the same tests."""
+"""A reader pauses, never reads again, or dies, in Python or over HTTP."""
 
-import contextlib
 import signal
 import socket
-import threading
 import time
 
 import pytest
@@ -12,7 +10,7 @@ import fdcomm
 from fdcomm.limits import MIB
 
 from ..engines import counted
-from ..support import HAS_GIL, PATIENCE, text_of, wait_until
+from ..support import HAS_GIL, PATIENCE, text_of, total, wait_until
 from . import proc
 from .rig import (
     ENDLESS,
@@ -20,11 +18,10 @@ from .rig import (
     assert_serves,
     failure_of,
     is_ready,
-    kill,
     one_mode,
     raw_call,
     spread,
-    total,
+    steady_stream,
 )
 
 
@@ -54,34 +51,10 @@ class HttpDoor:
         return Sse(self.party, prompt, **fields)
 
     def texts(self, stream):
-        with stream.response:
-            yield from (data["choices"][0]["text"] for data in stream if data != "[DONE]")
+        return stream.texts()
 
     def was_overloaded(self, stream, prompt):
         return stream.error()["code"] == "overloaded"
-
-
-@contextlib.contextmanager
-def neighbour(rig, door):
-    """Another stream, which must stay whole and, in a soak, never wait long for a token."""
-    over = threading.Event()
-
-    def read():
-        longest, last = 0, time.monotonic()
-        for number, text in enumerate(door.texts(stream)):
-            assert text == f"near{number} "
-            longest, last = max(longest, time.monotonic() - last), time.monotonic()
-            if over.is_set():
-                return longest
-        raise AssertionError("the neighbour's stream ended")
-
-    stream = door.open("near")
-    reading = rig.background(read)
-    try:
-        yield
-    finally:
-        over.set()
-    rig.took(reading.result(PATIENCE), 0.5, "longest gap beside a reader that stalls or catches up")
 
 
 @spread("Door", [HttpDoor, PythonDoor])
@@ -89,12 +62,13 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
     rig.shrink(cache_bytes=24 * MIB, window=16)
     budget = rig.limits.cache_bytes
     pad = 32 * 1024
-    engine, door = rig.engine("--step-ms", 1), Door(rig)
+    engine = rig.engine("--step-ms", 1)
+    door = Door(rig)
     before = {pid: proc.memory(pid) for pid in (engine.pid, *door.pids)}
-    with neighbour(rig, door):
-        tokens = (
-            512 + 2 * rig.limits.window
-        )  # far more than the window and the kernel's buffers hold
+    near = door.texts(door.open("near"))
+    what = "longest gap beside a reader that stalls or catches up"
+    with steady_stream(rig, near, "near", 0.5, what):
+        tokens = 512 + 2 * rig.limits.window  # far more than a window and the kernel's buffers
         paused = door.open("paused", max_tokens=tokens, pad=pad)
         rig.wait_for("removed", "paused")  # the engine has made it all, and nothing has been read
         assert door.metrics()["fdcomm_cache_bytes"] > 128 * pad
@@ -106,7 +80,7 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
         growth = {pid: proc.peak_memory(pid) - was for pid, was in before.items()}
         assert door.was_overloaded(deaf, "deaf")
     rig.record("engine's growth with a reader that never reads, MiB", growth[engine.pid] / MIB)
-    if HAS_GIL:  # without one, Python is slow to reuse what was freed, so resident bytes don't show what is held
+    if HAS_GIL:  # without one, Python is slow to reuse what was freed
         assert growth.pop(engine.pid) < budget * 1.1 + 16 * MIB
         assert all(grown < 8 * rig.limits.window * pad + 16 * MIB for grown in growth.values())
     assert_serves(door.party)
@@ -119,7 +93,7 @@ def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
     reader = rig.script("for _ in client.generate('orphan'): pass")
     rig.wait_for("added", "orphan")
     with rig.within(rig.limits.lease + 1, "a killed client's work is aborted"):
-        kill(reader)
+        reader.kill()
         rig.wait_for("removed", "orphan", rig.limits.lease + PATIENCE)
     wait_until(lambda: rig.files() == files, "its socket file to go")
     client = rig.client()
@@ -131,9 +105,7 @@ def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
 
 @pytest.mark.parametrize("mode", ["per-step"])
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
-def test_per_step_engine_is_taken_over_from_a_dead_or_frozen_holder_without_waiting_for_its_lease(
-    rig, fault
-):
+def test_per_step_engine_is_taken_over_from_a_dead_or_frozen_holder_before_its_lease(rig, fault):
     rig.engine("--lease", 600)
     holder = rig.script("client.generate('held').wait()")
     rig.wait_for("added", "held")
@@ -151,9 +123,10 @@ def test_frozen_reader_gets_everything_when_it_thaws(rig):
     """For longer than the grace: it must not blame the engine for its own pause."""
     rig.engine()
     rig.shrink(grace=1)
-    reader = rig.script(
-        "print(*(output.text for output in client.generate('ice', max_tokens=300)), sep='')"
-    )
+    reader = rig.script("""
+outputs = client.generate("ice", max_tokens=300)
+print("".join(output.text for output in outputs))
+""")
     rig.wait_for("added", "ice")
     reader.signal(signal.SIGSTOP)
     time.sleep(rig.limits.grace + 1.2)  # the heartbeats give up after 1 s
@@ -186,15 +159,15 @@ def test_threads_that_submit_and_abort_at_once_each_get_their_own_tokens(rig):
         for number in range(rig.size(15, 200)):
             prompt = f"t{thread}n{number}-"
             with client.generate(prompt) as stream:
-                assert text_of(next(stream) for _ in range(number % 4)) == counted(
-                    prompt, number % 4
-                )
+                first = [next(stream) for _ in range(number % 4)]
+            assert text_of(first) == counted(prompt, number % 4)
             assert client.abort(client.submit(prompt))
 
     for future in [rig.background(work, thread) for thread in range(16)]:
         future.result(2 * PATIENCE)
-    wait_until(
-        lambda: sorted(rig.journal("removed")) == sorted(rig.journal("added")),
-        "every request to be removed",
-    )
+
+    def all_are_removed():
+        return sorted(rig.journal("removed")) == sorted(rig.journal("added"))
+
+    wait_until(all_are_removed, "every request to be removed")
     assert client.control("get_payload")["cached_requests"] == 0

@@ -31,16 +31,16 @@ def test_secret_encrypts_every_link_and_keeps_strangers_out(rig):
     proxy.seen = bytearray()
     with rig.client(secret=SECRET, **replies) as client:
         assert_serves(client, "confidential")
-    assert b"CURVE" in proxy.seen and b"NULL" not in proxy.seen
-    assert b"confidential" not in proxy.seen and SECRET.encode() not in proxy.seen
+    assert b"CURVE" in proxy.seen
+    for clear in (b"NULL", b"confidential", SECRET.encode()):
+        assert clear not in proxy.seen
 
     for port in list(proxy.targets.values())[:2]:  # the engine's own
         assert_hung_up_on(port, b"\x01\x00\x03\x00{}")  # ZMTP 1.0, which has no handshake to fail
 
     rig.shrink(connect_timeout=1)
-    attempts = [
-        rig.background(rig.client(secret=secret).generate, "stranger") for secret in ("wrong", "")
-    ]
+    strangers = [rig.client(secret="wrong"), rig.client(secret="")]
+    attempts = [rig.background(client.generate, "stranger") for client in strangers]
     for attempt in attempts:
         with pytest.raises(fdcomm.Unavailable, match="secret"):
             attempt.result()
@@ -55,7 +55,8 @@ def test_without_a_secret_links_are_in_the_clear_and_a_client_with_one_will_not_
     with pytest.raises(fdcomm.Unavailable, match="secret"):
         rig.client(secret=SECRET).generate("confidential")
     assert_serves(rig.client(connect_timeout=30, **replies), "public")
-    assert b"public4" in proxy.seen and b"confidential" not in proxy.seen
+    assert b"public4" in proxy.seen
+    assert b"confidential" not in proxy.seen
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]"])
@@ -70,21 +71,21 @@ def test_client_refuses_to_bind_beyond_loopback_without_a_secret(tcp):
 
 
 def test_request_ids_have_128_bits_that_do_not_follow_the_random_module():
-    state, ids = random.getstate(), []
+    state = random.getstate()
+    ids = []
     for _ in range(64):
         random.setstate(state)
         ids.append(fdcomm.Request().id)
     assert all(re.fullmatch("[0-9a-f]{32}", each) for each in ids)
-    assert all({int(each, 16) >> bit & 1 for each in ids} == {0, 1} for bit in range(128))
+    for bit in range(128):
+        assert {int(each, 16) >> bit & 1 for each in ids} == {0, 1}
 
 
 def test_native_protocol_has_no_way_to_unpickle():
     for path in (ROOT / "fdcomm").rglob("*.py"):
-        if "compat" not in path.relative_to(ROOT).parts:
-            nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-            names = {
-                getattr(node, part, None)
-                for node in nodes
-                for part in ("name", "module", "attr", "id")
-            }
-            assert not names & {"pickle", "marshal", "shelve", "recv_pyobj", "eval", "exec"}, path
+        if "compat" in path.relative_to(ROOT).parts:
+            continue
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            names.update(getattr(node, part, None) for part in ("name", "module", "attr", "id"))
+        assert not names & {"pickle", "marshal", "shelve", "recv_pyobj", "eval", "exec"}, path

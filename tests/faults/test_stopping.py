@@ -10,9 +10,9 @@ import pytest
 import fdcomm
 
 from ..engines import counted
-from ..support import MODES, PATIENCE, text_of, wait_until
+from ..support import PATIENCE, text_of, wait_until
 from . import proc
-from .rig import SOAK, Sse, assert_serves, failure_of, kill, one_mode
+from .rig import SOAK, Sse, assert_serves, failure_of, one_mode
 
 SHARED_MODES = ["per-query", "per-worker"] if SOAK else ["per-worker"]  # those that allow --workers
 
@@ -29,8 +29,12 @@ def assert_nothing_is_left(rig, pids):
 
 @pytest.mark.parametrize(
     ("mode", "workers", "number"),
-    [(mode, 1, number) for mode, number in zip(MODES, ["SIGTERM", "SIGINT", "SIGTERM"])]
-    + [(mode, 2, "SIGTERM") for mode in SHARED_MODES],
+    [
+        ("per-query", 1, "SIGTERM"),
+        ("per-step", 1, "SIGINT"),
+        ("per-worker", 1, "SIGTERM"),
+        *[(mode, 2, "SIGTERM") for mode in SHARED_MODES],
+    ],
 )
 def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     rig.shrink(drain_timeout=0.5)
@@ -38,10 +42,8 @@ def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     children = proc.children(web.process.pid)
     endless = Sse(web, "endless")
     began = time.monotonic()
-    with rig.within(
-        rig.limits.drain_timeout + 3,
-        "serve exits after SIGTERM or Ctrl-C, with an endless stream open",
-    ):
+    what = "serve exits after SIGTERM or Ctrl-C, with an endless stream open"
+    with rig.within(rig.limits.drain_timeout + 3, what):
         web.process.signal(getattr(signal, number))
         assert endless.error()["code"] == "unavailable"
         assert time.monotonic() - began >= rig.limits.drain_timeout
@@ -53,7 +55,8 @@ def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
 @pytest.mark.parametrize(("mode", "workers"), [("per-step", 1), ("per-worker", 2)])
 def test_open_requests_finish_during_the_drain_and_a_second_ctrl_c_ends_it(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
-    children, stream = proc.children(web.process.pid), Sse(web, "endless")
+    children = proc.children(web.process.pid)
+    stream = Sse(web, "endless")
     short = Sse(web, "short", 40, trick="block")
     rig.wait_for("blocked")
     web.process.signal(signal.SIGINT)
@@ -69,7 +72,8 @@ def test_open_requests_finish_during_the_drain_and_a_second_ctrl_c_ends_it(rig, 
 @one_mode("per-query")
 def test_serve_drains_when_a_service_manager_signals_every_process(rig):
     web = rig.serve("--drain-timeout", 600)
-    children, stream = proc.children(web.process.pid), Sse(web, "short", 40, trick="block")
+    children = proc.children(web.process.pid)
+    stream = Sse(web, "short", 40, trick="block")
     rig.wait_for("blocked")
     for pid in (*children, web.process.pid):
         os.kill(pid, signal.SIGTERM)
@@ -81,11 +85,10 @@ def test_serve_drains_when_a_service_manager_signals_every_process(rig):
 
 
 def test_engine_drains_and_refuses_new_work_meanwhile(rig):
-    engine, client = rig.engine("--drain-timeout", 600), rig.client()
-    endless, short = (
-        client.generate("endless"),
-        client.generate("short", max_tokens=4, trick="block"),
-    )
+    engine = rig.engine("--drain-timeout", 600)
+    client = rig.client()
+    endless = client.generate("endless")
+    short = client.generate("short", max_tokens=4, trick="block")
     rig.wait_for("blocked")
     engine.signal(signal.SIGTERM)
     rig.unblock()
@@ -108,7 +111,8 @@ def test_engine_drains_and_refuses_new_work_meanwhile(rig):
 @one_mode("per-query")
 def test_engine_that_is_stuck_in_a_step_still_exits_on_sigterm(rig):
     rig.shrink(drain_timeout=0.2, grace=0.5)
-    engine, client = rig.engine(), rig.client()
+    engine = rig.engine()
+    client = rig.client()
     stream = client.generate("stuck", trick="block")
     rig.wait_for("blocked")
     engine.signal(signal.SIGTERM)
@@ -124,10 +128,12 @@ def test_signal_to_a_process_that_the_engine_forked_is_not_the_engines(rig):
     client = rig.client()
     client.generate("x", max_tokens=4, trick="fork").wait()
     (helper,) = rig.journal("forked")
-    wait_until(
-        lambda: os.kill(int(helper), signal.SIGTERM) or not proc.is_alive(helper),
-        "the helper to die",
-    )
+
+    def dies_of_sigterm():
+        os.kill(int(helper), signal.SIGTERM)
+        return not proc.is_alive(helper)
+
+    wait_until(dies_of_sigterm, "the helper to die")
     assert_serves(client)
 
 
@@ -136,10 +142,11 @@ def test_signal_to_a_process_that_the_engine_forked_is_not_the_engines(rig):
 )
 def test_killing_serve_leaves_no_orphan_and_no_file(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
-    children, stream = proc.children(web.process.pid), Sse(web, "endless")
+    children = proc.children(web.process.pid)
+    stream = Sse(web, "endless")
     assert len(children) == (1 if workers == 1 else 1 + workers)
     with stream.response, rig.within(3, "children are gone after kill -9 of serve"):
-        kill(web.process)
+        web.process.kill()
         assert_nothing_is_left(rig, children)
     assert is_refused(web)
 
@@ -199,11 +206,19 @@ def test_second_server_on_a_live_ipc_address_is_refused_and_harms_nothing(rig):
 
 @one_mode("per-step")
 def test_server_that_closed_but_lives_on_leaves_its_successors_files_alone(rig):
-    old = rig.script(
-        f"import signal, sys, time; server = fdcomm.Server(client.address, {rig.mode!r}); server.close()\n"
-        "signal.signal(signal.SIGTERM, lambda *_: (server.close(), sys.exit(0)))\n"
-        f"print('closed', flush=True); time.sleep({2 * PATIENCE})"
-    )
+    old = rig.script(f"""
+import signal, sys, time
+server = fdcomm.Server(client.address, {rig.mode!r})
+server.close()
+
+def close_again(*_):
+    server.close()
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, close_again)
+print("closed", flush=True)
+time.sleep({2 * PATIENCE})
+""")
     old.wait_for("closed")
     assert rig.files() == []
     rig.engine()

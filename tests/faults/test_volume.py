@@ -3,15 +3,12 @@
 import contextlib
 import http.client
 import json
-import resource
 import socket
-
-import pytest
 
 from fdcomm.limits import MIB
 
 from ..engines import counted
-from ..support import PATIENCE, wait_until
+from ..support import PATIENCE, allow_descriptors, wait_until
 from . import proc
 from .rig import ENDLESS, Sse, assert_serves, one_mode, raw_call
 
@@ -20,85 +17,91 @@ GAUGES = ("requests_running", "requests_waiting", "cached_requests", "admitted_c
 
 
 def wait_until_idle(web):
-    wait_until(
-        lambda: not any(map(web.metrics().get, [f"fdcomm_{name}" for name in GAUGES])),
-        "the gauges to fall",
-    )
+    def is_idle():
+        samples = web.metrics()
+        return not any(samples[f"fdcomm_{name}"] for name in GAUGES)
+
+    wait_until(is_idle, "the gauges to fall")
 
 
 @one_mode("per-query")
 def test_1100_calls_at_once_get_200_or_429_on_the_same_few_zeromq_sockets(rig):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < hard < 2048:
-        pytest.skip("the hard limit on descriptors is too low")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    allow_descriptors(2048)
     rig.shrink(grace=PATIENCE)
     engine = rig.engine("--step-ms", 500)
     web = rig.endpoint("--max-waiting-time", 0)
     assert web.complete(prompt="first", max_tokens=1)[0] == 200
-    before = len(proc.descriptors(engine.pid)), len(proc.descriptors(web.process.pid))
+    engine_had = len(proc.descriptors(engine.pid))
+    endpoint_had = len(proc.descriptors(web.process.pid))
     with contextlib.ExitStack() as stack:
-        callers = [
-            stack.enter_context(socket.create_connection((web.host, web.port), PATIENCE))
-            for _ in range(1100)
-        ]
+        callers = []
+        for _ in range(1100):
+            caller = socket.create_connection((web.host, web.port), PATIENCE)
+            callers.append(stack.enter_context(caller))
         for caller in callers:
             caller.sendall(raw_call(prompt="x", max_tokens=ENDLESS, stream=True))
         statuses = [caller.recv(12)[9:] for caller in callers]
-        assert (statuses.count(b"200"), statuses.count(b"429")) == (1024, 76)
-        assert len(proc.descriptors(engine.pid)) <= before[0]
-        assert 1024 < len(proc.descriptors(web.process.pid)) <= before[1] + 1100
+        assert statuses.count(b"200") == 1024
+        assert statuses.count(b"429") == 76
+        assert len(proc.descriptors(engine.pid)) <= engine_had
+        assert 1024 < len(proc.descriptors(web.process.pid)) <= endpoint_had + 1100
     wait_until_idle(web)
 
 
+def call_on(connection, **body):
+    connection.request("POST", "/v1/completions", json.dumps(body).encode())
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
 def make_requests(web, caller, numbers):
-    """Whole and streamed replies on one connection; of every ten, one is refused and one is abandoned."""
-    with contextlib.closing(
-        http.client.HTTPConnection(web.host, web.port, timeout=PATIENCE)
-    ) as connection:
+    """Of every ten, one is abandoned and one refused. The rest are streamed or whole by turns."""
+    connection = http.client.HTTPConnection(web.host, web.port, timeout=PATIENCE)
+    with contextlib.closing(connection):
         for number in numbers:
-            prompt, kind = f"c{caller}n{number}-", number % 10
-            if kind == 0:
+            prompt = f"c{caller}n{number}-"
+            if number % 10 == 0:
                 Sse(web, prompt).response.close()
-                continue
-            body = {"prompt": prompt, "max_tokens": -1 if kind == 1 else 3, "stream": kind % 2 == 0}
-            connection.request("POST", "/v1/completions", json.dumps(body).encode())
-            response = connection.getresponse()
-            reply = response.read().decode()
-            assert response.status == (400 if kind == 1 else 200), reply
-            if body["stream"]:
-                assert reply.count(prompt) == 3 and reply.endswith("data: [DONE]\n\n")
-            elif kind != 1:
+            elif number % 10 == 1:
+                status, reply = call_on(connection, prompt=prompt, max_tokens=-1)
+                assert status == 400, reply
+            elif number % 2 == 0:
+                status, reply = call_on(connection, prompt=prompt, max_tokens=3, stream=True)
+                assert status == 200, reply
+                assert reply.count(prompt) == 3
+                assert reply.endswith("data: [DONE]\n\n")
+            else:
+                status, reply = call_on(connection, prompt=prompt, max_tokens=3)
+                assert status == 200, reply
                 assert json.loads(reply)["choices"][0]["text"] == counted(prompt, 3)
 
 
 def test_memory_threads_and_descriptors_stay_flat(rig):
-    engine, web = rig.engine("--step-ms", 0.5), rig.endpoint()
-    pids = engine.pid, web.process.pid
+    engine = rig.engine("--step-ms", 0.5)
+    web = rig.endpoint()
+    pids = {"engine": engine.pid, "endpoint": web.process.pid}
     assert_serves(web)
     wait_until_idle(web)
+    threads = {pid: proc.threads(pid) for pid in pids.values()}
+    descriptors = {pid: len(proc.descriptors(pid)) for pid in pids.values()}
 
-    def census():
-        return [count for pid in pids for count in (proc.threads(pid), len(proc.descriptors(pid)))]
+    def is_as_before(pid):
+        return proc.threads(pid) <= threads[pid] and len(proc.descriptors(pid)) <= descriptors[pid]
 
-    def run(numbers):
-        for future in [
-            rig.background(make_requests, web, caller, numbers) for caller in range(CALLERS)
-        ]:
-            future.result()
+    def memory_after(numbers):
+        callers = [rig.background(make_requests, web, caller, numbers) for caller in range(CALLERS)]
+        for caller in callers:
+            caller.result()
         wait_until_idle(web)
-        wait_until(
-            lambda: all(now <= was for now, was in zip(census(), before)),
-            "threads and descriptors to go",
-        )
-        return [proc.memory(pid) for pid in pids]
+        wait_until(lambda: all(map(is_as_before, pids.values())), "threads and descriptors to go")
+        return {name: proc.memory(pid) for name, pid in pids.items()}
 
-    before, each = census(), rig.size(200, 33_340) // CALLERS
-    warm, last = run(range(each // 5)), run(range(each // 5, each))
+    each = rig.size(200, 33_340) // CALLERS
+    warm = memory_after(range(each // 5))
+    last = memory_after(range(each // 5, each))
     rig.record("total of requests, a tenth of them aborted", each * CALLERS)
-    for name, was, now in zip(("engine", "endpoint"), warm, last):
-        rig.record(
-            f"{name}'s growth over the last four fifths of those requests, MiB", (now - was) / MIB
-        )
-        assert now - was < 4 * MIB
+    for name in pids:
+        growth = (last[name] - warm[name]) / MIB
+        rig.record(f"{name}'s growth over the last four fifths of those requests, MiB", growth)
+        assert growth < 4
     assert sorted(rig.journal("removed")) == sorted(set(rig.journal("added")))

@@ -1,4 +1,7 @@
-"""A host program that imports and uses fdcomm, and fails if anything of its own was changed. Run by test_guest.py."""
+"""A host program that imports and uses fdcomm, and fails if anything of its own was changed.
+
+test_guest.py runs it.
+"""
 
 import gc
 import http.client
@@ -25,41 +28,39 @@ own.bind("inproc://own")
 
 def state():
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    configured = [each for each in loggers if is_configured(each)]
     umask = os.umask(0o22)
     os.umask(umask)
     return {
         "signals": [signal.getsignal(number) for number in sorted(signal.valid_signals())],
         "wakeup": signal.set_wakeup_fd(-1),
-        "logging": [
-            (each.name, each.level, each.handlers[:]) for each in loggers if is_configured(each)
-        ],
-        "interpreter": (
-            sys.getswitchinterval(),
-            sys.getrecursionlimit(),
-            threading.stack_size(),
-            gc.get_threshold(),
-        ),
-        "hooks": (sys.excepthook, threading.excepthook, sys.stdout, sys.stderr, gc.isenabled()),
+        "logging": [(each.name, each.level, each.handlers[:]) for each in configured],
+        "switch interval": sys.getswitchinterval(),
+        "recursion limit": sys.getrecursionlimit(),
+        "stack size": threading.stack_size(),
+        "garbage collection": (gc.isenabled(), gc.get_threshold()),
+        "hooks": (sys.excepthook, threading.excepthook),
+        "standard streams": (sys.stdout, sys.stderr),
         "warnings": warnings.filters[:],
-        "imports": (sys.path[:], sys.meta_path[:], "asyncio" in sys.modules),
-        "process": (
-            os.getcwd(),
-            dict(os.environ),
-            umask,
-            resource.getrlimit(resource.RLIMIT_NOFILE),
-        ),
+        "import paths": (sys.path[:], sys.meta_path[:]),
+        "event loops": {"asyncio", "gevent", "eventlet"} & sys.modules.keys(),
+        "directory": os.getcwd(),
+        "environment": dict(os.environ),
+        "umask": umask,
+        "limit on descriptors": resource.getrlimit(resource.RLIMIT_NOFILE),
         "random": random.getstate(),
         "sockets": socket.getdefaulttimeout(),
         "context": (zmq.Context.instance(), context.closed, own.closed, dict(context.sockopts)),
         "threads": threading.enumerate(),
-        # Not devices: an old libzmq closes its /dev/urandom whenever any context ends.
-        "descriptors": {
-            path
-            for path in Path("/dev/fd").iterdir()
-            if path.exists() and not path.is_char_device()
-        },
+        "descriptors": descriptors(),
         "files": os.listdir(),
     }
+
+
+def descriptors():
+    """Not devices: an old libzmq closes its /dev/urandom whenever any context ends."""
+    paths = Path("/dev/fd").iterdir()
+    return {path for path in paths if path.exists() and not path.is_char_device()}
 
 
 def is_configured(logger):

@@ -9,18 +9,10 @@ import pytest
 
 import fdcomm
 
-from ..support import ROOT, Process, streamed_text
-from .common import run
+from ..support import ROOT, Process, run, streamed_text
 
-PIP = [
-    sys.executable,
-    "-m",
-    "pip",
-    "--quiet",
-    "--disable-pip-version-check",
-    "--retries=1",
-    "--timeout=10",
-]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+PIP += ["--retries=1", "--timeout=10"]
 WHICH_COPY = "import fdcomm\ndef which_copy(request):\n    yield fdcomm.__file__\n"
 
 
@@ -37,21 +29,12 @@ def source(tmp_path):
 
 def pip(verb, *arguments, cwd):
     """Building fetches setuptools. pyzmq comes from the tests' own environment."""
+    command = [*PIP, verb, "--no-deps", "--use-pep517", *arguments]
     try:
-        run(
-            *PIP,
-            verb,
-            "--no-deps",
-            "--use-pep517",
-            *arguments,
-            cwd=cwd,
-            env={"PYTHONPATH": ""},
-            timeout=100,
-        )
+        run(*command, cwd=cwd, env={"PYTHONPATH": ""}, timeout=100)
     except AssertionError:
-        probe = subprocess.run(
-            [*PIP, "download", "--no-deps", "setuptools"], cwd=cwd, capture_output=True
-        )
+        download = [*PIP, "download", "--no-deps", "setuptools"]
+        probe = subprocess.run(download, cwd=cwd, capture_output=True)
         if b"No matching distribution found for setuptools" in probe.stderr:
             pytest.skip("pip can't reach a package index")
         raise
@@ -61,12 +44,10 @@ def check_that_it_serves(directory):
     site = directory / "site"
     (directory / "probe.py").write_text(WHICH_COPY)
     flags = ["serve", "--port", 0, "--engine", "probe:which_copy"]
-    with Process(
-        *flags, program=[site / "bin" / "fdcomm"], cwd=directory, env={"PYTHONPATH": str(site)}
-    ) as process:
-        assert streamed_text(process.http().stream(prompt="x")) == str(
-            site / "fdcomm" / "__init__.py"
-        )
+    program = [site / "bin" / "fdcomm"]
+    with Process(*flags, program=program, cwd=directory, env={"PYTHONPATH": str(site)}) as process:
+        which_copy = streamed_text(process.http().stream(prompt="x"))
+    assert which_copy == str(site / "fdcomm" / "__init__.py")
 
 
 def test_a_wheel_holds_the_whole_package_and_serves(source, tmp_path):
@@ -78,9 +59,8 @@ def test_a_wheel_holds_the_whole_package_and_serves(source, tmp_path):
     package = {path.relative_to(source).as_posix() for path in (source / "fdcomm").rglob("*.py")}
     assert {name for name in names if ".dist-info/" not in name} == {*package, "fdcomm/py.typed"}
     assert any(name.endswith("/LICENSE") for name in names)
-    needs = [
-        line.replace(" ", "") for line in metadata.splitlines() if line.startswith("Requires-Dist")
-    ]
+    lines = metadata.replace(" ", "").splitlines()
+    needs = [line for line in lines if line.startswith("Requires-Dist")]
     assert [line for line in needs if "extra" not in line] == ["Requires-Dist:pyzmq>=18.1"]
     pip("install", "--target", "site", wheel, cwd=tmp_path)
     check_that_it_serves(tmp_path)
@@ -90,15 +70,9 @@ def test_a_wheel_holds_the_whole_package_and_serves(source, tmp_path):
 def test_an_install_from_git_serves(source, tmp_path, monkeypatch):
     for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):  # set if a hook runs the tests
         monkeypatch.delenv(name, raising=False)
-    git = [
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.com",
-        "-c",
-        "commit.gpgsign=false",
-    ]
+    git = ["git"]
+    for setting in ("user.name=test", "user.email=test@example.com", "commit.gpgsign=false"):
+        git += ["-c", setting]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         run(*git, *arguments, cwd=source)
     pip("install", "--target", "site", f"git+{source.as_uri()}", cwd=tmp_path)

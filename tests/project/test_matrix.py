@@ -10,11 +10,9 @@ from ..matrix import Python
 
 
 def test_each_row_gets_the_newest_interpreter_that_fits_it():
-    old, new, free = (
-        Python("b", (3, 8, 18), False),
-        Python("d", (3, 13, 0), False),
-        Python("e", (3, 14, 1), True),
-    )
+    old = Python("b", (3, 8, 18), False)
+    new = Python("d", (3, 13, 0), False)
+    free = Python("e", (3, 14, 1), True)
     others = {
         Python("a", (3, 7, 9), False),
         Python("c", (3, 9, 2), False),
@@ -32,9 +30,9 @@ def test_an_interpreter_is_found_and_a_broken_one_is_passed_over(tmp_path, monke
     (tmp_path / directory / "python3.99").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "path"))
     monkeypatch.setenv("PYENV_ROOT", str(tmp_path / "pyenv"))
-    assert [python[:2] for python in matrix.find_pythons()] == [
-        (os.path.realpath(sys.executable), sys.version_info[:3])
-    ]
+    [found] = matrix.find_pythons()
+    assert found.path == os.path.realpath(sys.executable)
+    assert found.version == sys.version_info[:3]
 
 
 @pytest.mark.parametrize(("pytest_status", "verdict"), [(0, "passed"), (1, "FAILED")])

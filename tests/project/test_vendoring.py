@@ -1,6 +1,7 @@
 """Copies under another name, whole and in part, and the script that makes them."""
 
 import json
+import runpy
 import shutil
 import sys
 
@@ -8,16 +9,34 @@ import pytest
 
 import fdcomm
 
-from ..support import ROOT, Process, streamed_text
-from .common import DOCS, EXAMPLES, python, run
+from ..support import ROOT, Http, Process, python, run, streamed_text
+from .common import DOCS, EXAMPLES
 
+SCRIPT = runpy.run_path(str(DOCS / "vendor.py"))
 NAME = "acme._vendor.llmlink"
 NO_PATH = {"PYTHONPATH": ""}
-WHICH_COPY = "def which_copy(request):\n    yield type(request).__module__\n"
+
+WHICH_COPY = """
+def which_copy(request):
+    yield type(request).__module__
+"""
+# A layer's `command` module is its part in the commands, and only they import it.
 IMPORT_ALL = f"""
 import importlib, pkgutil, {NAME} as copy
 for module in pkgutil.walk_packages(copy.__path__, copy.__name__ + "."):
-    importlib.import_module(module.name)
+    if not module.name.endswith(".command"):
+        importlib.import_module(module.name)
+"""
+CORE_ALONE = f"""
+import sys, threading
+import {NAME} as fdcomm
+from probe import which_copy
+
+server = fdcomm.Server(sys.argv[1], sys.argv[2])
+threading.Thread(target=fdcomm.Runner(server, which_copy).run, daemon=True).start()
+web = fdcomm.WebServer(fdcomm.Pipeline(fdcomm.Client(server.address)), port=0)
+print("port", web.server_address[1], "is open", flush=True)
+web.serve_forever()
 """
 
 
@@ -27,6 +46,10 @@ def vendor(dest, *parts, status=0):
 
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def directories_in(package):
+    return {path.parent.name for path in package.glob("*/__init__.py")}
 
 
 @pytest.fixture
@@ -42,70 +65,145 @@ def dest(site):
     return site.joinpath(*NAME.split("."))
 
 
+def start(site, *arguments):
+    return Process(*arguments, program=[sys.executable], cwd=site, env=NO_PATH)
+
+
 def serve(site, *flags):
-    program = (sys.executable, "-m", NAME)
-    return Process("serve", "--port", 0, *flags, program=program, cwd=site, env=NO_PATH)
+    return start(site, "-m", NAME, "serve", "--port", 0, *flags)
+
+
+def run_in(site, *arguments, status=0):
+    return python(*arguments, cwd=site, env=NO_PATH, status=status)
+
+
+def assert_the_copy_answers(http):
+    assert streamed_text(http.stream(prompt="x")) == f"{NAME}.messages"
 
 
 def test_a_plain_copy_serves_through_its_own_child_processes(site, dest):
     shutil.copytree(ROOT / "fdcomm", dest)
     with serve(site, "--workers", 2, "--engine", "probe:which_copy") as process:
-        assert streamed_text(process.http().stream(prompt="x")) == f"{NAME}.messages"
+        assert_the_copy_answers(process.http())
         process.popen.terminate()
         assert process.wait() == 0
 
 
-@pytest.mark.parametrize("flags", [["--split"], ["--dialect", "fastdeploy"]], ids=" ".join)
-def test_the_optional_layers_work_under_another_name(site, dest, flags):
-    vendor(dest)
-    with serve(site, *flags) as process:
+@pytest.mark.parametrize(
+    ("parts", "flags"),
+    [
+        ("web splitwise", "--split"),
+        ("web compat", "--dialect fastdeploy"),
+        ("commands failover", "--replicas 2 --retries 1 --store results"),
+    ],
+)
+def test_each_layer_works_under_another_name(site, dest, parts, flags):
+    vendor(dest, parts)
+    with serve(site, *flags.split()) as process:
         chunks = process.http().stream(prompt="The", max_tokens=4, ignore_eos=True)
-        assert streamed_text(chunks) and chunks[-1] == "[DONE]"
+        assert streamed_text(chunks)
+        assert chunks[-1] == "[DONE]"
+
+
+def test_the_responses_layer_works_under_another_name(site, dest):
+    vendor(dest, "responses", "engine")
+    with serve(site, "--engine", "probe:which_copy") as process:
+        status, body = process.http().call("POST", "/v1/responses", {"input": "x"})
+    assert status == 200, body
+    assert body["output"][0]["content"][0]["text"] == f"{NAME}.messages"
 
 
 def test_children_find_a_copy_that_only_the_hosts_sys_path_leads_to(site, dest):
     vendor(dest)
-    host = f"import sys; sys.path.insert(0, {str(site)!r}); from {NAME}.cli import main; sys.exit(main())"
+    host = f"""
+import sys
+sys.path.insert(0, {str(site)!r})
+from {NAME}.cli import main
+sys.exit(main())
+"""
     flags = ["serve", "--port", 0, "--engine", site / "probe.py:which_copy"]
-    with Process(*flags, program=(sys.executable, "-c", host), cwd="/", env=NO_PATH) as process:
-        assert streamed_text(process.http().stream(prompt="x")) == f"{NAME}.messages"
+    with start("/", "-c", host, *flags) as process:
+        assert_the_copy_answers(process.http())
 
 
-def test_completions_need_none_of_the_optional_parts(site, dest):
+def test_the_core_works_with_every_layer_left_out(site, dest, ipc, mode):
+    vendor(dest, "core")
+    assert directories_in(dest) == {"transport", "engine", "web"}
+    assert not (dest / "cli.py").exists()
+    with start(site, "-c", CORE_ALONE, ipc, mode) as process:
+        http = Http(int(process.wait_for(r"port (\d+) is open")[1])).wait_healthy()
+        chunks = http.stream(prompt="x", resumable=True)
+        assert streamed_text(chunks) == f"{NAME}.messages"
+        assert http.call("DELETE", f"/v1/streams/{chunks[0]['id']}")[0] == 200
+        chat = http.stream("/v1/chat/completions", messages=[{"role": "user", "content": "x"}])
+        assert streamed_text(chat) == f"{NAME}.messages"
+        assert http.metrics()["fdcomm_requests_submitted_total"] == 2
+        assert http.call("POST", "/v1/responses", {"input": "x"})[0] == 404
+        assert "Traceback" not in process.output
+
+
+def test_the_commands_need_no_other_layer_and_only_one_route(site, dest):
     vendor(dest, "engine", "web")
-    assert not (dest / "splitwise").exists() and not (dest / "compat").exists()
+    assert directories_in(dest) == {"transport", "engine", "web", "commands"}
     for module in ("chat", "embeddings", "wsgi"):
         (dest / "web" / f"{module}.py").unlink()
     with serve(site, "--engine", "probe:which_copy") as process:
         http = process.http()
-        assert streamed_text(http.stream(prompt="x")) == f"{NAME}.messages"
-        assert [
-            http.call("POST", path, {})[0] for path in ("/v1/chat/completions", "/v1/embeddings")
-        ] == [404, 404]
-    refusal = python("-m", NAME, "serve", "--port", 0, "--split", cwd=site, env=NO_PATH, status=1)
-    assert "has no splitwise/" in refusal.stderr and "Traceback" not in refusal.stderr
+        assert_the_copy_answers(http)
+        for path in ("/v1/chat/completions", "/v1/embeddings"):
+            assert http.call("POST", path, {})[0] == 404
+    for flags, layer in (("--split", "splitwise"), ("--replicas 2", "failover")):
+        refusal = run_in(site, "-m", NAME, "serve", "--port", 0, *flags.split(), status=1)
+        assert f"has no {layer}/" in refusal.stderr
+        assert "Traceback" not in refusal.stderr
 
 
 def test_the_transport_alone_serves_an_existing_loop(site, dest, ipc):
     vendor(dest, "transport")
-    assert [path.name for path in dest.iterdir() if path.is_dir()] == ["transport"]
-    loop = (
-        (EXAMPLES / "existing_loop.py")
-        .read_text("utf-8")
-        .replace("import fdcomm", f"import {NAME} as fdcomm")
-    )
-    with Process(ipc, program=(sys.executable, "-c", loop), cwd=site, env=NO_PATH).ready():
-        caller = f"from {NAME} import *; print(*[output.text for output in Client({ipc!r}).generate('2')], sep='')"
-        assert python("-c", caller, cwd=site, env=NO_PATH).stdout == "2 1 0 \n"
-    missing = python("-c", f"import {NAME} as copy; copy.Runner", cwd=site, env=NO_PATH, status=1)
+    assert directories_in(dest) == {"transport"}
+    example = (EXAMPLES / "existing_loop.py").read_text("utf-8")
+    loop = example.replace("import fdcomm", f"import {NAME} as fdcomm")
+    caller = f"""
+from {NAME} import *
+print("".join(output.text for output in Client({ipc!r}).generate("2")))
+"""
+    with start(site, "-c", loop, ipc).ready():
+        assert run_in(site, "-c", caller).stdout == "2 1 0 \n"
+    missing = run_in(site, "-c", f"import {NAME} as copy; copy.Runner", status=1)
     assert "Runner is not in this copy" in missing.stderr
 
 
-@pytest.mark.parametrize("part", ["transport", "engine", "web", "splitwise", "compat"])
+def test_every_directory_of_the_package_is_a_part():
+    assert directories_in(ROOT / "fdcomm") == set(SCRIPT["PARTS"])
+
+
+@pytest.mark.parametrize("part", SCRIPT["PARTS"])
 def test_each_part_comes_with_all_that_it_imports(site, dest, part):
     vendor(dest, part)
-    assert (dest / part / "__init__.py").exists()
-    python("-c", IMPORT_ALL, cwd=site, env=NO_PATH)
+    assert part in directories_in(dest)
+    run_in(site, "-c", IMPORT_ALL)
+
+
+def test_splitwise_brings_the_nodes_that_it_has_always_had(site, dest):
+    vendor(dest, "splitwise")
+    run_in(site, "-c", f"from {NAME}.splitwise import Nodes, SplitNodes")
+
+
+@pytest.mark.parametrize(
+    ("names", "parts"),
+    [
+        ("transport", "transport"),
+        ("web", "transport web"),
+        ("web engine", "transport engine web commands"),
+        ("splitwise", "transport engine failover splitwise"),
+        ("compat web", "transport engine web compat commands"),
+        ("core", "transport engine web"),
+        ("core responses", "transport engine web responses"),
+        ("core commands", "transport engine web commands"),
+    ],
+)
+def test_which_parts_the_names_give(names, parts):
+    assert SCRIPT["choose"](names.split()) == parts.split()
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="there is no make")
@@ -113,12 +211,11 @@ def test_make_vendor_adds_the_licence_and_the_version(tmp_path):
     dest = tmp_path / "a directory" / "llmlink"
     run("make", "vendor", f"PYTHON={sys.executable}", f"DEST={dest}", "PARTS=web,engine")
     record = json.loads((dest / "VENDORED.json").read_text())
-    assert (record["version"], record["parts"]) == (
-        fdcomm.__version__,
-        ["transport", "engine", "web"],
-    )
+    assert record["version"] == fdcomm.__version__
+    assert record["parts"] == ["transport", "engine", "web", "commands"]
     assert (dest / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
-    assert (dest / "py.typed").exists() and not list(dest.rglob("*.pyc"))
+    assert (dest / "py.typed").exists()
+    assert not list(dest.rglob("*.pyc"))
 
 
 def test_an_empty_directory_and_then_an_earlier_copy_are_replaced_whole(site, dest):
@@ -127,7 +224,8 @@ def test_an_empty_directory_and_then_an_earlier_copy_are_replaced_whole(site, de
     (dest / "web" / "__pycache__").mkdir()
     (dest / "web" / "__pycache__" / "app.pyc").write_bytes(b"")
     vendor(dest, "transport")
-    assert (dest / "transport").exists() and not (dest / "web").exists()
+    assert (dest / "transport").exists()
+    assert not (dest / "web").exists()
     assert list(dest.parent.iterdir()) == [dest]
 
 
@@ -158,5 +256,6 @@ def test_it_refuses_to_write_into_its_own_source(tmp_path):
 
 
 def test_an_unknown_part_is_named_and_nothing_is_written(tmp_path):
-    assert "no part 'transprot'" in vendor(tmp_path / "new" / "copy", "transprot", status=1).stderr
+    refusal = vendor(tmp_path / "new" / "copy", "transprot", status=1)
+    assert "no part 'transprot'" in refusal.stderr
     assert not list(tmp_path.iterdir())

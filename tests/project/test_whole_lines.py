@@ -1,4 +1,7 @@
-"""Processes that share a terminal write each line at once. Two writes would let another's line in between."""
+"""Processes that share a terminal write each line at once.
+
+Two writes would let another's line in between.
+"""
 
 import os
 import socket
@@ -7,22 +10,19 @@ import sys
 
 import pytest
 
-from ..support import PATIENCE, ROOT
-from .common import EXAMPLES, IMPORTABLE
+from ..support import IMPORTABLE, PATIENCE, ROOT
+from .common import EXAMPLES
 
 
 def writes_until(words, *arguments):
-    """A datagram socket keeps writes apart, and -u makes `print` write each of its parts alone."""
+    """A datagram socket keeps writes apart, and -u makes `print` write each part alone."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     ours.settimeout(PATIENCE)
-    command, env, writes = (
-        [sys.executable, "-u", *map(str, arguments)],
-        {**os.environ, **IMPORTABLE},
-        [],
-    )
-    with ours, theirs, subprocess.Popen(
-        command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env
-    ) as process:
+    command = [sys.executable, "-u", *map(str, arguments)]
+    env = {**os.environ, **IMPORTABLE}
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env)
+    writes = []
+    with ours, theirs, process:
         try:
             while not writes or words not in writes[-1]:
                 writes.append(ours.recv(65536).decode())
@@ -46,7 +46,6 @@ def test_a_command_writes_whole_lines(words, arguments, ipc):
 
 def test_the_lesson_with_two_processes_writes_whole_lines():
     *story, _ = writes_until("Read, in fdcomm/", EXAMPLES / "lesson_6_dead_engine.py")
-    assert any(" -> " in write for write in story) and any(
-        write.startswith("* ") for write in story
-    )
+    assert any(" -> " in write for write in story)
+    assert any(write.startswith("* ") for write in story)
     assert [write for write in story if not write.endswith("\n")] == []

@@ -1,4 +1,4 @@
-"""`make soak`: the tests in tests/faults again, with the real limits, their time bounds and their full sizes."""
+"""`make soak`: the tests in tests/faults again, with the real limits, times and sizes."""
 
 import argparse
 import os
@@ -7,101 +7,130 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from ..support import ROOT
 
-WAITS = "test_long_waits"
-CUTS = "test_cut_links"
-VOLUME = "test_volume"
-BACKLOG = "never_reads"  # each keeps two cores busy and times a gap, so side by side they would time each other
-# Each phase: its name, the tests in it, and how many run at once. The table has the time bounds, so it
-# doesn't run beside the busy phases. The long waits sleep, so they run beside everything.
-BACKGROUND = ("long waits", WAITS, 9)
-PHASES = [
-    ("fault table", f"not ({WAITS} or {CUTS} or {VOLUME} or {BACKLOG})", 6),
-    ("backlogs", BACKLOG, 1),
-    ("cuts", CUTS, 6),
-    ("volume", VOLUME, 3),
-]
 NOTHING_SELECTED = 5  # pytest's exit status
 
 
-class Phase:
-    def __init__(self, name, selection, at_once, options, directory):
-        self.name, self.report = name, Path(directory, f"{name}.xml")
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        selection = f"({selection}) and ({options.k})" if options.k else selection
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "tests/faults",
-            "-q",
-            "--tb=short",
-            "-k",
-            selection,
-        ]
-        command += [
-            "-n",
-            str(at_once),
-            "--maxschedchunk=1",
-            "--timeout=600",
-            "-p",
-            "no:cacheprovider",
-        ]
+class Group(NamedTuple):
+    name: str
+    words: list  # a test belongs to the first group with a word of its name, or its file's name
+    at_once: int
+
+
+# These sleep, so they run beside all the others.
+SLEEPING = Group("long waits", ["test_long_waits"], 9)
+# These run one after another. Tests with time bounds must not run beside busy ones.
+IN_TURN = [
+    Group("backlogs", ["never_reads"], 1),
+    Group(
+        "fault table",
+        [
+            "test_closing",
+            "test_engine_faults",
+            "test_garbage",
+            "test_readers",
+            "test_security",
+            "test_slow_links",
+            "test_stated_limits",
+            "test_stopping",
+            "test_turns",
+        ],
+        6,
+    ),
+    Group("volume", ["test_cut_links", "test_prefork", "volume"], 6),
+    Group("the rest", [""], 1),  # so a new file runs alone, until it is listed above
+]
+
+
+def selection_of(group):
+    """An expression for pytest's -k."""
+    groups = [SLEEPING, *IN_TURN]
+    earlier = [word for each in groups[: groups.index(group)] for word in each.words]
+    terms = [f"not {word}" for word in earlier]
+    if any(group.words):
+        terms.append("(" + " or ".join(group.words) + ")")
+    return " and ".join(terms)
+
+
+class Run:
+    """One pytest process, for one group."""
+
+    def __init__(self, group, options, directory):
+        self.name = group.name
+        self.report = Path(directory, f"{group.name}.xml")
+        self.log = Path(directory, f"{group.name}.log")
+        selection = selection_of(group)
+        if options.k:
+            selection += f" and ({options.k})"
+        command = [sys.executable, "-m", "pytest", "tests/faults", "-k", selection]
+        command += ["-q", "--tb=short", "--timeout=600", "-p", "no:cacheprovider"]
+        command += ["-n", str(group.at_once), "--maxschedchunk=1"]
         command += [f"--junitxml={self.report}", "-o", "junit_family=xunit1"]
         env = {**os.environ, "SOAK_SCALE": str(options.scale)}
-        print(f"{name}: started", flush=True)
-        self.process = subprocess.Popen(
-            command, cwd=ROOT, env=env, stdout=self.log, stderr=subprocess.STDOUT
-        )
+        print(f"{self.name}: started", flush=True)
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
 
     def finish(self):
-        """Returns whether it passed."""
-        passed = self.process.wait() in (0, NOTHING_SELECTED)
-        self.log.seek(0)
-        output = self.log.read().strip()
-        print(f"{self.name}: {output.splitlines()[-1] if passed else output}", flush=True)
-        return passed
+        self.process.wait()
+        output = self.log.read_text().strip()
+        if not self.has_failed():
+            output = output.splitlines()[-1]
+        print(f"{self.name}: {output}", flush=True)
+
+    def has_failed(self):
+        return self.process.returncode not in (0, NOTHING_SELECTED)
 
     def figures(self):
-        found = ElementTree.parse(self.report).iter("property") if self.report.exists() else []
+        """What its tests recorded, as pairs of a name and a value."""
+        if not self.report.exists():
+            return []
+        found = ElementTree.parse(self.report).iter("property")
         return [(each.get("name"), float(each.get("value"))) for each in found]
 
 
-def print_figures(figures):
+def print_figures(runs):
     values = {}
-    for name, value in figures:
-        values.setdefault(name, []).append(value)
+    for run in runs:
+        for name, value in run.figures():
+            values.setdefault(name, []).append(value)
+    totals = {name for name in values if name.startswith("total")}
     print("\nOver all modes; other than a total, each is the worst that was seen.")
-    for name in sorted(values, key=lambda name: (name.startswith("total"), name)):
-        figure = (
-            f"{sum(values[name]):,.0f}" if name.startswith("total") else f"{max(values[name]):.2f}"
-        )
-        print(f"{figure:>10}  {name}")
+    for name in sorted(values.keys() - totals):
+        print(f"{max(values[name]):10.2f}  {name}")
+    for name in sorted(totals):
+        print(f"{sum(values[name]):10,.0f}  {name}")
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument(
-        "--scale", type=float, default=1.0, help="the share of the cuts, tokens and requests to run"
-    )
-    parser.add_argument(
-        "-k", metavar="EXPRESSION", help="as pytest's; 'not long_waits' saves the five-minute waits"
-    )
+    add = parser.add_argument
+    add("--scale", type=float, default=1.0, help="the share of the cuts, tokens and calls to run")
+    add("-k", metavar="EXPRESSION", help="as pytest's; 'not long_waits' saves five minutes' wait")
     options = parser.parse_args()
     if not options.scale > 0:
         parser.error("--scale must be above 0")
+    return options
+
+
+def main():
+    options = parse_options()
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as directory:
-        phases, results = [Phase(*BACKGROUND, options, directory)], []
-        for phase in PHASES:
-            phases.append(Phase(*phase, options, directory))
-            results.append(phases[-1].finish())
-        results.append(phases[0].finish())
-        print_figures([figure for phase in phases for figure in phase.figures()])
-    passed = all(results) and any(phase.process.returncode == 0 for phase in phases)
+        sleeping = Run(SLEEPING, options, directory)
+        runs = [sleeping]
+        for group in IN_TURN:
+            run = Run(group, options, directory)
+            run.finish()
+            runs.append(run)
+        sleeping.finish()
+        print_figures(runs)
+    ran_something = any(run.process.returncode == 0 for run in runs)
+    passed = ran_something and not any(run.has_failed() for run in runs)
     print(f"\nThe soak {'passed' if passed else 'FAILED'} in {time.monotonic() - began:.0f} s.")
     return 0 if passed else 1
 
