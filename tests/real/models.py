@@ -12,6 +12,7 @@ from ..support import Process, streamed_text
 SMALL = "distilbert/distilgpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = "docs/examples/transformers_engine.py:TransformersEngine"
+EMIT_EXAMPLE = "docs/examples/transformers_emit.py:load"
 LOAD_TIME = 600  # seconds, for a first download
 
 PROMPTS = [
@@ -21,7 +22,8 @@ PROMPTS = [
     "Good morning in Japanese is おはよう",
     "Smile: 😀😃😄😁 Smile: 😀😃😄😁 Smile:",
     "A socket is one end of a connection between two programs. When the other end goes away,",
-    "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday. January, February, March, April, May, June,",
+    "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday. "
+    "January, February, March, April, May, June,",
     "The lighthouse keeper counted the ships every night, and wrote their names in a book. " * 4
     + "One night",
 ]
@@ -29,9 +31,8 @@ PROMPTS = [
 
 @contextlib.contextmanager
 def serve(model, *flags, engine=EXAMPLE):
-    with Process(
-        "serve", "--port", 0, "--engine", engine, "--engine-arg", f"model={model}", *flags
-    ) as process:
+    engine_flags = ["--engine", engine, "--engine-arg", f"model={model}"]
+    with Process("serve", "--port", 0, *engine_flags, *flags) as process:
         yield process.http(LOAD_TIME), process
 
 
@@ -41,9 +42,8 @@ def complete_at_once(http, bodies):
     def complete(body):
         chunks = http.stream(**{"temperature": 0, "return_token_ids": True, **body})
         assert chunks[-1] == "[DONE]", chunks[-1]
-        choices = [
-            chunk["choices"][0] for chunk in chunks[1:-1]
-        ]  # the first chunk holds the prompt's ids
+        # The first chunk holds the prompt's ids.
+        choices = [chunk["choices"][0] for chunk in chunks[1:-1]]
         tokens = [token for choice in choices for token in choice["token_ids"]]
         return tokens, streamed_text(chunks), choices[-1]["finish_reason"]
 
@@ -56,14 +56,14 @@ class Reference:
 
     def __init__(self, name):
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(
-            False
-        )
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.model.requires_grad_(False)
         self.greedy = functools.lru_cache(None)(self._greedy)
 
     def _greedy(self, prompt, max_tokens):
         """The token ids, the text and the finish reason."""
-        given, end = self.tokenizer(prompt, return_tensors="pt"), self.tokenizer.eos_token_id
+        given = self.tokenizer(prompt, return_tensors="pt")
+        end = self.tokenizer.eos_token_id
         result = self.model.generate(
             **given, max_new_tokens=max_tokens, do_sample=False, pad_token_id=end
         )

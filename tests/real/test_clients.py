@@ -1,54 +1,32 @@
 """Other people's clients, each pointed at a server on loopback."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 
-from ..support import Process
+from ..support import Process, run
 from .models import CHAT, LOAD_TIME, SMALL
 
 HERE = Path(__file__).parent
 
 
-def run(program, *arguments, cwd):
-    command = [Path(sys.executable).with_name(program), *arguments]
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=LOAD_TIME)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+def run_program(name, *arguments, cwd):
+    run(Path(sys.executable).with_name(name), *arguments, cwd=cwd, timeout=LOAD_TIME)
 
 
 def evaluate(folder, backend, arguments):
     """The log-likelihood of each answer of the task, and whether it is the greedy one."""
-    task = [
-        "--tasks",
-        "facts",
-        "--include_path",
-        HERE / "task",
-        "--log_samples",
-        "--output_path",
-        folder,
-    ]
-    how = ["--device", "cpu", "--batch_size", "4"]
-    run(
-        "lm-eval",
-        "run",
-        "--model",
-        backend,
-        "--model_args",
-        arguments,
-        *how,
-        *task,
-        cwd=HERE / "task",
-    )
+    model = ["--model", backend, "--model_args", arguments, "--device", "cpu", "--batch_size", 4]
+    task = ["--tasks", "facts", "--include_path", HERE / "task"]
+    output = ["--log_samples", "--output_path", folder]
+    run_program("lm-eval", "run", *model, *task, *output, cwd=HERE / "task")
     [samples] = folder.rglob("samples_facts_*.jsonl")
-    answers = [
-        answer
-        for line in samples.read_text().splitlines()
-        for answer in json.loads(line)["filtered_resps"]
-    ]
+    answers = []
+    for line in samples.read_text().splitlines():
+        answers += json.loads(line)["filtered_resps"]
     return [float(score) for score, _ in answers], [str(greedy) for _, greedy in answers]
 
 
@@ -59,7 +37,8 @@ def test_lm_eval_scores_as_with_its_own_backend(small_server, tmp_path, monkeypa
     own_scores, own_greedy = evaluate(tmp_path / "own", "hf", f"pretrained={SMALL},dtype=float32")
     assert len(scores) == 18
     assert scores == pytest.approx(own_scores, abs=1e-3)
-    assert greedy == own_greedy and set(greedy) == {"True", "False"}
+    assert greedy == own_greedy
+    assert set(greedy) == {"True", "False"}
 
 
 def test_guidellm_finishes_without_errors(chat_server, tmp_path):
@@ -71,7 +50,8 @@ def test_guidellm_finishes_without_errors(chat_server, tmp_path):
         "constraint": "kind=max_requests,count=12",
         "output": "kind=json,path=report.json",
     }
-    run("guidellm", "run", *(f"--{name}={value}" for name, value in settings.items()), cwd=tmp_path)
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    run_program("guidellm", "run", *flags, cwd=tmp_path)
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     assert benchmark["metrics"]["request_totals"] == {
         "successful": 12,
@@ -89,10 +69,8 @@ def ngram():
 
 
 def test_langchain_completes_one_prompt_several_and_a_stream(ngram):
-    prompts, settings = (
-        ["The", "A function", "If the"],
-        {"seed": 1, "max_tokens": 12, "temperature": 0.7},
-    )
+    prompts = ["The", "A function", "If the"]
+    settings = {"seed": 1, "max_tokens": 12, "temperature": 0.7}
     expected = [
         ngram.complete(prompt=prompt, **settings)[1]["choices"][0]["text"] for prompt in prompts
     ]
@@ -103,10 +81,8 @@ def test_langchain_completes_one_prompt_several_and_a_stream(ngram):
 
 
 def test_langchain_chats_whole_and_streamed(ngram):
-    messages, settings = (
-        [{"role": "user", "content": "What is a class?"}],
-        {"seed": 1, "max_tokens": 12},
-    )
+    messages = [{"role": "user", "content": "What is a class?"}]
+    settings = {"seed": 1, "max_tokens": 12}
     _, expected = ngram.call("POST", "/v1/chat/completions", {"messages": messages, **settings})
     llm = ChatOpenAI(base_url=f"{ngram.url}/v1", max_retries=0, stream_usage=True, **settings)
     first, *rest = llm.stream(messages)
@@ -117,10 +93,8 @@ def test_langchain_chats_whole_and_streamed(ngram):
 
 def test_langchain_embeds(ngram):
     texts = ["a list of items", "the class of an object"]
-    expected = [
-        each["embedding"]
-        for each in ngram.call("POST", "/v1/embeddings", {"input": texts})[1]["data"]
-    ]
+    _, body = ngram.call("POST", "/v1/embeddings", {"input": texts})
+    expected = [each["embedding"] for each in body["data"]]
     embeddings = OpenAIEmbeddings(
         base_url=f"{ngram.url}/v1", max_retries=0, check_embedding_ctx_length=False
     )

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,16 +36,19 @@ def engine(loaded):
 def passes(engine):
     """The shape of the input of each forward pass: sequences and tokens."""
     shapes = []
-    with engine._model.register_forward_pre_hook(
-        lambda _, given: shapes.append(tuple(given[0].shape))
-    ):
+
+    def note_shape(_, given):
+        shapes.append(tuple(given[0].shape))
+
+    with engine._model.register_forward_pre_hook(note_shape):
         yield shapes
 
 
 def run(engine, requests, running=()):
     """Let one request join at each step. Returns the outputs of each."""
     outputs = {request.id: [] for request in [*running, *requests]}
-    waiting, unfinished = list(requests), len(outputs)
+    waiting = list(requests)
+    unfinished = len(outputs)
     while unfinished:
         if waiting and engine.has_room(waiting[0]):
             engine.add(waiting.pop(0))
@@ -70,9 +74,17 @@ def say(engine, monkeypatch, tokens, **fields):
     """The outputs of a request for which the model picks these tokens."""
     script = iter(torch.nn.functional.one_hot(torch.tensor(tokens), engine._vocabulary).float())
     give_logits(engine, monkeypatch, script)
-    return run(
-        engine, [Request.of("Say", {"temperature": 0, "max_tokens": len(tokens), **fields})]
-    )[0]
+    request = Request.of("Say", {"temperature": 0, "max_tokens": len(tokens), **fields})
+    [outputs] = run(engine, [request])
+    return outputs
+
+
+def texts_of(outputs):
+    return [output.text for output in outputs]
+
+
+def summary(outputs):
+    return tokens_of(outputs), text_of(outputs), outputs[-1].finish_reason
 
 
 def test_requests_that_join_and_leave_a_batch_equal_generate(engine, small_reference):
@@ -81,8 +93,7 @@ def test_requests_that_join_and_leave_a_batch_equal_generate(engine, small_refer
         for at, prompt in enumerate(PROMPTS)
     ]
     for request, outputs in zip(requests, run(engine, requests)):
-        got = tokens_of(outputs), text_of(outputs), outputs[-1].finish_reason
-        assert got == small_reference.greedy(request.prompt, request.max_tokens)
+        assert summary(outputs) == small_reference.greedy(request.prompt, request.max_tokens)
 
 
 def test_a_prompt_is_computed_once_and_then_a_step_is_one_pass(engine, passes):
@@ -154,9 +165,26 @@ def test_a_reply_cut_at_any_token_has_the_tokenizers_text(engine, monkeypatch):
     for length in range(1, len(tokens) + 1):
         expected = engine._tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
         assert text_of(say(engine, monkeypatch, tokens[:length])) == expected
-    assert [
-        output.text for output in say(engine, monkeypatch, engine._tokenizer.encode(" 😀!"))
-    ] == [" ", "😀", "!"]
+    smile = engine._tokenizer.encode(" 😀!")
+    assert texts_of(say(engine, monkeypatch, smile)) == [" ", "😀", "!"]
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(engine, monkeypatch):
+    outputs = say(engine, monkeypatch, engine._tokenizer.encode(" 😀!"), logprobs=0)
+    first, second, third = [output.logprobs[0].get("bytes") for output in outputs]
+    assert bytes(first + second) == " 😀".encode()
+    assert third is None
+
+
+@pytest.mark.parametrize("cut", [1, 5, 8])
+def test_a_retry_repeats_what_was_said_after_one_prefill(engine, passes, cut):
+    request = Request(prompt=PROMPTS[4], temperature=0, max_tokens=8)
+    [expected] = run(engine, [request])
+    passes.clear()
+    [outputs] = run(engine, [replace(request, said=tokens_of(expected)[:cut])])
+    assert outputs == expected
+    steps = len(expected) - cut
+    assert len(passes) == (1 + steps if steps else 0)
 
 
 def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characters(
@@ -183,15 +211,9 @@ def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characte
     )
     engine = load(tmp_path)
     tokens = tokenizer.encode("one éé two").ids
-    assert [output.text for output in say(engine, monkeypatch, tokens)] == [
-        " one",
-        " ",
-        "",
-        "é",
-        "",
-        "é",
-        " two",
-    ]
+    outputs = say(engine, monkeypatch, tokens, logprobs=0)
+    assert texts_of(outputs) == [" one", " ", "", "é", "", "é", " two"]
+    assert [output.logprobs[0]["bytes"] for output in outputs[2:4]] == [[195], [169]]
     assert engine.add(Request(prompt_token_ids=tokens))["text"] == "one éé two"
     with pytest.raises(InvalidRequest, match="at least one token"):
         engine.add(Request(prompt=""))
@@ -199,20 +221,10 @@ def test_a_folder_with_a_sentencepiece_style_tokenizer_keeps_spaces_and_characte
 
 def test_the_end_token_stops_a_reply_unless_it_is_ignored(engine, monkeypatch):
     tokens = engine._tokenizer.encode("Yes<|endoftext|> no")
-    stopped, ignored = (
-        say(engine, monkeypatch, tokens),
-        say(engine, monkeypatch, tokens, ignore_eos=True),
-    )
-    assert (tokens_of(stopped), text_of(stopped), stopped[-1].finish_reason) == (
-        tokens[:2],
-        "Yes",
-        "stop",
-    )
-    assert (tokens_of(ignored), text_of(ignored), ignored[-1].finish_reason) == (
-        tokens,
-        "Yes no",
-        "length",
-    )
+    stopped = say(engine, monkeypatch, tokens)
+    assert summary(stopped) == (tokens[:2], "Yes", "stop")
+    ignored = say(engine, monkeypatch, tokens, ignore_eos=True)
+    assert summary(ignored) == (tokens, "Yes no", "length")
 
 
 def test_a_reply_without_max_tokens_ends_with_the_context(engine):
@@ -230,10 +242,8 @@ def test_an_adopted_request_goes_on_without_computing_the_prompt(
     engine.add(request)
     first = engine.step()
     state, buffers = engine.export(request.id)
-    state, buffers = (
-        json.loads(json.dumps(state)),
-        [memoryview(bytearray(buffer)) for buffer in buffers],
-    )
+    state = json.loads(json.dumps(state))
+    buffers = [memoryview(bytearray(buffer)) for buffer in buffers]
     engine.remove(request.id)
     passes.clear()
     engine.adopt(request, state, buffers)

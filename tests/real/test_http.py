@@ -29,15 +29,36 @@ def test_eight_concurrent_prompts_equal_generate(mode, chat_reference):
 def test_a_chat_uses_the_models_template_and_ends_at_its_end_token(chat_server, chat_reference):
     prompt = chat_reference.chat_prompt(QUESTION)
     tokens, text, reason = chat_reference.greedy(prompt, 64)
-    assert "Paris" in text and reason == "stop"
+    assert "Paris" in text
+    assert reason == "stop"
     [choice] = chat(chat_server, return_token_ids=True)[1]["choices"]
     assert choice["prompt_token_ids"] == chat_reference.tokenizer.encode(prompt)
     assert (choice["completion_token_ids"], choice["message"]["content"]) == (tokens, text)
     assert choice["finish_reason"] == "stop"
-    assert (
-        streamed_text(chat_server.stream("/v1/chat/completions", messages=QUESTION, temperature=0))
-        == text
-    )
+    chunks = chat_server.stream("/v1/chat/completions", messages=QUESTION, temperature=0)
+    assert streamed_text(chunks) == text
+
+
+@pytest.mark.parametrize(
+    "fields, ending",
+    [
+        ({}, "Dear<|im_end|>\n<|im_start|>assistant\n"),
+        ({"add_generation_prompt": False}, "Dear<|im_end|>\n"),
+        ({"continue_final_message": True}, "Dear"),
+        ({"chat_template_kwargs": {"continue_final_message": True}}, "Dear"),
+    ],
+)
+def test_a_chats_prompt_ends_as_asked(chat_server, chat_reference, fields, ending):
+    letter = [*QUESTION, {"role": "assistant", "content": "Dear"}]
+    _, body = chat(chat_server, messages=letter, max_tokens=1, return_token_ids=True, **fields)
+    prompt = chat_reference.tokenizer.decode(body["choices"][0]["prompt_token_ids"])
+    assert prompt.endswith(ending)
+
+
+def test_token_ids_take_the_place_of_a_chats_messages(chat_server, chat_reference):
+    tokens = chat_reference.tokenizer.encode(PROMPTS[1])
+    [choice] = chat(chat_server, prompt_token_ids=tokens, max_tokens=4)[1]["choices"]
+    assert choice["message"]["content"] == chat_reference.greedy(PROMPTS[1], 4)[1]
 
 
 def test_a_request_may_bring_a_template_and_its_arguments(chat_server, chat_reference):
@@ -46,24 +67,21 @@ def test_a_request_may_bring_a_template_and_its_arguments(chat_server, chat_refe
         "chat_template_kwargs": {"mark": "Q:"},
     }
     [choice] = chat(chat_server, **template, max_tokens=1, return_token_ids=True)[1]["choices"]
-    assert (
-        chat_reference.tokenizer.decode(choice["prompt_token_ids"])
-        == "Q: What is the capital of France?"
-    )
+    prompt = chat_reference.tokenizer.decode(choice["prompt_token_ids"])
+    assert prompt == "Q: What is the capital of France?"
 
 
 @pytest.mark.parametrize("template", ["{% if", "{{ raise_exception('no') }}"])
 def test_a_template_that_fails_is_a_400(chat_server, template):
     status, body = chat(chat_server, chat_template=template)
-    assert status == 400 and "the chat template failed" in body["error"]["message"]
+    assert status == 400
+    assert "the chat template failed" in body["error"]["message"]
 
 
 def test_a_model_without_a_template_gets_the_plain_one(small_server, small_reference):
     [choice] = chat(small_server, max_tokens=4)[1]["choices"]
-    assert (
-        choice["message"]["content"]
-        == small_reference.greedy(f"user: {QUESTION[0]['content']}\nassistant:", 4)[1]
-    )
+    prompt = f"user: {QUESTION[0]['content']}\nassistant:"
+    assert choice["message"]["content"] == small_reference.greedy(prompt, 4)[1]
 
 
 def test_echo_scores_a_prompt_without_generating(small_server, small_reference):
@@ -108,6 +126,7 @@ def test_an_odd_prompt_is_served(small_server, prompt):
         ({"prompt": [50257]}, "prompt", "token ids below 50257"),
         ({"top_k": "many"}, "top_k", "an integer"),
         ({"presence_penalty": 1}, "presence_penalty", "can't honour"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", "can't honour"),
     ],
 )
 def test_what_the_model_cannot_do_is_a_400(small_server, fields, param, message):
@@ -155,7 +174,8 @@ def test_split_equals_one_engine_and_generate(split, chat_server, chat_reference
 
 def test_split_gives_the_same_echo_and_logprobs(split, chat_server):
     body = {"prompt": PROMPTS[3], "echo": True, "logprobs": 2, "temperature": 0, "max_tokens": 4}
-    got, expected = split[0].complete(**body)[1], chat_server.complete(**body)[1]
+    _, got = split[0].complete(**body)
+    _, expected = chat_server.complete(**body)
     assert got["usage"] == expected["usage"]
     for name in ("text", "logprobs"):
         assert got["choices"][0][name] == expected["choices"][0][name]
