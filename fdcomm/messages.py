@@ -114,7 +114,9 @@ class Request:
             require(is_integer(self.logprobs, 0, 20), "logprobs", "an integer from 0 to 20")
         require(type(self.echo) is bool, "echo", "true or false")
         require(type(self.embed) is bool, "embed", "true or false")
-        require(self.handoff is None or type(self.handoff) is dict, "handoff", "an object")
+        if self.handoff is not None:
+            valid = type(self.handoff) is dict and is_shallow(self.handoff)
+            require(valid, "handoff", "an object")
         if self.headers != {}:
             valid = type(self.headers) is dict and is_list_of(list(self.headers.values()), str)
             require(valid, "headers", "an object of strings")

@@ -34,6 +34,8 @@ RANK = {layer: rank for rank, row in enumerate(ORDER) for layer in row}
 def faults(module, source):
     layer = Path(module.split("/")[0]).stem
     depth = module.count("/") + 1
+    if module.endswith("/command.py"):  # a layer's part in the commands
+        layer = "commands"
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.level:
             names = [node.module] if node.module else [alias.name for alias in node.names]

@@ -5,21 +5,24 @@ Rules only. The caller holds the Server's lock.
 
 from __future__ import annotations
 
-import marshal
+import json
 from collections import OrderedDict, deque
 from typing import Callable
 
 from ...errors import Overloaded
 from ...limits import REMEMBERED_IDS
 from ...messages import Request, call_of
+from ..wire import encode_request
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def _pack(request: Request) -> bytes:
-    return marshal.dumps(vars(request))
+    return _to_json(encode_request(request)).encode(errors="surrogatepass")
 
 
 def _unpack(packed: bytes) -> Request:
-    return Request(**marshal.loads(packed))
+    return Request(**json.loads(packed))
 
 
 class RequestQueue:
