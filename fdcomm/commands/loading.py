@@ -2,79 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
+import operator
 import os
 import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
-from ..engine.base import Engine
-from ..engine.generator import as_engine
+from ..engine.functions import as_engine
+from ..engine.ngram import NgramEngine
 from ..errors import ConfigError
+from .files import read_text
+
+MOST_CAUSES = 8  # in the message of a failure to load
+
+# Frames that say nothing about why somebody's code failed.
+_MACHINERY = (f"{Path(__file__).parents[1]}/", "<frozen", importlib.__file__, contextlib.__file__)
+
+
+def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = None) -> Any:
+    """`reference` names an engine, or a class or function that makes one from `arguments`."""
+    if corpus is not None:
+        if reference != "ngram":
+            raise ConfigError("--corpus is for the ngram engine")
+        if "corpus" in arguments:
+            raise ConfigError("give either --corpus or --engine-arg corpus=TEXT")
+        arguments = {**arguments, "corpus": read_text(corpus, "corpus")}
+    found = NgramEngine if reference == "ngram" else load(reference)
+    with explaining_failure(reference):
+        if _is_factory(found, arguments):
+            found = found(**arguments)
+        elif arguments:
+            raise ConfigError("it is an engine already, so it takes no --engine-arg")
+        return as_engine(found)
 
 
 def load(reference: str) -> Any:
     """The object that `MODULE:NAME` or `FILE.py:NAME` names."""
-    source, _, name = reference.rpartition(":")
-    if not source:
+    source, _, name = reference.strip().rpartition(":")
+    if not source or not name:
         raise ConfigError(f"can't load {reference!r}: write MODULE:NAME or FILE.py:NAME")
-    try:
-        sys.path.insert(
-            0, os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd()
-        )
-        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
-        return getattr(module, name)
-    except Exception as error:
-        raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None
+    source = os.path.expanduser(source)
+    sys.argv = [source]  # its code may call `parse_args()`, and fdcomm's flags are not for it
+    with explaining_failure(reference):
+        module = _import_file(source) if source.endswith(".py") else _import_module(source)
+        return operator.attrgetter(name)(module)
+
+
+def _import_module(name: str) -> Any:
+    if "/" in name:
+        raise ConfigError("a file's name must end in .py, and a module's has dots for slashes")
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
 
 
 def _import_file(path: str) -> Any:
+    path = os.path.abspath(path)
+    sys.path.insert(0, os.path.dirname(path))
     name = Path(path).stem
-    spec = importlib.util.spec_from_file_location(name + "_" if name in sys.modules else name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    if name in sys.modules:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    # From the source: cached bytecode can miss an edit that kept the file's size and second.
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))
     return module
 
 
-def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = None) -> Engine:
-    """NAME is a generator function, an Engine, or a class or function that makes one from `arguments`."""
-    if corpus is not None and reference != "ngram":
-        raise ConfigError("--corpus is for the ngram engine")
-    arguments = arguments if corpus is None else {"corpus": _read_corpus(corpus)}
-    found = load(
-        f"{__package__.rpartition(chr(46))[0]}.engine.ngram:NgramEngine"
-        if reference == "ngram"
-        else reference
-    )
+def _is_factory(found: Any, arguments: dict[str, str]) -> bool:
+    if inspect.isclass(found):
+        return True
+    if not inspect.isfunction(found) or inspect.isgeneratorfunction(found):
+        return False
+    parameters = inspect.signature(found).parameters.values()
+    takes_a_request = any(parameter.default is parameter.empty for parameter in parameters)
+    return bool(arguments) or not takes_a_request
+
+
+@contextlib.contextmanager
+def explaining_failure(reference: str) -> Iterator[None]:
+    """Turn a failure to load into one line, with each of its causes and where it was raised."""
     try:
-        if inspect.isclass(found) or (
-            inspect.isfunction(found) and (arguments or not _needs_argument(found))
-        ):
-            found = found(**arguments)
-        return as_engine(found)
-    except ConfigError as error:
-        raise ConfigError(f"can't load {reference}: {error}") from None
-    except Exception as error:
-        raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        causes = [_describe(cause) for cause in _chain_of(error)]
+        raise ConfigError(f"can't load {reference}: {', caused by '.join(causes)}") from None
 
 
-def _read_corpus(path: str) -> str:
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(MOST_CAUSES):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _describe(error: BaseException) -> str:
     try:
-        text = Path(path).read_text("utf-8-sig")
-        if "\0" not in text:  # UTF-16 without its mark decodes too
-            return text
-    except OSError as error:
-        raise ConfigError(f"can't read the corpus {path}: {error.strerror}") from None
-    except UnicodeError:
-        pass
-    raise ConfigError(f"can't read the corpus {path}: save it as UTF-8 text")
+        message = str(error)
+    except Exception:
+        message = "(no message)"
+    if not isinstance(error, ConfigError):
+        message = f"{type(error).__name__}: {message}"
+    places = _places_of(error)
+    return f"{message} ({', from '.join(places)})" if places else message
 
 
-def _needs_argument(function: Any) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.isgeneratorfunction(function) or any(
-        each.default is each.empty for each in parameters
-    )
+def _places_of(error: BaseException) -> list[str]:
+    """The line that raised and, if that is in a library, the engine's own line that led there."""
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(_MACHINERY)]
+    if not frames:
+        return []
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    shown = [frames[-1]] if own[-1] is frames[-1] else [frames[-1], own[-1]]
+    return [f"{frame.filename}, line {frame.lineno}" for frame in shown]

@@ -9,16 +9,32 @@ import contextlib
 import gc
 import os
 import random
+import resource
 import sys
 import threading
 import time
 
+DESCRIPTORS = 65536
 LOOK_INTERVAL = 1.0  # seconds between looks at how busy the cores are
+WORTH_LOOKING = 0.05  # of a core's time: with less to do, one core is as good as another
 WORTH_MOVING = 0.3  # of a core's time
 
 
+def allow_many_descriptors() -> None:
+    """Each HTTP connection takes one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def switch_threads_sooner() -> None:
+    """A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message."""
+    sys.setswitchinterval(0.0005)
+
+
 def collect_garbage_less() -> None:
-    """A step of 256 tokens makes enough objects to start the collector, and none of them is in a cycle."""
+    """A step of 256 tokens makes enough objects to start the collector, and none is in a cycle."""
     gc.collect()  # or what loading a model left behind would stay for ever
     gc.freeze()
     gc.set_threshold(20_000)
@@ -38,49 +54,55 @@ class OneCore:
         if wanted and has_gil and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a sandbox may refuse
                 self._cores = sorted(os.sched_getaffinity(0))
-        self._looked_at, self._used, self._idle = (
-            time.monotonic(),
-            time.process_time(),
-            self._idle_seconds(),
-        )
+        self._looked_at = time.monotonic()
+        self._used = time.process_time()
+        self._idle = self._idle_seconds()
         if len(self._cores) > 1:
             self._move_to(self._cores[os.getpid() % len(self._cores)])
 
     def tend(self) -> None:
         """Call this at least once a second."""
-        now, used = time.monotonic(), time.process_time()
+        now = time.monotonic()
         elapsed = now - self._looked_at
         if len(self._cores) < 2 or elapsed < LOOK_INTERVAL:
             return
+        used = time.process_time()
         ours = used - self._used
-        self._looked_at, self._used = now, used
-        if ours < 0.05 * elapsed:
-            self._idle = {}  # with so little to do, one core is as good as another
+        self._looked_at = now
+        self._used = used
+        if ours < WORTH_LOOKING * elapsed:
+            self._idle = {}
             return
-        before, self._idle = self._idle, self._idle_seconds()
-        room = {core: self._idle[core] - before[core] for core in self._idle.keys() & before.keys()}
-        if self._core in room:
-            room[self._core] += ours
-            freest = max(room, key=room.__getitem__)
-            # By the toss of a coin, or two workers that share a core would move together for ever.
-            if room[freest] > room[self._core] + WORTH_MOVING * elapsed and random.random() < 0.5:
-                self._move_to(freest)
+        room = self._idle_since_last_look()
+        if self._core not in room:
+            return
+        room[self._core] += ours
+        freest = max(room, key=lambda core: room[core])
+        gain = room[freest] - room[self._core]
+        # By the toss of a coin, or two workers that share a core would move together for ever.
+        if gain > WORTH_MOVING * elapsed and random.random() < 0.5:
+            self._move_to(freest)
 
     def _move_to(self, core: int) -> None:
-        """A connection's thread inherits the core of the thread that accepts."""
+        """A connection's thread inherits the core of the thread that starts it."""
         self._core = core
         for thread in threading.enumerate():
             if thread.native_id and thread is not threading.main_thread():
                 with contextlib.suppress(OSError):  # it has just ended
                     os.sched_setaffinity(thread.native_id, {core})
 
+    def _idle_since_last_look(self) -> dict[int, float]:
+        before = self._idle
+        self._idle = self._idle_seconds()
+        return {core: idle - before[core] for core, idle in self._idle.items() if core in before}
+
     def _idle_seconds(self) -> dict[int, float]:
+        """For how long each core has been idle since the machine started."""
+        cores = {f"cpu{core}": core for core in self._cores}
+        idle = {}
         with contextlib.suppress(OSError), open("/proc/stat") as lines:
-            rows = {row[0]: row for row in map(str.split, lines)}
-            tick = os.sysconf("SC_CLK_TCK")
-            return {
-                core: int(rows[f"cpu{core}"][4]) / tick
-                for core in self._cores
-                if f"cpu{core}" in rows
-            }
-        return {}
+            for line in lines:
+                name, *ticks = line.split()
+                if name in cores:
+                    idle[cores[name]] = int(ticks[3]) / os.sysconf("SC_CLK_TCK")
+        return idle

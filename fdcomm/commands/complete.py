@@ -1,0 +1,29 @@
+"""`complete`: one completion, streamed to the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+from argparse import Namespace
+from functools import partial
+
+from .ends import make_backend, make_client
+
+
+def run_complete(args: Namespace) -> None:
+    # Leave by an exception, so that the request is aborted on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with contextlib.closing(make_backend(args, partial(make_client, args))) as backend:
+        outputs = backend.generate(
+            args.prompt, max_tokens=args.max_tokens, temperature=args.temperature, seed=args.seed
+        )
+        has_printed = False
+        try:
+            for output in outputs:
+                sys.stdout.buffer.write(output.text.encode(sys.stdout.encoding, "replace"))
+                sys.stdout.buffer.flush()
+                has_printed = True
+        finally:
+            if has_printed:  # also before an error, which gets a line of its own
+                print(flush=True)

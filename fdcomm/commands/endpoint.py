@@ -1,0 +1,139 @@
+"""The HTTP endpoint of one process: of `serve` or `http` itself, or of one of their workers.
+
+The main thread starts it, tends it and drains it. `WebServer` serves on threads of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import socket
+import threading
+import time
+from argparse import Namespace
+from typing import Any
+
+from ..errors import Error
+from ..limits import Limits
+from ..metrics import Samples
+from ..web.pipeline import Pipeline
+from ..web.server import WebServer
+from ..web.workers import SharedMetrics
+from . import logs
+from .ends import make_backend, make_client
+from .flags import limits_in
+from .parent import Parent
+from .signals import Signals
+from .tuning import OneCore, collect_garbage_less
+
+TEND_INTERVAL = 0.5  # seconds between looks at children and engines; each costs an idle server
+POLL_INTERVAL = 0.05  # the same, while something is about to happen: a start, or a drain's end
+LAST_WORDS_WAIT = 1.0  # seconds beyond the drain, for open calls to send their error
+
+
+def run_worker(args: Namespace, signals: Signals, parent: Parent) -> None:
+    """One of several, on the socket that its parent listens on."""
+    signals.catch()
+    with Endpoint(args, socket.socket(fileno=args.listener), signals) as endpoint:
+        is_ready = False
+        while not signals.stop.is_set():
+            endpoint.tend()
+            if "engines" in parent.said:
+                endpoint.use_engines(parent.said["engines"])
+            if args.restart_unhealthy or args.replicas:
+                parent.tell(health=endpoint.health())
+            if not is_ready and endpoint.is_up():
+                parent.tell(ready=True)
+                is_ready = True
+            signals.stop.wait(TEND_INTERVAL if is_ready else POLL_INTERVAL)
+
+
+class Endpoint:
+    """A context manager, which serves from its making and drains on leaving."""
+
+    def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
+        self._args = args
+        self._signals = signals
+        self._clients: dict[str, Any] = {}  # by address
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(listener.close)
+            self._backend = make_backend(args, self._connect)
+            on_failure.callback(self._backend.close)
+            self._server = self._make_web_server(listener)
+            on_failure.pop_all()
+        logs.keep_loggers_on()  # a tokenizer's file may have configured logging
+        collect_garbage_less()
+        self._has_an_engine()  # start connecting
+        threading.Thread(
+            target=self._server.serve_forever, name="fdcomm-accept", daemon=True
+        ).start()
+        self._one_core = OneCore(args.pin)
+
+    def _connect(self, address: str) -> Any:
+        self._clients[address] = make_client(self._args, address)
+        return self._clients[address]
+
+    def _make_web_server(self, listener: socket.socket) -> WebServer:
+        args = self._args
+        share = math.ceil(Limits.of(limits_in(args)).max_concurrency / args.workers)
+        pipeline = Pipeline(
+            self._backend,
+            model=args.model,
+            ips=args.ips,
+            chat_template=args.chat_template,
+            trust_request_chat_template=args.trust_request_chat_template,
+            **{**limits_in(args), "max_concurrency": share},
+        )
+        server = WebServer(pipeline, api_key=args.api_key, listener=listener)
+
+        def own_metrics() -> Samples:
+            dropped = {"fdcomm_log_lines_dropped_total": logs.stderr.dropped}
+            return {**server.app.own_metrics(), **dropped}
+
+        server.app.worker_metrics = own_metrics
+        if args.workers > 1:
+            shared = SharedMetrics(args.directory, args.slot, own_metrics)
+            server.app.worker_metrics = shared.samples
+        return server
+
+    def tend(self) -> None:
+        """Call this at least once a second."""
+        self._one_core.tend()
+
+    def is_up(self) -> bool:
+        """`http` starts without an engine, but the curl line that `serve` prints has to work."""
+        return self._args.command == "http" or self._has_an_engine()
+
+    def _has_an_engine(self) -> bool:
+        try:
+            self._backend.check(0)
+        except Error:
+            return False
+        return True
+
+    def health(self) -> dict[str, bool]:
+        """Whether the engine at each address is fit for work."""
+        health = {}
+        for address, client in self._clients.items():
+            vitals = client.vitals()
+            health[address] = bool(vitals["up"]) and not vitals["failing"]
+        return health
+
+    def use_engines(self, addresses: list[str]) -> None:
+        """With --replicas, the engines change while the endpoint runs."""
+        for address in addresses:
+            if address not in self._clients:
+                self._backend.add(self._connect(address))
+        for address in self._clients.keys() - addresses:
+            self._backend.remove(self._clients.pop(address))
+
+    def __enter__(self) -> Endpoint:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        deadline = time.monotonic() + self._server.limits.drain_timeout
+        while time.monotonic() < deadline and not self._signals.stop_at_once.is_set():
+            if self._server.drain(POLL_INTERVAL):
+                break
+        self._backend.close()  # what is still open ends with an error
+        self._server.drain(LAST_WORDS_WAIT)

@@ -1,0 +1,128 @@
+"""`engine`, which is also what `serve` runs as a child: load, say so, step, drain, exit.
+
+The main thread steps. One more thread waits for the request to stop, and after a failure another
+sees to it that the process ends. They share only the events of `Signals`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import sys
+import threading
+import time
+from argparse import Namespace
+from typing import Any, NoReturn
+
+from ..engine.runner import Runner
+from ..errors import Error
+from . import layers, logs
+from .ends import link_arguments, make_server
+from .loading import load_engine
+from .parent import Parent
+from .signals import Signals
+from .tuning import collect_garbage_less, switch_threads_sooner
+
+logger = logging.getLogger(__name__)
+
+LAST_STEP_WAIT = 2.0  # seconds beyond the drain, before an engine is abandoned
+LEFTOVERS_WAIT = 1.0  # seconds that a failed engine's threads and helpers get to end by themselves
+
+
+def run_engine(args: Namespace, signals: Signals, parent: Parent | None) -> None:
+    if parent is None:  # a child's stacks go to its black box
+        faulthandler.enable(2)
+    not_the_engines = _what_delays_exit()
+    try:
+        _load_and_run(args, signals, parent)
+    except BaseException as error:
+        if _what_delays_exit() - not_the_engines:
+            _exit_soon(_exit_status(error), parent)
+        raise
+
+
+def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> None:
+    logs.keep_loggers_on()
+    engine = load_engine(args.engine, dict(args.engine_arg), args.corpus)
+    signals.catch()  # not before: while a model loads there is nothing to drain
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(make_server(args))
+        frontend = server
+        if args.role:  # it stands between the runner and both the server and the engine
+            splitwise = layers.require("splitwise")
+            role = splitwise.play_role(engine, server, args, **link_arguments(args))
+            frontend = engine = stack.enter_context(role)
+        runner = Runner(
+            frontend,
+            engine,
+            max_batch=args.max_batch,
+            step_ms=args.step_ms,
+            threads=args.threads,
+            batch_wait_ms=args.batch_wait_ms,
+        )
+        logs.keep_loggers_on()  # again, for the layers that have been imported since
+        switch_threads_sooner()
+        collect_garbage_less()
+        threading.Thread(
+            target=_stop_when_asked,
+            args=[runner, server, signals, parent],
+            name="fdcomm-stop",
+            daemon=True,
+        ).start()
+        where = f"at {args.bind}, in {args.mode or 'per-worker'} mode"
+        if parent is None:
+            logs.stdout.write(f"fdcomm: the engine is ready {where}")
+        else:
+            runner.on_running = parent.recorder.note
+            logger.info("process %d is ready %s", os.getpid(), where)
+            parent.tell(ready=True)
+        runner.run()
+    if not signals.stop.is_set():
+        raise Error("the engine's server failed")
+
+
+def _stop_when_asked(runner: Runner, server: Any, signals: Signals, parent: Parent | None) -> None:
+    signals.stop.wait()
+    drain_timeout = server.limits.drain_timeout
+    if parent is not None:
+        drain_timeout = parent.said.get("drain_timeout", drain_timeout)
+    runner.stop(drain_timeout)
+    signals.stop_at_once.wait(drain_timeout)
+    runner.stop()
+    time.sleep(LAST_STEP_WAIT)
+    # Nothing can interrupt a step, but its clients can be told and its files removed.
+    logger.warning("the engine did not stop in time, so it is abandoned")
+    server.close()
+    _exit_now(0, parent)
+
+
+def _what_delays_exit() -> set[Any]:
+    """Python waits at exit for these threads and processes, so a dead engine would look alive."""
+    running: list[Any] = threading.enumerate()
+    if "multiprocessing" in sys.modules:
+        running += sys.modules["multiprocessing"].active_children()
+    return {each for each in running if not each.daemon}
+
+
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
+        return error.code or 0
+    return 1
+
+
+def _exit_soon(status: int, parent: Parent | None) -> None:
+    timer = threading.Timer(LEFTOVERS_WAIT, _exit_now, [status, parent])
+    timer.daemon = True
+    timer.start()
+
+
+def _exit_now(status: int, parent: Parent | None) -> NoReturn:
+    logs.flush()
+    if "multiprocessing" in sys.modules:
+        for helper in sys.modules["multiprocessing"].active_children():
+            helper.kill()
+    if parent is not None:
+        parent.clear_up()
+    os._exit(status)

@@ -1,0 +1,216 @@
+"""`serve` and `http`: this process is the one worker or the parent of several, and of any engines.
+
+The main thread supervises. If this process is the worker, `Endpoint` serves HTTP on other threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import shlex
+import socket
+from argparse import Namespace
+from typing import Any
+
+from ..errors import Busy, Error
+from ..limits import Limits
+from ..web.server import listen
+from . import logs
+from .checks import check_workers
+from .child import Child
+from .directory import PrivateDirectory
+from .endpoint import POLL_INTERVAL, TEND_INTERVAL, Endpoint
+from .ends import make_client
+from .files import read_chat_template
+from .flags import limits_in
+from .places import DirectoryDamaged, Place
+from .rollout import Rollout
+from .signals import Signals
+
+logger = logging.getLogger(__name__)
+
+
+def run_serve(args: Namespace, signals: Signals) -> None:
+    args.chat_template = read_chat_template(args.chat_template)
+    if args.command == "http" and args.workers > 1:
+        _refuse_per_step_engines(args)
+    signals.catch(sighup=args.replicas is not None)
+    with listen(args.host, args.port) as listener:
+        while not signals.stop.is_set():
+            try:
+                Supervisor(args, listener, signals).run()
+            except DirectoryDamaged:
+                logger.warning("%s was damaged: starting again in a new one", args.directory)
+
+
+class Supervisor:
+    def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
+        self._args = args
+        self._listener = listener
+        self._signals = signals
+        self._engines: list[Place] = []
+        self._workers: list[Place] = []
+        self._endpoint: Endpoint | None = None  # if this process is the one worker
+        self._health: dict[int, dict[str, bool]] = {}  # by worker's slot, then engine's address
+        self._rollout = Rollout(self._engines, self._is_reached, args.drain_timeout)
+
+    def run(self) -> None:
+        """The stack unwinds as a clean stop goes: the endpoint, the engines, the files."""
+        args = self._args
+        with contextlib.ExitStack() as stack:
+            if args.command == "serve" or args.workers > 1:
+                self._directory = PrivateDirectory()
+                stack.callback(self._directory.remove)
+                args.directory = self._directory.path
+            stack.callback(self._stop_engines)
+            if args.command == "serve":
+                self._start_engines()
+            if args.workers == 1:
+                endpoint = Endpoint(args, self._listener.dup(), self._signals)
+                self._endpoint = stack.enter_context(endpoint)
+            else:
+                stack.callback(self._stop_workers)
+                self._start_workers()
+            self._supervise()
+            self._listener.close()  # or callers would queue at a port that nobody serves
+
+    def _supervise(self) -> None:
+        has_greeted = False
+        while not self._signals.stop.is_set():
+            self._tend()
+            if not has_greeted and self._is_serving():
+                logs.stdout.write(_greeting(self._args, self._listener))
+                has_greeted = True
+            all_ready = all(place.child.is_ready for place in self._engines + self._workers)
+            is_settled = has_greeted and all_ready and not self._rollout.is_busy
+            self._signals.stop.wait(TEND_INTERVAL if is_settled else POLL_INTERVAL)
+
+    def _tend(self) -> None:
+        for worker in self._workers:
+            worker.tend(may_give_up=True)
+        for engine in self._engines:
+            others_serve = self._args.replicas and any(
+                other.child.is_ready for other in self._engines if other is not engine
+            )
+            engine.tend(may_give_up=not others_serve)
+        if self._endpoint is not None:
+            self._endpoint.tend()
+        self._gather_health()
+        if self._args.replicas:
+            if self._signals.replace.is_set():
+                self._signals.replace.clear()
+                self._rollout.ask()
+            self._rollout.tend()
+            self._announce_engines()
+
+    def _is_serving(self) -> bool:
+        if self._endpoint is not None and not self._endpoint.is_up():
+            return False
+        return all(place.has_served for place in self._engines + self._workers)
+
+    # Engines
+
+    def _start_engines(self) -> None:
+        """Also points the endpoint's own flags at them."""
+        args = self._args
+        if args.split:
+            args.prefill = [self._start_engine("prefill node", "prefill", role="prefill")]
+            args.decode = [self._start_engine("decode node", "decode", role="decode")]
+        elif args.replicas:
+            args.connect = [
+                self._start_engine(f"replica {number}", f"engine{number}", replica=number)
+                for number in range(args.replicas)
+            ]
+        else:
+            args.connect = [self._start_engine("engine", "engine")]
+
+    def _start_engine(self, name: str, file_name: str, **its_args: Any) -> str:
+        address = f"ipc://{self._directory.path}/{file_name}"
+        if self._args.dialect == "fastdeploy":  # its addresses are names, under /dev/shm
+            address = os.path.basename(self._directory.path)
+        args = {**vars(self._args), "bind": address, **its_args}
+        self._engines.append(Place(name, "engine", args, self._directory))
+        return address
+
+    def _engine_children(self) -> list[Child]:
+        children = [place.child for place in self._engines]
+        if self._rollout.extra is not None:
+            children.append(self._rollout.extra)
+        return children
+
+    def _announce_engines(self) -> None:
+        """Tell the workers of a new engine once it is ready, and of an old one once it is gone."""
+        addresses = [place.args["bind"] for place in self._engines]
+        extra = self._rollout.extra
+        if extra is not None and extra.is_ready:
+            addresses.append(extra.args["bind"])
+        if addresses == self._args.connect:
+            return
+        self._args.connect = addresses
+        if self._endpoint is not None:
+            self._endpoint.use_engines(addresses)
+        for worker in self._workers:
+            worker.args["connect"] = addresses  # for its replacement, if it dies
+            worker.child.tell(engines=addresses)
+
+    def _gather_health(self) -> None:
+        """Only the workers can tell how an engine is: a per-step engine takes no second client."""
+        if not (self._args.restart_unhealthy or self._args.replicas):
+            return
+        news = {}
+        if self._endpoint is not None:
+            news[0] = self._endpoint.health()
+        for worker in self._workers:
+            if "health" in worker.child.said:
+                news[worker.args["slot"]] = worker.child.said.pop("health")
+        self._health.update(news)
+        if self._args.restart_unhealthy and news:
+            for engine in self._engines:
+                is_healthy = any(health.get(engine.args["bind"]) for health in news.values())
+                engine.note_health(is_healthy, self._args.restart_unhealthy)
+
+    def _is_reached(self, address: str) -> bool:
+        has_all_heard = len(self._health) == self._args.workers
+        return has_all_heard and all(health.get(address) for health in self._health.values())
+
+    def _stop_engines(self) -> None:
+        Child.stop_all(self._engine_children(), 0, self._signals.stop_at_once)
+
+    # Workers
+
+    def _start_workers(self) -> None:
+        for slot in range(self._args.workers):
+            args = {**vars(self._args), "listener": self._listener.fileno(), "slot": slot}
+            self._workers.append(Place("worker", "http", args, self._directory))
+
+    def _stop_workers(self) -> None:
+        children = [place.child for place in self._workers]
+        drain_timeout = Limits.of(limits_in(self._args)).drain_timeout
+        Child.stop_all(children, drain_timeout, self._signals.stop_at_once)
+
+
+def _refuse_per_step_engines(args: Namespace) -> None:
+    """With no --mode, only the engines can tell, if they are up."""
+    if args.mode is not None or args.dialect != "native":
+        return
+    for address in args.connect or args.prefill + args.decode:
+        with contextlib.suppress(Error), make_client(args, address) as client:
+            try:
+                if client.control("get_payload", timeout=1.0)["mode"] == "per-step":
+                    args.mode = "per-step"
+            except Busy:  # only a per-step engine ever is
+                args.mode = "per-step"
+    check_workers(args)
+
+
+def _greeting(args: Namespace, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    curl = f"curl -N {url}/v1/completions"
+    if args.api_key or os.environ.get("FDCOMM_API_KEY"):
+        curl += ' -H "Authorization: Bearer $FDCOMM_API_KEY"'
+    body = json.dumps({"prompt": "The", "max_tokens": 32, "stream": True})
+    return f"fdcomm: serving on {url} - try:\n  {curl} -d {shlex.quote(body)}"

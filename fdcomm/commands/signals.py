@@ -1,0 +1,54 @@
+"""What the operator has asked of this process.
+
+One thread waits for signals and sets the events. Any thread may wait for them.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.stop = threading.Event()  # SIGTERM or Ctrl-C: drain, and then exit
+        self.stop_at_once = threading.Event()  # a second Ctrl-C: don't wait for the drain
+        self.replace = threading.Event()  # SIGHUP: replace the engines
+        self.are_caught = False
+        self._numbers = [signal.SIGTERM, signal.SIGINT]
+
+    def catch(self, sighup: bool = False) -> None:
+        """Until this is called, a signal ends the process."""
+        if sighup:
+            self._numbers.append(signal.SIGHUP)
+        # Python runs a handler on the main thread, which may be deep in a model's C code.
+        # But it writes the signal's number to this pipe at once.
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end)
+        for number in self._numbers:
+            signal.signal(number, lambda *_: None)
+        self.are_caught = True
+        os.register_at_fork(after_in_child=_release)
+        threading.Thread(
+            target=self._listen, args=[read_end], name="fdcomm-signals", daemon=True
+        ).start()
+
+    def _listen(self, read_end: int) -> None:
+        while True:
+            (number,) = os.read(read_end, 1)
+            if number not in self._numbers:
+                continue  # the engine's code has a handler for it
+            if number == signal.SIGHUP:
+                self.replace.set()
+            elif number == signal.SIGINT and self.stop.is_set():
+                self.stop_at_once.set()
+            else:
+                self.stop.set()
+
+
+def _release() -> None:
+    """An engine may fork helpers, and a signal to one of them is not meant for the engine."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
