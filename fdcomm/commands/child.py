@@ -6,11 +6,12 @@ and a later value replaces an earlier one of the same name.
     down   name, args, black_box   once, to start it
            engines                 to a worker: the addresses to use from now on
            drain_timeout           to an engine: drain for up to this long, and exit
+           stop_at_once            don't wait for the drain
     up     ready, failure          that it serves, or why it can't
            health                  from a worker: whether each engine is fit for work
 
-SIGTERM asks a child to drain. The line's closing tells it to stop at once, and the kernel closes
-the line however the parent dies. Only the parent's main thread uses this module.
+SIGTERM asks a child to drain. The kernel closes the line however the parent dies, and the child
+then stops at once. Only the parent's main thread uses this module.
 """
 
 from __future__ import annotations
@@ -134,7 +135,7 @@ class Child:
             child._signal_group(signal.SIGCONT)
         _wait_until(lambda: not living() or at_once.is_set(), drain_timeout)
         for child in living():
-            child._line.close()
+            child.tell(stop_at_once=True)
         _wait_until(lambda: not living(), EXIT_WAIT)
         for child in living():
             child.kill()

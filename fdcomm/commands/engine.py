@@ -119,7 +119,7 @@ def _exit_soon(status: int, parent: Parent | None) -> None:
 
 
 def _exit_now(status: int, parent: Parent | None) -> NoReturn:
-    logs.flush()
+    logs.flush_before_sudden_exit()
     if "multiprocessing" in sys.modules:
         for helper in sys.modules["multiprocessing"].active_children():
             helper.kill()

@@ -11,6 +11,7 @@ import logging
 import os
 import select
 import stat
+import sys
 import threading
 import time
 from argparse import Namespace
@@ -103,6 +104,21 @@ stderr = Printer(2)
 def flush() -> None:
     stdout.flush()
     stderr.flush()
+
+
+def flush_before_sudden_exit() -> None:
+    """Also what the engine's code has printed or logged. That may block, so a thread does it."""
+
+    def flush_the_rest() -> None:
+        with contextlib.suppress(Exception):
+            logging.shutdown()
+            sys.stdout.flush()
+
+    thread = threading.Thread(target=flush_the_rest, name="fdcomm-flush", daemon=True)
+    with contextlib.suppress(RuntimeError):  # some Pythons start no thread once they are exiting
+        thread.start()
+        thread.join(FLUSH_WAIT)
+    flush()
 
 
 class _Handler(logging.Handler):

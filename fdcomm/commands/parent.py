@@ -17,11 +17,12 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import Error
+from . import logs
 from .black_box import Recorder
 from .directory import remove_directory
 from .signals import Signals
 
-EXIT_WAIT = 3.0  # seconds from the line's closing until a child is killed
+EXIT_WAIT = 3.0  # seconds that a child gets to stop at once, before it is killed
 
 
 class Parent:
@@ -30,7 +31,7 @@ class Parent:
         self._line = socket.socket(fileno=os.dup(0))
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        self._messages = self._line.makefile("rb", buffering=65536)
+        self._messages = self._line.makefile("rb")
         self.said: dict[str, Any] = {}
         if not self._read_message():
             raise Error("the parent is gone")
@@ -50,6 +51,7 @@ class Parent:
         """This process's last act. A parent that was killed can't remove the files and helpers."""
         if self._is_gone and os.getpid() == self._pid:
             remove_directory(self.args.directory)
+            logs.flush_before_sudden_exit()
             os.killpg(0, signal.SIGKILL)
 
     def _read_message(self) -> bool:
@@ -62,6 +64,9 @@ class Parent:
     def _follow(self) -> None:
         while self._read_message():
             if "drain_timeout" in self.said:
+                self._signals.stop.set()
+            if "stop_at_once" in self.said:
+                self._signals.stop_at_once.set()
                 self._signals.stop.set()
         self._is_gone = True
         if self._signals.are_caught:  # if not, a model is loading and there is nothing to stop

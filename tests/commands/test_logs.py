@@ -1,0 +1,92 @@
+"""The commands' log: it never blocks, and shares a process with the engine's own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+
+from fdcomm.commands import logs
+
+from ..support import PATIENCE, ROOT, Http, wait_until
+from .support import OBEDIENT, answer, serve, write_engine
+
+
+def full_pipe():
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(write_end, b"\n" * 512)
+    os.set_blocking(write_end, True)
+    return open(read_end), open(write_end, "w")
+
+
+def test_lines_that_nobody_reads_are_dropped_and_counted(monkeypatch):
+    monkeypatch.setattr(logs, "WAITING_BYTES", 100)
+    reader, writer = full_pipe()
+    with reader, writer:
+        printer = logs.Printer(writer.fileno())
+        for number in range(1000):
+            printer.write(f"line {number:04}")
+        assert printer.dropped == 990
+        lines = (line.strip() for line in reader if line.strip())
+        assert [next(lines) for _ in range(10)] == [f"line {number:04}" for number in range(10)]
+        assert "990 lines were dropped" in next(lines)
+        printer.write("more")
+        assert next(lines) == "more"
+
+
+def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
+    engine = write_engine(tmp_path, OBEDIENT)
+    command = [sys.executable, "-m", "fdcomm", "serve", "--engine", engine]
+    command += ["--port", "0", "--grace", "0.3", "--trace"]
+    reader, writer = full_pipe()
+    with reader, writer:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=writer, cwd=ROOT)
+        try:
+            web = Http(int(re.search(rb":(\d+) ", process.stdout.readline())[1]))
+            assert answer(web, "raise") is None
+            assert answer(web, "crash") is None
+            wait_until(lambda: answer(web), "a new engine")
+            assert web.metrics()["fdcomm_log_lines_dropped_total"] == 0  # they wait, so far
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
+            process.communicate()
+
+
+CONFIGURES_LOGGING = """
+    import logging, logging.config, sys
+
+    logging.basicConfig(level=logging.INFO, format="theirs: %(message)s")
+    logging.info("%s %s %s", sys.flags.optimize, sys.warnoptions, sys._xoptions)
+
+    def model(request):
+        logging.config.dictConfig({"version": 1})  # disables every logger that there is
+        print("printed, unflushed")
+        try:
+            raise KeyError("inner words")
+        except KeyError as error:
+            raise RuntimeError("outer words") from error
+        yield
+"""
+
+
+def test_an_engine_has_its_own_logging_and_the_interpreters_options(tmp_path):
+    engine = write_engine(tmp_path, CONFIGURES_LOGGING)
+    options = ["-E", "-O", "-W", "ignore", "-X", "mine=1"]  # -E hides PYTHONPATH from the child
+    program = [sys.executable, *options, "-m", "fdcomm"]
+    with serve(engine, "--log-level", "error", "--log-error-text", program=program) as process:
+        assert answer(process.http()) is None
+        process.signal(signal.SIGTERM)
+        assert process.wait() == 0
+        output = process.output
+    assert re.findall("theirs: .*", output) == ["theirs: 1 ['ignore'] {'mine': '1'}"]
+    assert re.search(r"^fdcomm: \d{4}-\S+Z ERROR \[engine\] .*RuntimeError", output, re.MULTILINE)
+    assert re.search("KeyError: 'inner words'", output)
+    assert re.search("RuntimeError: outer words", output)
+    assert "printed, unflushed" in output
+    assert " INFO " not in output

@@ -1,0 +1,95 @@
+"""`serve --replicas`, and replacing them with SIGHUP."""
+
+import contextlib
+import os
+import signal
+import threading
+
+import pytest
+
+from ..faults import proc
+from ..support import PATIENCE, events, in_background, streamed_text, wait_until
+from .support import OBEDIENT, answer, engine_pids, serve, write_engine
+
+
+@contextlib.contextmanager
+def callers(web, count=2, pause=0.03):
+    """Keep calling meanwhile. No call may fail."""
+    done = threading.Event()
+
+    def call():
+        while not done.wait(pause):
+            status, body = web.complete(prompt="hello")
+            assert status == 200, body
+
+    futures = [in_background(call) for _ in range(count)]
+    try:
+        yield
+    finally:
+        done.set()
+    for future in futures:
+        future.result(PATIENCE)
+
+
+def wait_for_answers(web, expected):
+    """Wait until exactly these versions and replicas have answered."""
+    seen = set()
+
+    def have_all_answered():
+        seen.add(answer(web).rpartition(" ")[0])
+        assert seen <= expected
+        return seen == expected
+
+    wait_until(have_all_answered, f"answers from {expected}")
+
+
+@pytest.mark.parametrize(
+    ("replicas", "workers", "mode"), [(1, 1, "per-step"), (2, 2, "per-worker")]
+)
+def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mode):
+    engine = write_engine(tmp_path, OBEDIENT)
+    with serve(engine, "--replicas", replicas, "--workers", workers, "--mode", mode) as process:
+        web = process.http()
+        wait_for_answers(web, {f"one {number}" for number in range(replicas)})
+        old = engine_pids(process)
+        gate = tmp_path / "gate"
+        body = {"prompt": str(gate), "max_tokens": 10**6, "stream": True}
+        with callers(web), web.open("POST", "/v1/completions", body) as long_stream:
+            write_engine(tmp_path, OBEDIENT.replace('"one"', '"two"'))
+            process.signal(signal.SIGHUP)
+            wait_until(lambda: answer(web).startswith("two"), "the new code")
+            gate.touch()
+            chunks = [data for _, data in events(long_stream)]
+            process.wait_for("every engine is replaced")
+        assert streamed_text(chunks).lstrip(".").startswith("one ")
+        assert chunks[-1] == "[DONE]"
+        assert not any(map(proc.is_alive, old))
+        wait_for_answers(web, {f"two {number}" for number in range(replicas)})
+        unknown = f"/v1/streams/cmpl-{'0' * 32}"
+        wait_until(lambda: web.call("GET", unknown)[0] == 404, "the old engines to be forgotten")
+
+
+def test_the_old_engine_stays_until_a_new_one_loads(tmp_path):
+    with serve(write_engine(tmp_path, OBEDIENT), "--replicas", 1) as process:
+        web = process.http()
+        before = answer(web)
+        with callers(web, count=1):
+            write_engine(tmp_path, "raise OSError('no weights')")
+            process.signal(signal.SIGHUP)
+            process.wait_for("the old engines stay: .*OSError: no weights")
+            assert answer(web) == before
+
+            write_engine(tmp_path, "import time; print('stuck', flush=True); time.sleep(60)")
+            process.signal(signal.SIGHUP)
+            process.wait_for("stuck")
+            assert answer(web) == before
+
+            write_engine(tmp_path, OBEDIENT.replace('"one"', '"two"'))
+            process.signal(signal.SIGHUP)
+            process.wait_for("every engine is replaced")
+        assert proc.children(process.pid) == {engine_pids(process)[-1]}
+
+        # The new one is supervised in its turn.
+        os.kill(engine_pids(process)[-1], signal.SIGKILL)
+        wait_until(lambda: len(engine_pids(process)) == 3, "a restart")
+        assert wait_until(lambda: answer(web)) == f"two 0 {engine_pids(process)[-1]}"

@@ -1,0 +1,144 @@
+"""`serve` stays in charge, whatever its engine does."""
+
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from ..faults import proc
+from ..support import Process, wait_until
+from .support import OBEDIENT, answer, engine_pids, serve, write_engine
+
+NEVER_ENDS = """
+    import threading
+    threading.Thread(target=threading.Event().wait).start()
+"""
+
+
+def wait_for_new_engine(process, web, after):
+    """Returns its process id, once it answers."""
+    wait_until(lambda: engine_pids(process)[-1] != after, "a new engine")
+    pid = engine_pids(process)[-1]
+    assert wait_until(lambda: answer(web), "an answer").endswith(f" {pid}")
+    return pid
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """One `serve`, which every test leaves with a working engine."""
+    engine = write_engine(tmp_path_factory.mktemp("engine"), OBEDIENT, NEVER_ENDS)
+    flags = ["--restart-unhealthy", "1s", "--stall-timeout", "2s", "--drain-timeout", 0]
+    with serve(engine, *flags) as process:
+        yield process, process.http()
+
+
+def test_a_crash_logs_its_stack_and_the_requests_that_were_running(served):
+    process, web = served
+    pid = engine_pids(process)[-1]
+    finished_id = web.complete(prompt="hello")[1]["id"]
+    before = len(process.output)
+    assert answer(web, "crash") is None
+    wait_for_new_engine(process, web, after=pid)
+    log = process.output[before:]
+    assert re.search(r'Segmentation fault.*model.py", line \d+ in crash_here', log, re.DOTALL)
+    (running,) = re.findall(r"died with 1 running: (cmpl-\w{8})\b", log)
+    assert running not in finished_id
+    assert f"id={running}" in log  # as in the call's own line
+    assert "restarts in 0.1 s" in log  # the first of a row, since a request had finished
+
+
+def test_an_exit_is_seen_though_a_thread_lives_on(served):
+    process, web = served
+    pid = engine_pids(process)[-1]
+    assert answer(web, "exit") is None
+    wait_for_new_engine(process, web, after=pid)
+    assert "the engine exited with status 7" in process.output
+
+
+@pytest.mark.parametrize("illness", ["failing", "stalled", "frozen"])
+def test_an_unhealthy_engine_is_replaced(served, illness):
+    process, web = served
+    pid = engine_pids(process)[-1]
+    before = len(process.output)
+    if illness == "failing":
+        for _ in range(25):
+            assert answer(web, "raise") is None
+        wait_until(lambda: web.health() == 503, "/health to say so")
+    elif illness == "stalled":
+        assert answer(web, "block") is None
+    else:
+        os.kill(pid, signal.SIGSTOP)
+    wait_for_new_engine(process, web, after=pid)
+    assert "has been unhealthy for 1 s" in process.output[before:]
+    assert not proc.is_alive(pid)
+
+
+def remove_its_sockets(directory):
+    for path in directory.iterdir():
+        if path.is_socket():
+            path.unlink()
+
+
+def put_a_file_in_the_way(directory):
+    (directory / "engine.requests").unlink()
+    (directory / "engine.requests").touch()
+
+
+def open_it_to_all(directory):
+    directory.chmod(0o777)
+
+
+def damage_and_restart(process, web, damage):
+    def directory():
+        return Path(re.findall(r"is ready at ipc://(\S+)/", process.output)[-1])
+
+    old = directory()
+    pid = engine_pids(process)[-1]
+    damage(old)
+    os.kill(pid, signal.SIGKILL)
+    wait_for_new_engine(process, web, after=pid)
+    assert not old.exists()
+    assert directory().stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "damage", [shutil.rmtree, remove_its_sockets, put_a_file_in_the_way, open_it_to_all]
+)
+def test_a_restart_works_whatever_happened_to_the_private_directory(served, damage):
+    damage_and_restart(*served, damage)
+
+
+def test_workers_follow_to_a_new_private_directory(tmp_path):
+    with serve(write_engine(tmp_path, OBEDIENT), "--workers", 2) as process:
+        damage_and_restart(process, process.http(), shutil.rmtree)
+
+
+@pytest.mark.parametrize("command", ["serve --port 0", "engine --bind {ipc}"])
+def test_a_failure_to_load_is_seen_though_a_thread_lives_on(tmp_path, ipc, command):
+    engine = write_engine(tmp_path, NEVER_ENDS, "raise OSError('no GPU') from KeyError('device')")
+    with Process(*command.format(ipc=ipc).split(), "--engine", engine) as process:
+        assert process.wait() == 1
+        last_line = process.output.splitlines()[-1]
+    assert last_line.endswith(f"no GPU ({tmp_path}/model.py, line 4), caused by KeyError: 'device'")
+
+
+STARTS_A_HELPER = """
+    import subprocess
+    helper = subprocess.Popen(["sh", "-c", "trap '' TERM; echo helper $$.; exec sleep 60"])
+"""
+
+
+@pytest.mark.parametrize("moment", ["loading", "serving"])
+def test_no_helper_outlives_a_killed_serve(tmp_path, ipc_directory, moment):
+    rest = OBEDIENT if moment == "serving" else "helper.wait()"
+    engine = write_engine(tmp_path, STARTS_A_HELPER, rest)
+    with serve(engine, env={"TMPDIR": ipc_directory}) as process:
+        helper = int(process.wait_for(r"helper (\d+)\.")[1])
+        if moment == "serving":
+            process.http()
+        process.signal(signal.SIGKILL)
+        wait_until(lambda: not proc.is_alive(helper), "the helper to end")
+    assert os.listdir(ipc_directory) == []

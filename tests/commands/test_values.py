@@ -1,0 +1,179 @@
+"""A value as people type it gives the clean result, or an error at start-up that names the cause."""
+
+import os
+import threading
+
+import pytest
+
+from fdcomm import ConfigError
+from fdcomm.commands import files
+
+from .support import parse
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flag", "typed", "meant"),
+    [
+        ("--cache-bytes", "4096", 4096),
+        ("--cache-bytes", "512M", 512 * 2**20),
+        ("--cache-bytes", "512 MiB", 512 * 2**20),
+        ("--cache-bytes", "512mb", 512_000_000),
+        ("--cache-bytes", "1.5g", 3 * 2**29),
+        ("--body-bytes", "1e6", 1_000_000),
+        ("--header-bytes", "64k\r", 65536),
+        ("--grace", "2.5", 2.5),
+        ("--grace", "500ms", 0.5),
+        ("--result-ttl", "5m", 300),
+        ("--result-ttl", "1h", 3600),
+        ("--max-waiting-time", "-1", -1),
+        ("--restart-unhealthy", "30s", 30),
+        ("--step-ms", "20ms", 20),
+        ("--batch-wait-ms", "0.1s", 100),
+        ("--port", " 8080\r", 8080),
+        ("--host", "[::1]", "::1"),
+        ("--host", "localhost\n", "localhost"),
+        ("--host", "*", "0.0.0.0"),
+        ("--mode", "PER_QUERY", "per-query"),
+        ("--dialect", "FastDeploy", "fastdeploy"),
+        ("--log-level", "WARNING", "warning"),
+        ("--model", "tiny\r", "tiny"),
+        ("--model", "", None),
+        ("--api-key", "", None),
+        ("--engine-arg", "url=a=b", [["url", "a=b"]]),
+    ],
+)
+def test_a_value_means_what_it_looks_like(flag, typed, meant):
+    value = getattr(parse("serve", flag, typed), flag[2:].replace("-", "_"))
+    assert value == meant
+
+
+def test_a_tilde_is_the_home_directory(tmp_path):
+    args = parse("engine", "--bind=x", "--engine=~/m.py:m", "--corpus=~/c", "--engine-arg=w=~/w")
+    assert args.engine == f"{tmp_path}/m.py:m"
+    assert args.corpus == f"{tmp_path}/c"
+    assert args.engine_arg == [["w", f"{tmp_path}/w"]]
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("serve --cache-bytes lots", "512M"),
+        ("serve --cache-bytes 1.024", "512M"),
+        ("serve --cache-bytes 1,024", "512M"),
+        ("serve --cache-bytes inf", "512M"),
+        ("serve --cache-bytes=", "512M"),
+        ("serve --grace 1,5", "2.5"),
+        ("serve --grace 5M_", "30s"),
+        ("serve --max-batch 1k", "whole number"),
+        ("serve --kv-blocks 1,024", "whole number"),
+        ("serve --host localhost:8000", "--port"),
+        ("serve --host http://localhost", "leave out http://"),
+        ("serve --engine-arg =1", "KEY=VALUE"),
+        ("serve --log-level loud", "warning"),
+        ("http --connect ipc://a,ipc://b", "its own flag"),
+        ("complete --connect ipc://a --temperature 0,7 x", "0.5"),
+    ],
+)
+def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
+    with pytest.raises(SystemExit):
+        parse(*line.split())
+    assert hint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve --grace nan", "grace"),
+        ("serve --workers 0", "--workers must be from 1 to 256"),
+        ("serve --workers 2 --mode per-step", "one client at a time"),
+        ("serve --replicas 0", "--replicas must be from 1 to 256"),
+        ("serve --replicas 2 --split", "--split"),
+        ("serve --replicas 2 --dialect fastdeploy", "fastdeploy"),
+        ("serve --retries 1 --split", "--retries"),
+        ("serve --restart-unhealthy 0", "--restart-unhealthy"),
+        ("serve --max-batch 0", "--max-batch must be 1 or more"),
+        ("serve --threads 0", "--threads must be 1 or more"),
+        ("serve --step-ms nan", "--step-ms"),
+        ("serve --batch-wait-ms -1", "--batch-wait-ms"),
+        ("serve --corpus /dev/null", "must be a file"),
+        ("http", "--connect"),
+        ("http --prefill ipc://p", "--decode"),
+        ("http --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1", "--reply-address"),
+    ],
+)
+def test_flags_are_checked_before_anything_starts(line, cause):
+    with pytest.raises(ConfigError, match=cause):
+        parse(*line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "warnings"),
+    [
+        ("serve", []),
+        ("serve --split --kv-blocks 9", []),
+        ("serve --kv-blocks 9", ["--kv-blocks does nothing without --split or --role"]),
+        ("serve --tokenizer a:b", ["--tokenizer does nothing without --dialect fastdeploy"]),
+        ("serve --api-key=", ["--api-key is empty, so callers need no key"]),
+        ("serve --host=", ["--host is empty, so the endpoint listens on every interface"]),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_pointed_out(caplog, line, warnings):
+    parse(*line.split())
+    assert caplog.messages == warnings
+
+
+TEMPLATE = "{{ messages }} é\n"
+
+
+@pytest.mark.parametrize("text", [TEMPLATE, "<s>$prompt</s>", "chatml", "{{ a / b.c }}" * 500])
+def test_a_chat_template_may_be_given_as_text(text):
+    assert files.read_chat_template(text) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_chat_template_is_read_from_its_file(tmp_path, encoding):
+    (tmp_path / "chat").write_text(TEMPLATE, encoding)
+    assert files.read_chat_template("~/chat") == TEMPLATE
+
+
+def test_a_chat_template_is_read_from_a_pipe(tmp_path):
+    os.mkfifo("pipe")
+    write = (tmp_path / "pipe").write_text
+    threading.Thread(target=write, args=[TEMPLATE, "utf-8"], daemon=True).start()
+    assert files.read_chat_template("pipe") == TEMPLATE
+
+
+def test_a_pipe_that_nobody_writes_to_is_an_error(monkeypatch):
+    monkeypatch.setattr(files, "PIPE_WAIT", 0.01)
+    os.mkfifo("pipe")
+    with pytest.raises(ConfigError, match="pipe: it had not ended"):
+        files.read_chat_template("pipe")
+    open("pipe", "w").close()  # let the reader go
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("templates/missing.jinja", "No such file"),
+        ("missing.jinja", "No such file"),
+        ("templates/missing", "No such file"),
+        ("dangling", "No such file"),
+        ("folder", "Is a directory"),
+        ("empty", "is empty"),
+        ("wide", "UTF-8"),
+        ("/dev/null", "device"),
+    ],
+)
+def test_a_chat_template_that_can_not_be_read_is_named(tmp_path, path, cause):
+    (tmp_path / "dangling").symlink_to("nowhere")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "empty").touch()
+    (tmp_path / "wide").write_text(TEMPLATE, "utf-16")
+    with pytest.raises(ConfigError, match=f"{path}.*{cause}"):
+        files.read_chat_template(path)
