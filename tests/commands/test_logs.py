@@ -86,7 +86,7 @@ def test_an_engine_has_its_own_logging_and_the_interpreters_options(tmp_path):
         output = process.output
     assert re.findall("theirs: .*", output) == ["theirs: 1 ['ignore'] {'mine': '1'}"]
     assert re.search(r"^fdcomm: \d{4}-\S+Z ERROR \[engine\] .*RuntimeError", output, re.MULTILINE)
-    assert re.search("KeyError: 'inner words'", output)
-    assert re.search("RuntimeError: outer words", output)
+    assert re.search("KeyError: .*inner words", output)
+    assert re.search("RuntimeError: .*outer words", output)
     assert "printed, unflushed" in output
     assert " INFO " not in output

@@ -3,13 +3,15 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from fdcomm.commands import tuning
 
-from .faults import proc
-from .support import HAS_GIL, Process, wait_until
+from ..faults import proc
+from ..support import HAS_GIL, wait_until
+from .support import serve
 
 CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
 pytestmark = pytest.mark.skipif(
@@ -19,15 +21,16 @@ pytestmark = pytest.mark.skipif(
 
 def confined(pid):
     """The cores of each of its threads that can't use them all."""
-    every = (os.sched_getaffinity(int(thread)) for thread in os.listdir(f"/proc/{pid}/task"))
+    every = [os.sched_getaffinity(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
     return [cores for cores in every if cores != CORES]
 
 
 def test_a_restarted_engine_does_not_inherit_the_endpoints_core():
-    with Process("serve", "--port", 0, "--engine", "tests.engines:count") as process:
+    with serve("tests.engines:count") as process:
         process.http()
         pinned = confined(process.pid)
-        assert len(pinned) >= 2 and len(set().union(*pinned)) == 1
+        assert len(pinned) >= 2
+        assert len(set().union(*pinned)) == 1
         (first,) = proc.children(process.pid)
         os.kill(first, signal.SIGKILL)
         (second,) = wait_until(lambda: proc.children(process.pid) - {first}, "a new engine")
@@ -35,7 +38,7 @@ def test_a_restarted_engine_does_not_inherit_the_endpoints_core():
 
 
 def test_no_pin_leaves_every_thread_free():
-    with Process("serve", "--port", 0, "--engine", "tests.engines:count", "--no-pin") as process:
+    with serve("tests.engines:count", "--no-pin") as process:
         process.http()
         assert confined(process.pid) == []
 
@@ -53,27 +56,25 @@ def test_no_pin_leaves_every_thread_free():
 def test_threads_move_only_to_a_core_with_much_more_room(
     monkeypatch, ours, idle_here, idle_there, moves
 ):
-    class Machine(tuning.OneCore):
-        seconds, visited = 0, []  # noqa: RUF012
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = lambda: clock.now
+    clock.process_time = lambda: clock.now * ours
+    visited = []
 
+    class Machine(tuning.OneCore):
         def _move_to(self, core):
             self._core = core
-            self.visited.append(core)
+            visited.append(core)
 
         def _idle_seconds(self):
-            home = self.visited[0] if self.visited else None
-            return {
-                core: Machine.seconds * (idle_here if core == home else idle_there)
-                for core in self._cores
-            }
+            idle = dict.fromkeys(self._cores, clock.now * idle_there)
+            if visited:
+                idle[visited[0]] = clock.now * idle_here
+            return idle
 
-    class Clock:
-        monotonic = staticmethod(lambda: Machine.seconds)
-        process_time = staticmethod(lambda: Machine.seconds * ours)
-
-    monkeypatch.setattr(tuning, "time", Clock)
+    monkeypatch.setattr(tuning, "time", clock)
     monkeypatch.setattr(tuning.random, "random", lambda: 0)
     machine = Machine(wanted=True)
-    Machine.seconds += tuning.LOOK_INTERVAL
+    clock.now += tuning.LOOK_INTERVAL
     machine.tend()
-    assert len(set(machine.visited)) == (2 if moves else 1)
+    assert len(set(visited)) == (2 if moves else 1)
