@@ -98,7 +98,11 @@ def test_an_edit_is_seen_however_soon_it_comes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "saved",
-    [b"caf\xc3\xa9 cat\n\ndog\n", b"\xef\xbb\xbfcaf\xc3\xa9 cat\r\n\r\ndog", b"caf\xc3\xa9 cat\r\rdog"],
+    [
+        b"caf\xc3\xa9 cat\n\ndog\n",
+        b"\xef\xbb\xbfcaf\xc3\xa9 cat\r\n\r\ndog",
+        b"caf\xc3\xa9 cat\r\rdog",
+    ],
     ids=["plain", "Windows", "old Mac"],
 )
 def test_a_corpus_is_the_same_however_it_was_saved(tmp_path, saved):

@@ -30,6 +30,8 @@ def test_many_deploys_under_load_fail_no_call_and_leak_nothing(
                 )
         assert len(engine_pids(process)) == replicas * (deploys + 1)
         assert len(proc.children(process.pid)) == replicas + (workers if workers > 1 else 0)
-        wait_until(lambda: len(proc.descriptors(process.pid)) <= descriptors, "descriptors to close")
+        wait_until(
+            lambda: len(proc.descriptors(process.pid)) <= descriptors, "descriptors to close"
+        )
         calls = web.metrics()['fdcomm_requests_total{outcome="success"}']
         record_property("calls", f"{calls:.0f} through {deploys} deploys, and none failed")
