@@ -18,8 +18,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..errors import Closed, Error, Unavailable, as_error, engine_lost
-from ..limits import ID_CHARS
-from ..messages import Output, Request, new_id, short_id
+from ..limits import ID_CHARS, Limits
+from ..messages import Output, Request, is_number, new_id, require, short_id
 from ..metrics import Metrics
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Reader, Stream
@@ -61,8 +61,10 @@ class MovingRequest:
         self._pool = pool
         self._timeout = timeout
         self._owner = owner
-        untimed = Timer(threading.TIMEOUT_MAX / 2)  # each run times itself
-        self._reader = Reader(request.id, pool.limits.window, 0, None, untimed, on_outputs)
+        # As with a Client, an iterator times its own waits. A callback's are timed by each run.
+        self._run_timeout = timeout if on_outputs else math.inf
+        timer = Timer(_seconds(timeout, pool.limits), pool.limits.total_timeout)
+        self._reader = Reader(request.id, pool.limits.window, 0, None, timer, on_outputs)
         self._progress = Progress() if retries else None
         self._retries_left = retries
         self._refusals_left = len(pool.clients)
@@ -229,9 +231,8 @@ class MovingRequest:
         if not self._was_lost:
             return 0  # like any new request, it needs an engine that is live now
         limits = self._pool.limits
-        seconds = limits.stall_timeout if self._timeout is None else self._timeout
         time_left = (limits.total_timeout or math.inf) - (now - self._began_at)
-        return min(seconds, time_left)
+        return min(_seconds(self._timeout, limits), time_left)
 
     def _may_retry(self) -> bool:
         return self._is_repeatable and self._retries_left > 0
@@ -242,7 +243,7 @@ class MovingRequest:
         request = self._request
         self._client = client
         if self._progress is None:
-            return client.generate(request, timeout=self._timeout, on_outputs=self._on_outputs)
+            return client.generate(request, timeout=self._run_timeout, on_outputs=self._on_outputs)
         seam = self._progress.start_again()
         if self._was_lost:
             said = list(self._progress.delivered.token_ids)
@@ -251,7 +252,7 @@ class MovingRequest:
         return client.rerun(
             request,
             seam,
-            self._timeout,
+            self._run_timeout,
             self._on_outputs,
             hurry=self._should_hurry,
             spent=now - self._began_at,
@@ -273,6 +274,13 @@ class MovingRequest:
         if self._progress is not None and self._client is not None:
             with contextlib.suppress(Closed):  # then the run is about to end with that error
                 self._is_repeatable = CAPABILITY in self._client.vitals()["capabilities"]
+
+
+def _seconds(timeout: float | None, limits: Limits) -> float:
+    if timeout is None:
+        return limits.stall_timeout
+    require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
+    return min(timeout, threading.TIMEOUT_MAX / 2)
 
 
 def _id_of_run(request_id: str, number: int) -> str:

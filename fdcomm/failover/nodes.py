@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, Sequence
 
@@ -101,7 +102,15 @@ class Nodes:
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
         """The reply of each node that gave one, by address. Metrics are added up."""
-        replies = self._pool.ask_all(lambda client: client.control(name, timeout=timeout, **args))
+
+        def ask(client: Client) -> Any:
+            return client.control(name, timeout=timeout, **args)
+
+        if name == "stop_request":  # only one node has it, and no other should hold that up
+            with contextlib.suppress(UnknownRequest):
+                client = self._find(args.get("request_id", ""), timeout).client
+                return {client.address: ask(client)}
+        replies = self._pool.ask_all(ask)
         return total(replies.values()) if name in ("get_metrics", "get_node_metrics") else replies
 
     def check(self, timeout: float | None = None) -> None:

@@ -108,7 +108,7 @@ class Pool:
                 raise failures[0]
 
     def _wait_for_best(self, timeout: float | None) -> Client:
-        if len(self.clients) == 1:
+        if len(self.clients) == 1 and timeout is None:
             return self.clients[0]  # it does its own waiting
         deadline = self._deadline(timeout)
         while (client := self.best()) is None:

@@ -59,12 +59,12 @@ class Store:
         self._thread = threading.Thread(target=self._run, name="fdcomm-store", daemon=True)
         try:
             self._writer = _open_for_writing(self._path)
-        except _FAULTS as error:
+            self._reader = sqlite3.connect(self._path, timeout=READ_WAIT, check_same_thread=False)
+            self._is_open = True
+            self._thread.start()
+        except (*_FAULTS, RuntimeError) as error:
+            self._is_open = False
             self._complain("is left as it is, and results are kept in memory only", error)
-            return
-        self._reader = sqlite3.connect(self._path, timeout=READ_WAIT, check_same_thread=False)
-        self._is_open = True
-        self._thread.start()
 
     def save(self, log: Log) -> None:
         """Takes a finished log, which no longer changes. Never blocks."""

@@ -52,11 +52,14 @@ class SplitNodes(Nodes):
     def __init__(self, prefill: Sequence[Client], decode: Sequence[Client]) -> None:
         super().__init__(decode)
         self._prefill = Nodes(prefill)
-        self._all = Nodes([*decode, *prefill])
         self._lock = threading.Lock()
         self._pairs: dict[str, _Pair] = {}  # by ticket
         self._endings: queue.SimpleQueue[tuple[_Pair, Error | None]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+
+    @property
+    def _all(self) -> Nodes:
+        return Nodes([*self._pool.clients, *self._prefill._pool.clients])
 
     def generate(
         self,
@@ -119,6 +122,8 @@ class SplitNodes(Nodes):
         return known
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
+        if name == "stop_request":  # the stream is a decode node's, and that tells its peer
+            return super().control(name, timeout=timeout, **args)
         replies = self._all.control(name, timeout=timeout, **args)
         if name == "get_metrics":
             with contextlib.suppress(Error):

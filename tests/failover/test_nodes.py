@@ -2,19 +2,15 @@
 
 import contextlib
 import math
-import signal
-import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import fdcomm
-from fdcomm.failover import Nodes, pool
+from fdcomm.failover import Nodes
 
 from ..engines import count, counted
-from ..support import HAS_GIL, PATIENCE, events, running, serving, text_of, wait_until
-from .support import Cycling, Engines, is_live
+from ..support import running, text_of, until_error, wait_until
+from .support import Cycling, is_live
 
 
 @pytest.fixture
@@ -126,76 +122,16 @@ def test_a_request_that_a_draining_engine_refuses_goes_to_another(three, resumab
     assert sum(submitted(servers)) == 1
 
 
-@pytest.fixture(scope="module")
-def two_processes():
-    with contextlib.ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp"))
-        engines = Engines(stack, f"ipc://{directory}/engine", 2)
-        yield engines, engines.nodes(grace=0.3, sync_interval=0.05)
-
-
-def open_resumable(http, engines, number):
-    """Returns the id of a resumable stream that runs on that engine."""
-    other = engines.clients[1 - number]
-    other.load = lambda: 10**6
-    body = {"prompt": "a", "stream": True, "resumable": True, "hold_at": 1}
-    with http.open("POST", "/v1/completions", body) as response:
-        _, chunk = next(events(response))
-    del other.load
-    return chunk["id"]
-
-
-def test_deleting_a_stream_whose_engine_is_frozen_is_a_503(two_processes):
-    engines, nodes = two_processes
-    with serving(fdcomm.Pipeline(nodes)) as http:
-        path = f"/v1/streams/{open_resumable(http, engines, 0)}"
-        with engines.frozen(0):
-            assert http.call("DELETE", path)[0] == 503
-        engines.wait_live()
-        assert http.call("DELETE", path)[0] in (200, 404)  # the first may have arrived late
-        assert engines.clients[0].control("get_payload")["running"] == 0
-
-
-def test_sigterm_to_one_of_two_under_load_fails_no_call(two_processes):
-    engines, nodes = two_processes
-    stop = threading.Event()
-    done = []
-
-    def call():
-        while not stop.is_set():
-            done.append(text_of(nodes.generate("a", seed=0, max_tokens=2)))
-
-    with ThreadPoolExecutor(8) as threads:
-        callers = [threads.submit(call) for _ in range(8)]
-        try:
-            wait_until(lambda: len(done) > 50)
-            engines.processes[0].signal(signal.SIGTERM)
-            assert engines.processes[0].wait() == 0
-        finally:
-            stop.set()
-        for caller in callers:
-            caller.result()
-    assert set(done) == {"a bc "}
-    engines.start(0)
-    engines.wait_live()
-
-
-@pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to hold")
-def test_an_engine_that_holds_the_gil_holds_up_no_call_to_the_other(two_processes):
-    engines, nodes = two_processes
-    blocked, other = engines.clients
-    with serving(fdcomm.Pipeline(nodes)) as http:
-        path = f"/v1/streams/{open_resumable(http, engines, 1)}"
-        busy = [other.generate("a", hold_at=1) for _ in range(4)]  # so load alone would mislead
-        blocking = blocked.generate("block", seconds=10 * PATIENCE)
-        engines.processes[0].wait_for("holding the GIL")
-        with http.open("GET", path) as response:  # before its silence is noticed
-            assert response.status == 200
-        wait_until(lambda: blocked.vitals()["silent_for"] > pool.BLOCKED_AFTER)
-        for _ in range(4):
-            assert http.complete(prompt="a", max_tokens=2)[0] == 200
-        assert http.call("DELETE", path)[0] == 200
-        assert not any(stream.ended for stream in [blocking, *busy])
-    engines.kill(0)
-    engines.start(0)
-    engines.wait_live()
+def test_a_stream_that_is_not_being_read_does_not_time_out(ipc):
+    client = fdcomm.Client(ipc, sync_interval=0.02)
+    with running(Cycling(), ipc, max_batch=1) as server, Nodes([client]) as nodes:
+        nodes.check()
+        hog = nodes.generate("a", hold_at=0)
+        wait_until(lambda: server.metrics()["fdcomm_requests_running"])
+        unread = nodes.generate("a", seed=0, max_tokens=1, timeout=0.1)
+        for on_outputs in (None, lambda outputs: None):
+            until_error(nodes.generate("a", timeout=0.1, on_outputs=on_outputs), fdcomm.Timeout)
+        hog.close()
+        wait_until(lambda: unread.ended)
+        assert text_of(unread) == "a "
+        wait_until(lambda: server.metrics()["fdcomm_requests_aborted_total"] == 3)

@@ -13,7 +13,16 @@ from fdcomm.failover import Nodes
 
 from ..engines import count
 from ..faults.proc import children
-from ..support import PATIENCE, Process, running, serving, streamed_text, text_of, wait_until
+from ..support import (
+    PATIENCE,
+    Process,
+    events,
+    running,
+    serving,
+    streamed_text,
+    text_of,
+    wait_until,
+)
 from .support import MISMATCHES, RETRIES, Cycling, Engines, fickle, is_live
 
 SUBMITTED = "fdcomm_requests_submitted_total"
@@ -153,12 +162,12 @@ def two(stack, ipc):
 
 def test_a_run_that_says_something_else_ends_the_stream_after_what_was_delivered(two, caplog):
     nodes, servers, start_second = two(lambda: fickle)
-    with serving(fdcomm.Pipeline(nodes)) as http, ThreadPoolExecutor(1) as pool:
-        streamed = pool.submit(http.stream, prompt="a", max_tokens=10**6)
-        wait_until(lambda: servers[0].metrics()["fdcomm_requests_running"] == 1)
-        start_second()
-        servers[0].close()
-        chunks = streamed.result(PATIENCE)
+    body = {"prompt": "a", "max_tokens": 10**6, "stream": True}
+    with serving(fdcomm.Pipeline(nodes)) as http:
+        with http.open("POST", "/v1/completions", body) as response:  # so it has a first token
+            start_second()
+            servers[0].close()
+            chunks = [chunk for _, chunk in events(response)]
         assert len(set(streamed_text(chunks).split())) == 1
         assert chunks[-1]["error"]["code"] == "retry_mismatch"
         assert http.metrics()[MISMATCHES] == 1
@@ -202,15 +211,16 @@ def test_a_request_outlasts_its_engines_drain(stack, ipc):
     [
         (lambda nodes, stream: nodes.abort(stream.id), {}, fdcomm.Aborted),
         (lambda nodes, stream: nodes.close(), {}, fdcomm.Closed),
-        (lambda nodes, stream: None, {"stall_timeout": 1}, fdcomm.Unavailable),
+        (lambda nodes, stream: None, {"stall_timeout": 1}, (fdcomm.Unavailable, fdcomm.Timeout)),
         (lambda nodes, stream: None, {"total_timeout": 1}, (fdcomm.Unavailable, fdcomm.Timeout)),
     ],
     ids=["abort", "close", "stall_timeout", "total_timeout"],
 )
 def test_the_wait_for_an_engine_has_an_end(two, act, limits, error):
     nodes, servers, _ = two(Cycling, **limits)
-    stream = nodes.generate("a")
-    next(stream)
+    got = []
+    stream = nodes.generate("a", on_outputs=got.extend)
+    wait_until(lambda: got)
     servers[0].close()
     wait_until(lambda: not nodes.vitals()["up"])
     act(nodes, stream)
