@@ -1,6 +1,7 @@
 """At most so many calls at once; the others wait their turn, in order.
 
-Each call's own thread enters and leaves. `_lock` guards the count and the line.
+Each call's own thread enters and leaves. `_lock` guards the count, the line and this worker's row
+of the ledger.
 """
 
 from __future__ import annotations
@@ -9,53 +10,104 @@ import math
 import threading
 import time
 from collections import deque
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..errors import Overloaded
 from .errors import Disconnected
 
+if TYPE_CHECKING:
+    from .workers import Ledger
+
 LOOK_INTERVAL = 1.0  # seconds between looks at whether a waiting caller is still there
+LEDGER_INTERVAL = 0.01  # seconds between looks for a slot that another worker has freed
+
+
+class Waiter:
+    def __init__(self) -> None:
+        self.since = time.monotonic()
+        self.has_slot = False
+        self.woken = threading.Event()
 
 
 class Admission:
     def __init__(self, slots: int, longest_wait: float) -> None:
         self._slots = slots
-        self._longest_wait = math.inf if longest_wait < 0 else longest_wait
-        self._lock = threading.RLock()
+        self.longest_wait = math.inf if longest_wait < 0 else longest_wait
+        self._ledger: Ledger | None = None
+        self._lock = threading.Lock()
         self.admitted = 0
-        self.line: deque[threading.Event] = deque()  # no longer than there are HTTP connections
+        self.line: deque[Waiter] = deque()  # no longer than there are HTTP connections
 
-    def enter(self, connected: Callable[[], bool]) -> None:
+    def share(self, ledger: Ledger) -> None:
+        """From now on the slots are those of all the ledger's workers together."""
+        self._ledger = ledger
+
+    def enter(self, connected: Callable[[], bool], deadline: float | None = None) -> None:
         """Take a slot, or raise without one."""
         with self._lock:
-            if self.admitted < self._slots:
-                self.admitted += 1
+            if not self.line and self._take_slot(math.inf):
                 return
-            turn = threading.Event()
-            self.line.append(turn)
-        deadline = time.monotonic() + self._longest_wait
+            waiter = Waiter()
+            self.line.append(waiter)
+            self._let_in()
+        if deadline is None:
+            deadline = waiter.since + self.longest_wait
         try:
-            while True:
-                granted = turn.wait(min(deadline - time.monotonic(), LOOK_INTERVAL))
-                if not connected():
-                    raise Disconnected("the client left while it waited")
-                if granted:
-                    return
-                if time.monotonic() >= deadline:
-                    raise Overloaded(
-                        f"too many requests: {self._slots} are running, and none ended in time"
-                    )
+            self._wait(waiter, connected, deadline)
         except BaseException:
             with self._lock:
-                if turn.is_set():  # the slot came just too late, so pass it on
-                    self.leave()
+                if waiter.has_slot:  # it came just too late, so pass it on
+                    self.admitted -= 1
                 else:
-                    self.line.remove(turn)
+                    self.line.remove(waiter)
+                self._let_in()
             raise
 
     def leave(self) -> None:
         with self._lock:
-            if self.line:
-                self.line.popleft().set()
-            else:
-                self.admitted -= 1
+            self.admitted -= 1
+            self._let_in()
+
+    def _wait(self, waiter: Waiter, connected: Callable[[], bool], deadline: float) -> None:
+        while True:
+            with self._lock:
+                # Another worker can't wake us, so the first in line keeps looking.
+                watches_ledger = bool(self._ledger and self.line and self.line[0] is waiter)
+                if watches_ledger:
+                    self._let_in()
+                waiter.woken.clear()
+            if not waiter.has_slot:
+                interval = LEDGER_INTERVAL if watches_ledger else LOOK_INTERVAL
+                waiter.woken.wait(min(deadline - time.monotonic(), interval))
+            if not connected():
+                raise Disconnected("the client left while it waited")
+            if waiter.has_slot:
+                return
+            if time.monotonic() >= deadline:
+                reason = f"{self._slots} are running, and none ended in time"
+                raise Overloaded(f"too many requests: {reason}")
+
+    # Under the lock
+
+    def _let_in(self) -> None:
+        """Give the free slots to the front of the line."""
+        while self.line and self._take_slot(self.line[0].since):
+            waiter = self.line.popleft()
+            waiter.has_slot = True
+            waiter.woken.set()
+        if self._ledger is None:
+            return
+        if self.line:
+            self._ledger.write(self.admitted, self.line[0].since)
+            self.line[0].woken.set()  # it may be new at the front, where it watches the ledger
+        else:
+            self._ledger.write(self.admitted, math.inf)
+
+    def _take_slot(self, waiting_since: float) -> bool:
+        wanted = self.admitted + 1
+        if wanted > self._slots:
+            return False
+        if self._ledger is not None and not self._ledger.claim(wanted, waiting_since, self._slots):
+            return False
+        self.admitted = wanted
+        return True

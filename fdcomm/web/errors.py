@@ -51,23 +51,26 @@ _STATUSES = (
 
 def describe(error: Error) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body."""
-    status, code = next(
-        (found[1:] for found in _STATUSES if isinstance(error, found[0])), (500, "internal_error")
-    )
-    if isinstance(error, Refused):
-        status, code = error.status, "bad_request"
-    kind = (
-        "server_error"
-        if status >= 500
-        else "rate_limit_error"
-        if status == 429
-        else "invalid_request_error"
-    )
-    return status, {
-        "error": {
-            "message": str(error),
-            "type": kind,
-            "param": error.param,
-            "code": error.code or code,
-        }
+    status, default_code = _status_and_code(error)
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
+    details = {
+        "message": str(error),
+        "type": kind,
+        "param": error.param,
+        "code": error.code or default_code,
     }
+    return status, {"error": details}
+
+
+def _status_and_code(error: Error) -> tuple[int, str]:
+    if isinstance(error, Refused):
+        return error.status, "bad_request"
+    for kind, status, code in _STATUSES:
+        if isinstance(error, kind):
+            return status, code
+    return 500, "internal_error"

@@ -1,6 +1,8 @@
-"""The endpoint on `http.server`: one thread accepts, and each connection has a thread of its own.
+"""The endpoint on `http.server`: it accepts connections, gives them threads, and drains.
 
-`_changed` guards whether it accepts, the table of connections, and which are in the middle of a request.
+The thread in `serve_forever` accepts, and owns `_turned_away`. A connection is with one of
+`threads` while it has a request, and in `idle` between requests. `_changed` guards whether we
+accept, the table of connections, and which of them are in the middle of a request.
 """
 
 from __future__ import annotations
@@ -13,24 +15,23 @@ import threading
 import time
 from collections import deque
 from functools import partial
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from http.server import ThreadingHTTPServer
+from typing import Any, Iterable
 
 from ..errors import ConfigError
-from .app import App, Incoming, Response, error_response
-from .errors import Disconnected, Refused
-from .http1 import LINGER, Head, HttpConnection
+from .app import App
+from .errors import Refused
+from .handler import Handler, whole_reply
+from .http1 import LINGER
+from .idle import IdleConnections
 from .pipeline import Pipeline
-from .sse import EventStream
+from .threads import Threads
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096  # http.server's own is 5, which resets a burst of connections
 MOST_TURNED_AWAY = 64  # connections beyond max_connections, held open while they read their 503
-_STATUS_LINES = {
-    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
-}
+DESCRIPTOR_WAIT = 0.05  # seconds between tries to accept, while the process has no descriptor
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -40,89 +41,9 @@ def listen(host: str, port: int) -> socket.socket:
             raise ValueError("a port is from 0 to 65535")
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, ValueError, TypeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (")[0].lower()
+        message = str(getattr(error, "strerror", error))
+        reason = message.partition(" (")[0].lower()  # the rest repeats the address
         raise ConfigError(f"can't listen on {host}:{port}: {reason}") from None
-
-
-class Handler(BaseHTTPRequestHandler):
-    """The base class's loop calls `handle_one_request` until `close_connection` is set."""
-
-    server: WebServer
-
-    def setup(self) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # without it, a token can wait 40 ms for an acknowledgement
-            self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.http = HttpConnection(self.request, self.server.limits)
-
-    def finish(self) -> None:
-        self.http.finish()
-
-    def handle_one_request(self) -> None:
-        self.close_connection = True
-        if not self.http.wait_for_request():
-            return
-        welcome = self.server.mark(self.request, busy=True)
-        head = None
-        try:
-            try:
-                head = self.http.read_head()
-                if (
-                    not welcome
-                ):  # `drain` may have shut this socket for reading, which looks like a disconnect
-                    raise Refused(503, "the server is shutting down", "unavailable")
-            except Refused as error:
-                self._reply(head, error_response(error))
-                return
-            read_body = partial(self.http.read_body, head)
-            incoming = Incoming(
-                head.method, head.path, head.headers, read_body, self.http.connected
-            )
-            self._reply(head, self.server.app.respond(incoming))
-        except Disconnected:
-            self.close_connection = True
-        finally:
-            if not self.server.mark(self.request, busy=False):
-                self.close_connection = True
-
-    def _reply(self, head: Head | None, response: Response) -> None:
-        body, http = response.body, self.http
-        self.server.app.count(response.status)
-        modern = head is not None and head.version == "1.1"
-        reusable = (
-            head is not None and head.keep_alive and not (http.input_unread or self.server.draining)
-        )
-        if isinstance(body, EventStream):
-            # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
-            http.chunked, self.close_connection = modern, not (reusable and modern)
-            try:
-                self._stream(
-                    _head(
-                        response, self.close_connection, "Transfer-Encoding: chunked\r\n" * modern
-                    ),
-                    body,
-                )
-            finally:
-                body.close()
-        else:
-            self.close_connection = not reusable
-            start = _head(response, self.close_connection, f"Content-Length: {len(body)}\r\n")
-            http.send(start if head is not None and head.method == "HEAD" else start + body)
-
-    def _stream(self, start: bytes, events: EventStream) -> None:
-        events.direct_write = self.http.write_now
-        for data in events:
-            # A client that stops at [DONE] keeps its connection only if the last chunk came with it.
-            end = b"0\r\n\r\n" if events.over and self.http.chunked else b""
-            self.http.send(start + self.http.framed(data) + end)
-            start = b""
-
-
-def _head(response: Response, closing: bool, framing: str) -> bytes:
-    headers = "".join([f"{name}: {value}\r\n" for name, value in response.headers])
-    connection = "close" if closing else "keep-alive"
-    return f"{_STATUS_LINES[response.status]}{headers}{framing}Connection: {connection}\r\n\r\n".encode()
 
 
 class WebServer(ThreadingHTTPServer):
@@ -136,92 +57,131 @@ class WebServer(ThreadingHTTPServer):
         *,
         api_key: str | None = None,
         listener: socket.socket | None = None,
+        allow_origin: str | Iterable[str] = (),
+        keepalive: float | None = None,
     ) -> None:
         """`listener` takes the place of host and port, for workers that share one."""
+        self.app = App(pipeline, api_key, allow_origin, keepalive)
+        self.limits = pipeline.limits
+        self.draining = False
+        self.idle = IdleConnections(self.limits.idle_timeout, self._serve, self.shutdown_request)
+        self._pool = Threads("fdcomm-http")
+        self._accepting = False
+        self._turned_away: deque[tuple[float, socket.socket]] = deque()
+        self._changed = threading.Condition()
+        self._addresses: dict[socket.socket, Any] = {}  # of every open connection
+        self._busy: set[socket.socket] = set()
+
         listener = listener or listen(host, port)
+        listener.setblocking(False)  # another worker may accept first
         super().__init__(listener.getsockname(), Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        listener.setblocking(False)  # another worker may accept first
-        self.app = App(pipeline, api_key)
-        self.limits = pipeline.limits
-        self.draining = False
-        self._accepting = False
-        self._turned_away: deque[tuple[float, socket.socket]] = (
-            deque()
-        )  # the accepting thread's own
-        self._changed = threading.Condition()
-        self._busy: dict[socket.socket, bool] = {}
 
     def serve_forever(self, poll_interval: float = 0.5) -> None:
         with self._changed:
             if self.draining:
                 return
+            self.idle.start()
             self._accepting = True
         try:
             super().serve_forever(poll_interval)
         finally:
             while self._turned_away:
-                self._turned_away.pop()[1].close()
+                _, connection = self._turned_away.pop()
+                connection.close()
+
+    def drain(self, timeout: float) -> bool:
+        """Stop accepting, close idle connections and wait for the rest. Says whether all ended."""
+        with self._changed:
+            was_accepting = self._accepting
+            self._accepting = False
+            self.draining = True
+        if was_accepting:
+            self.shutdown()  # it would wait for ever for a loop that never began
+        self.socket.close()
+        with self._changed:
+            for connection in self._addresses.keys() - self._busy:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RD)  # a thread finds the end, and closes it
+        self.server_close()
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._addresses, timeout)
+
+    def mark(self, connection: socket.socket, busy: bool) -> bool:
+        """Note that a request begins or ends. Returns whether the connection may stay open."""
+        with self._changed:
+            if busy:
+                self._busy.add(connection)
+            else:
+                self._busy.discard(connection)
+            return not self.draining
+
+    # The hooks of http.server, in the order that a connection meets them
 
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
             return self.socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                time.sleep(
-                    0.05
-                )  # the connection stays in the backlog, so trying again at once would spin
+                # The connection stays in the backlog, so trying again at once would spin.
+                time.sleep(DESCRIPTOR_WAIT)
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._changed:
-            if len(self._busy) < self.limits.max_connections:
-                self._busy[request] = False
+            if len(self._addresses) < self.limits.max_connections:
+                self._addresses[request] = client_address
                 return True
-        refusal = error_response(
-            Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
-        )
-        assert isinstance(refusal.body, bytes)
-        self.app.count(refusal.status)
+        error = Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
         with contextlib.suppress(OSError):
             request.setblocking(False)
-            request.send(
-                _head(refusal, True, f"Content-Length: {len(refusal.body)}\r\n") + refusal.body
-            )
+            request.send(whole_reply(self.app.refuse(error, {}), closing=True))
             # Closing it now would reset a client that is still sending, before it has read why.
             self._turned_away.append((time.monotonic() + LINGER, request.dup()))
         return False
 
-    def service_actions(self) -> None:
-        waiting = self._turned_away
-        while waiting and (len(waiting) > MOST_TURNED_AWAY or waiting[0][0] < time.monotonic()):
-            waiting.popleft()[1].close()
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with contextlib.suppress(OSError):
+            # Without this, a token can wait 40 ms for an acknowledgement.
+            request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._serve(request)
 
-    def shutdown_request(self, request: Any) -> None:
+    def _serve(self, connection: socket.socket) -> None:
         with self._changed:
-            self._busy.pop(request, None)
-            self._changed.notify_all()
-        super().shutdown_request(request)
+            address = self._addresses[connection]
+        self._pool.submit(partial(self.process_request_thread, connection, address))
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        left_idle = False
+        try:
+            handler_class: Any = self.RequestHandlerClass
+            left_idle = handler_class(request, client_address, self).left_idle
+        except Exception:
+            self.handle_error(request, client_address)
+        finally:
+            if not left_idle:
+                self.shutdown_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         logger.exception("a connection's thread failed")
 
-    def mark(self, connection: socket.socket, busy: bool) -> bool:
-        """Returns whether the connection may stay open."""
+    def shutdown_request(self, request: Any) -> None:
         with self._changed:
-            self._busy[connection] = busy
-            return not self.draining
+            self._addresses.pop(request, None)
+            self._changed.notify_all()
+        super().shutdown_request(request)
 
-    def drain(self, timeout: float) -> bool:
-        """Stop accepting, close idle connections and wait for the rest. Returns whether all ended."""
-        with self._changed:
-            accepting, self._accepting, self.draining = self._accepting, False, True
-        if accepting:
-            self.shutdown()  # it would wait for ever for a loop that never began
-        self.server_close()
-        with self._changed:
-            for connection in [connection for connection, busy in self._busy.items() if not busy]:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RD)  # its thread wakes, and closes it
-            return self._changed.wait_for(lambda: not self._busy, timeout)
+    def service_actions(self) -> None:
+        self._pool.wake_one()
+        while self._turned_away:
+            close_at, connection = self._turned_away[0]
+            if len(self._turned_away) <= MOST_TURNED_AWAY and time.monotonic() < close_at:
+                break
+            self._turned_away.popleft()
+            connection.close()
+
+    def server_close(self) -> None:
+        super().server_close()
+        self.idle.close()
+        self._pool.close()

@@ -4,59 +4,88 @@ from __future__ import annotations
 
 from functools import partial
 from http import HTTPStatus
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 from .app import App, Incoming
+from .decoding import PIECE_BYTES, check_size, content_length
 from .errors import Refused
 from .pipeline import Pipeline
 
 
 class WsgiApp:
-    """A stream is aborted when the server closes its iterator, which is how WSGI reports a disconnect."""
+    """WSGI reports a disconnect by closing a stream's iterator, so that is what aborts a stream."""
 
-    def __init__(self, pipeline: Pipeline, *, api_key: str | None = None) -> None:
-        self._app = App(pipeline, api_key)
-        self._largest = pipeline.limits.body_bytes
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        *,
+        api_key: str | None = None,
+        allow_origin: str | Iterable[str] = (),
+        keepalive: float | None = None,
+    ) -> None:
+        self._app = App(pipeline, api_key, allow_origin, keepalive)
+        self._limits = pipeline.limits
 
     def __call__(
         self, environ: dict[str, Any], start_response: Callable[..., Any]
     ) -> Iterable[bytes]:
-        headers = {
-            key[5:].replace("_", "-").lower(): value
-            for key, value in environ.items()
-            if key.startswith("HTTP_")
-        }
-        method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO", "")
-        response = self._app.respond(
-            Incoming(method, path, headers, partial(self._read, environ), lambda: True)
+        request = Incoming(
+            method=environ["REQUEST_METHOD"],
+            path=_path(environ),
+            headers=_headers(environ),
+            read_body=partial(self._read_body, environ),
+            connected=lambda: True,
+            query=environ.get("QUERY_STRING", ""),
         )
-        self._app.count(response.status)
-        status, body = f"{response.status} {HTTPStatus(response.status).phrase}", response.body
+        status, headers, body = self._app.respond(request)
+        status_line = f"{status} {HTTPStatus(status).phrase}"
         if isinstance(body, bytes):
-            start_response(status, [*response.headers, ("Content-Length", str(len(body)))])
-            return [] if method == "HEAD" else [body]
+            if status != 204:
+                headers.append(("Content-Length", str(len(body))))
+            start_response(status_line, headers)
+            return [] if request.method == "HEAD" else [body]
         try:
-            start_response(status, response.headers)
+            start_response(status_line, headers)
         except BaseException:
             body.close()
             raise
         return body
 
-    def _read(self, environ: dict[str, Any]) -> bytes:
-        length = environ.get("CONTENT_LENGTH") or ""
-        if length and not (length.isascii() and length.isdigit() and len(length) <= 30):
-            raise Refused(400, "Content-Length must be one decimal number")
-        if not length and not environ.get("wsgi.input_terminated"):
+    def _read_body(self, environ: dict[str, Any]) -> Iterator[bytes]:
+        has_length = bool(environ.get("CONTENT_LENGTH"))
+        if has_length:
+            wanted = content_length(environ["CONTENT_LENGTH"])
+            check_size(wanted, self._limits)
+        elif environ.get("wsgi.input_terminated"):
+            wanted = self._limits.body_bytes + 1  # enough to see that it is too much
+        else:
             raise Refused(411, "this server needs a Content-Length")
-        wanted, body = int(length or self._largest + 1), bytearray()
-        if not length or wanted <= self._largest:
+        received = 0
+        while received < wanted:
             try:
-                while len(body) < wanted and (
-                    data := environ["wsgi.input"].read(wanted - len(body))
-                ):
-                    body += data
+                piece = environ["wsgi.input"].read(min(wanted - received, PIECE_BYTES))
             except OSError as error:
                 raise Refused(400, f"the body could not be read: {type(error).__name__}") from None
-        if max(len(body), int(length or 0)) > self._largest:
-            raise Refused(413, f"the body exceeds {self._largest} bytes", "body_too_large")
-        return bytes(body)
+            if not piece:
+                break
+            received += len(piece)
+            check_size(received, self._limits)
+            yield piece
+        if has_length and received < wanted:
+            causes = "its sender stopped, or something else in this site has read it"
+            raise Refused(400, f"the body ended after {received} of {wanted} bytes: {causes}")
+
+
+def _path(environ: dict[str, Any]) -> str:
+    """WSGI gives the path percent-decoded, with each byte as one character."""
+    path: str = environ.get("PATH_INFO", "")
+    return path.encode("latin-1", "replace").decode("utf-8", "replace")
+
+
+def _headers(environ: dict[str, Any]) -> dict[str, str]:
+    headers = {"content-type": environ.get("CONTENT_TYPE", "")}
+    for key, value in environ.items():
+        if key.startswith("HTTP_"):
+            name = key[len("HTTP_") :].replace("_", "-").lower()
+            headers[name] = value
+    return headers

@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.web.rig")
 from fdcomm.engine.ngram import NgramEngine  # noqa: E402
 
 from ..support import running  # noqa: E402
-from .rig import Puppet, endpoint  # noqa: E402
+from .rig import Puppet, endpoint, under_wsgi  # noqa: E402
 
 CORPUS = (
     "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
@@ -54,9 +54,29 @@ def web(_web, puppet):
 def start(puppet):
     """Starts an endpoint of the test's own in front of the puppet."""
     with contextlib.ExitStack() as stack:
-        yield lambda *arguments, **settings: stack.enter_context(
-            endpoint(puppet.address, *arguments, **settings)
-        )
+
+        def start_endpoint(*arguments, **settings):
+            return stack.enter_context(endpoint(puppet.address, *arguments, **settings))
+
+        yield start_endpoint
+
+
+@pytest.fixture(params=["WebServer", "WsgiApp"])
+def start_either(request, start):
+    """As `start`, for what must hold under our own server and under WSGI alike."""
+    if request.param == "WebServer":
+        yield start
+        return
+    with contextlib.ExitStack() as stack:
+
+        def start_site(*arguments, api_key=None, allow_origin=(), keepalive=None, **settings):
+            pipeline = start(*arguments, **settings).pipeline
+            site = under_wsgi(
+                pipeline, api_key=api_key, allow_origin=allow_origin, keepalive=keepalive
+            )
+            return stack.enter_context(site)
+
+        yield start_site
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,16 @@ import http.client
 import itertools
 import json
 import socket
+import socketserver
+import threading
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.validate import validator
 
 import fdcomm
 
-from ..support import PATIENCE, serving, wait_until
+from ..support import PATIENCE, Http, choices_of, raw_post, serving, wait_until  # noqa: F401
+
+post = raw_post
 
 HI = [{"role": "user", "content": "hi"}]
 CHAT = "/v1/chat/completions"
@@ -19,7 +25,8 @@ class Puppet(fdcomm.Engine):
     """Plays a request's `script` option, a piece a step; with none, it counts for ever.
 
     A piece is text, a list of bytes, the fields of an Output, {"raise": message}, or {"wait": name}
-    to give nothing until `gates` has that name. The last piece ends the request. The prompt "refuse" is refused.
+    to give nothing until `gates` has that name. The last piece ends the request. The prompt
+    "refuse" is refused.
     """
 
     def __init__(self):
@@ -35,25 +42,21 @@ class Puppet(fdcomm.Engine):
 
     def _play(self, request):
         script = request.options.get("script")
-        for place, piece in enumerate(
-            script or (f"{request.prompt}{number} " for number in itertools.count()), 1
-        ):
-            parts = (
-                piece
-                if isinstance(piece, dict)
-                else {"text": bytes(piece) if isinstance(piece, list) else piece}
-            )
+        counting = (f"{request.prompt}{number} " for number in itertools.count())
+        for place, piece in enumerate(script or counting, 1):
+            parts = _parts_of(piece)
             if "wait" in parts:
                 while parts["wait"] not in self.gates:
                     yield None
             elif "raise" in parts:
                 yield fdcomm.Output(request.id, error=fdcomm.EngineError(parts["raise"]))
             else:
-                last = script and place == len(script)
-                yield fdcomm.Output(request.id, **parts, finish_reason="stop" if last else None)
+                is_last = script and place == len(script)
+                yield fdcomm.Output(request.id, **parts, finish_reason="stop" if is_last else None)
 
     def step(self):
-        return [output for output in map(next, list(self.running.values())) if output]
+        outputs = [next(player) for player in list(self.running.values())]
+        return [output for output in outputs if output]
 
     def remove(self, request_id):
         del self.running[request_id]
@@ -62,19 +65,55 @@ class Puppet(fdcomm.Engine):
         wait_until(lambda: len(self.running) == count, f"the engine to run {count} requests")
 
 
+def _parts_of(piece):
+    if isinstance(piece, dict):
+        return piece
+    if isinstance(piece, list):
+        return {"text": bytes(piece)}
+    return {"text": piece}
+
+
 NEVER = {"wait": "never"}
 
 
 @contextlib.contextmanager
-def endpoint(address, kind=fdcomm.Pipeline, api_key=None, client_limits=(), **arguments):
+def endpoint(address, kind=fdcomm.Pipeline, client_limits=(), **arguments):
     """Yields an `Http` whose `pipeline` is the one behind it."""
+    for_server = {
+        name: arguments.pop(name)
+        for name in ("api_key", "allow_origin", "keepalive")
+        if name in arguments
+    }
     with fdcomm.Client(address, **dict(client_limits)) as client:
         pipeline = kind(client, **arguments)
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER)
-        with serving(pipeline, api_key=api_key, listener=listener) as web:
+        with listener, serving(pipeline, listener=listener, **for_server) as web:
             web.pipeline = pipeline
             yield web
+
+
+@contextlib.contextmanager
+def under_wsgi(pipeline, **settings):
+    """The pipeline behind a real WSGI server, and the standard validator. Yields an `Http`."""
+    app = validator(fdcomm.WsgiApp(pipeline, **settings))
+    with make_server("127.0.0.1", 0, app, _ThreadedWsgiServer, _QuietHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        web = Http(server.server_port)
+        web.pipeline = pipeline
+        try:
+            yield web
+        finally:
+            server.shutdown()
+
+
+class _ThreadedWsgiServer(socketserver.ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, *_):
+        pass
 
 
 def gauge(web, name):
@@ -97,23 +136,9 @@ def refusal(answer):
     assert list(body) == ["error"], body
     error = body["error"]
     assert sorted(error) == ["code", "message", "param", "type"]
-    assert error["message"] and isinstance(error["code"], str)
+    assert error["message"]
+    assert isinstance(error["code"], str)
     return status, error["param"], error["code"]
-
-
-def choices_of(chunks, index=0):
-    choices = [
-        choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())
-    ]
-    return [choice for choice in choices if choice["index"] == index]
-
-
-def post(body, path="/v1/completions", version="1.1", headers=""):
-    data = json.dumps(body).encode()
-    return (
-        f"POST {path} HTTP/{version}\r\nHost: x\r\n{headers}Content-Length: {len(data)}\r\n\r\n".encode()
-        + data
-    )
 
 
 GET_HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"

@@ -1,12 +1,12 @@
-"""GET /metrics"""
+"""GET /metrics and GET /health"""
 
 import re
 
 import pytest
 
 import fdcomm
+from fdcomm.metrics import total
 from fdcomm.web.app import App, Incoming
-from fdcomm.web.workers import SharedMetrics
 
 from ..engines import count
 from ..support import ROOT, events, running, wait_until
@@ -40,6 +40,8 @@ def test_the_figures_are_those_of_what_was_served(used):
         "fdcomm_cached_requests": 1,
         "fdcomm_kv_blocks_used": 0,
         "fdcomm_admitted_calls": 0,
+        "fdcomm_bodies_bytes": 0,
+        "fdcomm_engines_up": 1,
     }
     assert {name: samples[name] for name in expected} == expected
     assert samples["fdcomm_replays_total"] > 0
@@ -54,28 +56,29 @@ def test_prometheus_reads_them_and_the_manual_lists_each(used):
     kinds = {family.name: family.type for family in families}
     assert len(kinds) == len(families)
     assert set(kinds.values()) == {"counter", "gauge", "histogram"}
-    assert (
-        kinds["fdcomm_time_to_first_token_seconds"]
-        == kinds["fdcomm_round_trip_seconds"]
-        == "histogram"
-    )
+    assert kinds["fdcomm_time_to_first_token_seconds"] == "histogram"
+    assert kinds["fdcomm_round_trip_seconds"] == "histogram"
     manual = (ROOT / "docs" / "http.md").read_text()
-    assert [name for name in re.findall(r"# TYPE (\w+)", text) if f"`{name}`" not in manual] == []
+    names = re.findall(r"# TYPE (\w+)", text)
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 def test_the_gauges_rise_with_work_and_fall_when_it_is_aborted(start, puppet, quick_looks):
-    web, body = start(max_concurrency=1), {"prompt": "p", "n": 2, "script": [NEVER]}
+    web = start(max_concurrency=1)
+    body = {"prompt": "p", "n": 2, "script": [NEVER]}
 
     def gauges():
         samples = web.metrics()
-        return [
-            samples[f"fdcomm_{name}"]
-            for name in ("requests_running", "admitted_calls", "waiting_calls")
-        ]
+        names = ("requests_running", "admitted_calls", "waiting_calls")
+        return [samples[f"fdcomm_{name}"] for name in names]
 
     with Raw(web, post(body)), Raw(web, post(body)):
         wait_until(lambda: gauges() == [2, 1, 1])
     wait_until(lambda: gauges() == [0, 0, 0])
+
+
+def scrape(app):
+    return app.respond(Incoming("GET", "/metrics", {}, list, bool)).body
 
 
 def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_counts():
@@ -89,17 +92,30 @@ def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_cou
             raise fdcomm.Timeout("a long step")
 
     app = App(fdcomm.Pipeline(Backend()))
-    fresh, stale = (
-        app.respond(Incoming("GET", "/metrics", {}, bytes, bool)).body for _ in range(2)
-    )
+    fresh = scrape(app)
+    stale = scrape(app)
     assert b"fdcomm_replays_total 5" in fresh
     assert b"fdcomm_replays_total" not in stale
     assert b"fdcomm_requests_running 2" in stale
 
 
-def test_a_workers_replacement_inherits_its_counters_but_not_its_gauges(ipc_directory):
-    first = SharedMetrics(ipc_directory, 0, lambda: {"a_total": 1, "busy": 1})
-    SharedMetrics(ipc_directory, 1, lambda: {"a_total": 10, "busy": 10})
-    assert first.samples() == {"a_total": 11, "busy": 11}
-    SharedMetrics(ipc_directory, 1, lambda: {"a_total": 100, "busy": 100})
-    assert first.samples() == {"a_total": 111, "busy": 101}
+def test_live_engines_are_counted_once_however_many_workers_see_them(ipc):
+    with fdcomm.Client(ipc, grace=0, connect_timeout=0.1) as client:
+        app = App(fdcomm.Pipeline(client))
+        app.worker_metrics = lambda: total([app.own_metrics()] * 3)
+        assert b"\nfdcomm_engines_up 0\n" in scrape(app)
+        with running(count, ipc):
+            wait_until(lambda: b"\nfdcomm_engines_up 1\n" in scrape(app))
+        wait_until(lambda: b"\nfdcomm_engines_up 0\n" in scrape(app))
+    assert b"\nfdcomm_engines_up 0\n" in scrape(app)  # and from a closed client
+
+
+def test_health_fails_while_the_engine_fails_every_request_and_one_success_clears_it(start_either):
+    web = start_either()
+    for _ in range(20):
+        assert web.health() == 200
+        assert web.complete(prompt="p", script=[{"raise": "the GPU fell off the bus"}])[0] == 500
+    wait_until(lambda: web.health() == 503)
+    assert "failed" in web.call("GET", "/health")[1]["error"]["message"]
+    assert web.complete(prompt="p", max_tokens=1)[0] == 200
+    web.wait_healthy()

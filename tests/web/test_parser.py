@@ -1,8 +1,9 @@
-"""Seeded properties of the HTTP parser, on a socket that delivers bytes in pieces of the test's choosing."""
+"""Seeded properties of the HTTP reader, on a socket that delivers bytes in random pieces."""
 
 import http.client
 import io
 import random
+import types
 
 import pytest
 
@@ -12,19 +13,25 @@ from fdcomm.web.http1 import HttpConnection
 
 LIMITS = Limits(header_bytes=2000, body_bytes=500)
 SMUGGLED = b"\r\n0\r\n\r\nGET /smuggled HTTP/1.1\r\n\r\n"
+DAMAGE = [b"", *(bytes([byte]) for byte in b"\r\n \t\0:;-+0f%\xff")]
 
 
 class Pieces:
     """The part of a socket that reading uses."""
 
     def __init__(self, data, dice):
-        self.data, self.dice = io.BytesIO(data), dice
+        self.data = io.BytesIO(data)
+        self.dice = dice
 
     def setblocking(self, flag):
         pass
 
     def recv(self, size):
-        return self.data.read(self.dice.choice([1, 1, 2, 3, 17, 300]) if self.dice else size)
+        if self.dice is None:
+            return self.data.read(size)
+        if self.dice.random() < 0.1:
+            raise BlockingIOError
+        return self.data.read(self.dice.choice([1, 1, 2, 3, 17, 300]))
 
 
 class NeverWaits(HttpConnection):
@@ -33,47 +40,74 @@ class NeverWaits(HttpConnection):
 
 
 def parse(data, dice=None):
-    """Each request as its method, path, headers and body; then the status of a refusal, if there is one."""
-    connection, found = NeverWaits(Pieces(data, dice), LIMITS), []
+    """Each request as its method, path, query, headers and body; then any refusal's status."""
+    connection = NeverWaits(Pieces(data, dice), LIMITS)
+    found = []
     try:
         while connection.wait_for_request():
             head = connection.read_head()
-            found.append((head.method, head.path, head.headers, connection.read_body(head)))
+            body = b"".join(connection.read_body(head))
+            found.append((head.method, head.path, head.query, head.headers, body))
     except Refused as error:
         found.append(error.status)
     return found
 
 
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    """So that these short bodies are read in several pieces, as long ones are."""
+    monkeypatch.setattr("fdcomm.web.http1.PIECE_BYTES", 25)
+
+
+def random_bytes(dice, count):
+    return bytes(dice.randrange(256) for _ in range(count))
+
+
+def random_path(dice):
+    """As it is sent, and what it means. Any character may be percent-encoded, and some must."""
+    path = "/" + "".join(dice.choices("v1/models.é中 ?%+", k=dice.randrange(8)))
+    sent = "/"
+    for character in path[1:]:
+        if character in "é中 ?%" or dice.random() < 0.2:
+            spelling = dice.choice(["%{:02x}", "%{:02X}"])
+            sent += "".join(spelling.format(byte) for byte in character.encode())
+        else:
+            sent += character
+    return sent, path
+
+
+def in_chunks(dice, body):
+    size = dice.randint(1, 40)
+    framed = b""
+    for start in range(0, len(body), size):
+        chunk = body[start : start + size]
+        spelling = dice.choice([b"%x\r\n%b\r\n", b"00%X;name=value\r\n%b\r\n"])
+        framed += spelling % (len(chunk), chunk)
+    return framed + dice.choice([b"0\r\n\r\n", b"0\r\nTrailer: x\r\n\r\n"])
+
+
 def random_request(dice):
     """Its bytes, and what they mean."""
-    method, path = (
-        dice.choice(["GET", "POST", "DELETE"]),
-        dice.choice(["/", "/v1/completions", "/a%20b"]),
-    )
-    body = dice.choice(
-        [b"", SMUGGLED, bytes(dice.randrange(256) for _ in range(dice.randrange(60)))]
-    )
-    headers = {
-        f"x-{n}": dice.choice(["", "a: b", "é\tz", "chunked"]) for n in range(dice.randrange(4))
-    }
+    method = dice.choice(["GET", "POST", "DELETE"])
+    sent_path, path = random_path(dice)
+    query = dice.choice(["", "a=b", "a=%26&b=?"])
+    body = dice.choice([b"", SMUGGLED, random_bytes(dice, dice.randrange(60))])
+    headers = {}
+    for name in dice.sample(["host", "x-1", "x-2"], dice.randrange(4)):
+        headers[name] = dice.choice(["", "a: b", "é\tz", "chunked"])
     if dice.random() < 0.5:
-        headers["content-length"], framed = str(len(body)), body
+        headers["content-length"] = str(len(body))
+        framed = body
     else:
-        headers["transfer-encoding"], size = (
-            dice.choice(["chunked", "Chunked"]),
-            dice.randint(1, 40),
-        )
-        chunks = [body[at : at + size] for at in range(0, len(body), size)]
-        lines = [b"%x\r\n%b\r\n", b"00%X;name=value\r\n%b\r\n"]
-        framed = b"".join(dice.choice(lines) % (len(chunk), chunk) for chunk in chunks)
-        framed += dice.choice([b"0\r\n\r\n", b"0\r\nTrailer: x\r\n\r\n"])
-    target = dice.choice(["", "http://host:80"]) + path + dice.choice(["", "?a=b"])
-    fields = [
-        dice.choice([name, name.upper()]) + dice.choice([":", ": \t"]) + value
-        for name, value in headers.items()
-    ]
-    head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields, "", ""])
-    return head.encode("latin-1") + framed, (method, path, headers, body)
+        headers["transfer-encoding"] = dice.choice(["chunked", "Chunked"])
+        framed = in_chunks(dice, body)
+    target = dice.choice(["", "http://host:80"]) + sent_path + (f"?{query}" if query else "")
+    head = f"{method} {target} HTTP/1.1\r\n"
+    for name, value in headers.items():
+        spelled = dice.choice([name, name.upper()])
+        colon = dice.choice([":", ": \t"])
+        head += f"{spelled}{colon}{value}\r\n"
+    return head.encode("latin-1") + b"\r\n" + framed, (method, path, query, headers, body)
 
 
 def test_pipelined_requests_are_read_exactly_however_the_bytes_arrive():
@@ -92,22 +126,21 @@ def test_a_truncated_request_is_never_taken_for_a_whole_one():
 
 
 def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
-    taken = refused = 0
+    taken = 0
+    refused = 0
     for seed in range(3000):
         dice = random.Random(seed)
         wire = bytearray(random_request(dice)[0])
         for _ in range(dice.randint(1, 2)):
             at = dice.randrange(len(wire))
-            wire[at : at + dice.randrange(2)] = dice.choice(
-                [b"", *(bytes([byte]) for byte in b"\r\n \t\0:;-+0f\xff")]
-            )
+            wire[at : at + dice.randrange(2)] = dice.choice(DAMAGE)
         first = parse(bytes(wire))[0]
         assert parse(bytes(wire), dice)[0] == first, seed
         if isinstance(first, int):
             assert first in (400, 413, 505), seed
             refused += 1
         else:
-            assert first[3] == body_as_the_standard_library_reads_it(bytes(wire)), seed
+            assert first[-1] == body_as_the_standard_library_reads_it(bytes(wire)), seed
             taken += 1
     assert min(taken, refused) > 500
 
@@ -121,16 +154,49 @@ def body_as_the_standard_library_reads_it(wire):
     response.begin()
     # It doesn't trim the end of a header's value, and without a length it reads to the end.
     if response.headers.get("transfer-encoding", "").strip().lower() == "chunked":
-        response.chunked, response.chunk_left = True, None
-    return response.read() if response.chunked or response.length is not None else b""
+        response.chunked = True
+        response.chunk_left = None
+    if response.chunked or response.length is not None:
+        return response.read()
+    return b""
 
 
 def test_random_bytes_are_refused():
     for seed in range(500):
         dice = random.Random(seed)
-        assert parse(bytes(dice.randrange(256) for _ in range(dice.randint(2, 200))), dice) == [
-            400
-        ], seed
+        assert parse(random_bytes(dice, dice.randint(2, 200)), dice) == [400], seed
+
+
+def test_a_second_host_header_is_refused_wherever_it_stands():
+    for seed in range(100):
+        dice = random.Random(seed)
+        lines = [b"Host: a", dice.choice([b"Host: a", b"HOST:b", b"host:"]), b"X: y", b"X: z"]
+        dice.shuffle(lines)
+        assert parse(b"GET / HTTP/1.1\r\n" + b"\r\n".join(lines) + b"\r\n\r\n", dice) == [400], seed
+
+
+def test_a_connection_is_quiet_only_when_it_holds_nothing_of_the_next_request():
+    class NothingComes(HttpConnection):
+        def _poll(self, events, seconds):
+            return False
+
+    request = b"GET / HTTP/1.1\r\n\r\n"
+    for rest in (b"", b"\r", b"\r\n", b"G"):
+        connection = NothingComes(Pieces(request + rest, None), LIMITS)
+        connection.read_head()
+        assert connection.is_quiet(0) == (rest == b"")
+
+
+def test_the_time_that_a_body_waits_for_memory_is_not_held_against_its_sender(monkeypatch):
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("fdcomm.web.http1.time", clock)
+    request = b"POST / HTTP/1.1\r\nContent-Length: 200\r\n\r\n" + b"x" * 200
+    connection = NeverWaits(Pieces(request, None), LIMITS)
+    body = b""
+    for piece in connection.read_body(connection.read_head()):
+        body += piece
+        clock.now += 2 * LIMITS.request_timeout
+    assert body == b"x" * 200
 
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"

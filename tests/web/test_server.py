@@ -4,6 +4,8 @@ import contextlib
 import select
 import socket
 import threading
+import time
+from email.utils import parsedate_to_datetime
 
 import pytest
 
@@ -24,9 +26,8 @@ def read_stream(response):
 
 def test_one_connection_carries_pipelined_requests_of_every_kind(web):
     head = b"HEAD /health HTTP/1.1\r\n\r\n"
-    with Raw(
-        web, post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)
-    ) as caller:
+    requests = post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)
+    with Raw(web, requests) as caller:
         assert streamed_text(read_stream(caller.response())) == counted("p", 3)
         assert caller.answer()[0] == 400
         assert caller.response("HEAD").status == 200
@@ -38,6 +39,7 @@ def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
     with Raw(web, post(STREAM)) as caller:
         response = caller.response()
         assert dict(response.headers) == {
+            "Date": response.headers["Date"],
             "Content-Type": "text/event-stream",
             "Cache-Control": "no-cache",
             "X-Accel-Buffering": "no",
@@ -61,20 +63,31 @@ def test_http_1_0_gets_no_chunks_and_a_close(web):
         head, _, body = caller.file.read().partition(b"\r\n\r\n")
     assert b"chunked" not in head
     assert [event[:6] for event in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
-    with Raw(
-        web,
-        post(SHORT, version="1.0", headers="Connection: keep-alive\r\n")
-        + post(SHORT, version="1.0"),
-    ) as caller:
-        assert (caller.answer()[0], caller.answer()[0]) == (200, 200)
+
+
+def test_http_1_0_keeps_its_connection_only_if_it_asks(web):
+    asking = post(SHORT, version="1.0", headers="Connection: keep-alive\r\n")
+    with Raw(web, asking + post(SHORT, version="1.0")) as caller:
+        assert caller.answer()[0] == 200
+        assert caller.answer()[0] == 200
         assert caller.is_closed()
+
+
+@pytest.mark.parametrize("data", [GET_HEALTH, post(STREAM), post({"n": 0}), b"hello\n"])
+def test_every_reply_has_the_date_and_an_id(web, data):
+    before = int(time.time())
+    with Raw(web, data) as caller:
+        response = caller.response()
+        response.read()
+    assert before <= parsedate_to_datetime(response.headers["Date"]).timestamp() <= time.time()
+    assert len(response.headers.get_all("X-Request-Id")) == 1
 
 
 def test_a_chunked_body_is_read_and_a_bad_chunk_ends_the_connection(web):
     head = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-    with Raw(
-        web, head + b'5\r\n{"pro\r\n9\r\nmpt":"a"}\r\n0\r\n\r\n' + head + b"zz\r\n" + GET_HEALTH
-    ) as caller:
+    good = head + b'5\r\n{"pro\r\n9\r\nmpt":"a"}\r\n0\r\n\r\n'
+    bad = head + b"zz\r\n"
+    with Raw(web, good + bad + GET_HEALTH) as caller:
         assert caller.answer()[1]["choices"][0]["text"] == counted("a", 16)
         assert caller.answer()[0] == 400
         assert caller.is_closed()
@@ -109,11 +122,8 @@ def test_a_caller_that_expects_100_is_told_to_go_on_only_if_its_body_is_welcome(
 
 
 def test_a_caller_still_sending_an_oversized_body_gets_its_413(start):
-    assert refusal(start(body_bytes=100).complete(prompt="x" * 8_000_000)) == (
-        413,
-        None,
-        "body_too_large",
-    )
+    answer = start(body_bytes=100).complete(prompt="x" * 8_000_000)
+    assert refusal(answer) == (413, None, "body_too_large")
 
 
 @pytest.mark.parametrize(
@@ -144,7 +154,12 @@ def test_a_request_that_trickles_in_meets_its_deadline(start, opening):
     with Raw(start(request_timeout=0.1), opening) as caller:
         readable = select.poll()
         readable.register(caller.socket, select.POLLIN)
-        wait_until(lambda: caller.send(b"x") or readable.poll(0), "an answer")
+
+        def is_answered_after_one_more_byte():
+            caller.send(b"x")
+            return readable.poll(0)
+
+        wait_until(is_answered_after_one_more_byte)
         assert refusal(caller.answer()) == (408, None, "timeout")
 
 
@@ -173,7 +188,8 @@ def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
 
 
 def test_replies_are_not_held_back_by_nagles_algorithm(start, monkeypatch):
-    delays, send = [], HttpConnection.send
+    delays = []
+    send = HttpConnection.send
 
     def noting(self, data):
         delays.append(not self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
@@ -201,16 +217,16 @@ def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode
         response = slow.response()
         wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
         assert web.stream(**SHORT)[-1] == "[DONE]"
-        assert (
-            server.metrics()["fdcomm_cache_bytes"] > 1_500_000
-        )  # the backlog is not in the endpoint
+        # The backlog is in the engine's cache, not in the endpoint.
+        assert server.metrics()["fdcomm_cache_bytes"] > 1_500_000
         chunks = read_stream(response)
     assert streamed_text(chunks).split() == [str(number) for number in range(2000)]
     assert chunks[-1] == "[DONE]"
 
 
 def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
-    cut, real = [], socket.socket.send
+    cut = []
+    real = socket.socket.send
 
     def a_few_bytes(self, data):
         if threading.current_thread().name != "fdcomm-client":
@@ -220,34 +236,32 @@ def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "send", a_few_bytes)
     chunks = web.stream(prompt=["a", "b"], max_tokens=2000)
-    assert [streamed_text(chunks, index) for index in (0, 1)] == [
-        counted("a", 2000),
-        counted("b", 2000),
-    ]
+    assert streamed_text(chunks, 0) == counted("a", 2000)
+    assert streamed_text(chunks, 1) == counted("b", 2000)
     assert cut
 
 
 def test_a_reader_that_outgrows_the_budget_gets_a_true_prefix_and_an_error(ipc):
     body = {**BIG, "max_tokens": 10**9}
-    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web, Raw(
-        web, post(body)
-    ) as slow:
-        response = slow.response()
-        wait_until(lambda: server.metrics()["fdcomm_results_evicted_total"] == 1)
-        assert web.stream(**SHORT)[-1] == "[DONE]"
-        *chunks, last = read_stream(response)
+    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web:
+        slow = Raw(web, post(body))
+        with slow:
+            response = slow.response()
+            wait_until(lambda: server.metrics()["fdcomm_results_evicted_total"] == 1)
+            assert web.stream(**SHORT)[-1] == "[DONE]"
+            *chunks, last = read_stream(response)
     assert streamed_text(chunks).split() == [str(number) for number in range(len(chunks))]
     assert last["error"]["code"] == "overloaded"
 
 
 def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc):
-    with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web, Raw(
-        web, post(BIG)
-    ) as slow:
-        wait_until(lambda: outcomes(web) == {"aborted": 1})
-        wait_until(lambda: server.metrics()["fdcomm_cached_requests"] == 0)
-        assert gauge(web, "admitted_calls") == 0
-        assert not slow.file.read().endswith(b"\r\n0\r\n\r\n")
+    with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web:
+        slow = Raw(web, post(BIG))
+        with slow:
+            wait_until(lambda: outcomes(web) == {"aborted": 1})
+            wait_until(lambda: server.metrics()["fdcomm_cached_requests"] == 0)
+            assert gauge(web, "admitted_calls") == 0
+            assert not slow.file.read().endswith(b"\r\n0\r\n\r\n")
 
 
 # Starting and stopping
@@ -255,10 +269,10 @@ def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc
 
 @contextlib.contextmanager
 def unstarted(puppet):
-    with fdcomm.Client(puppet.address) as client, fdcomm.WebServer(
-        fdcomm.Pipeline(client), port=0
-    ) as server:
-        yield server, Http(server.server_address[1]), client
+    with fdcomm.Client(puppet.address) as client:
+        server = fdcomm.WebServer(fdcomm.Pipeline(client), port=0)
+        with server:
+            yield server, Http(server.server_address[1]), client
 
 
 def serve(server):
@@ -269,9 +283,8 @@ def serve(server):
 
 def test_a_burst_of_connections_waits_in_the_backlog(puppet):
     with unstarted(puppet) as (server, web, _), contextlib.ExitStack() as stack:
-        callers = [
-            stack.enter_context(Raw(web, b"GET /v1/models HTTP/1.1\r\n\r\n")) for _ in range(128)
-        ]
+        request = b"GET /v1/models HTTP/1.1\r\n\r\n"
+        callers = [stack.enter_context(Raw(web, request)) for _ in range(128)]
         serve(server)
         assert [caller.answer()[0] for caller in callers] == [200] * 128
         assert server.drain(PATIENCE)
@@ -283,6 +296,7 @@ def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
         body = {"prompt": "p", "stream": True, "script": ["a", {"wait": "go"}, "b"]}
         with Raw(web, post(SHORT)) as idle, Raw(web, post(body)) as busy:
             idle.answer()
+            wait_until(lambda: server.idle._watched, "its thread to leave it")
             response = busy.response()
             assert not server.drain(0)
             assert idle.is_closed()
@@ -322,6 +336,16 @@ def test_a_server_that_never_served_drains_at_once_and_stays_stopped(puppet):
     with unstarted(puppet) as (server, _, _):
         assert server.drain(0)
         server.serve_forever()
+
+
+def test_a_server_that_is_driven_one_connection_at_a_time_keeps_each_open(puppet, monkeypatch):
+    monkeypatch.setattr("fdcomm.web.handler.STAY_SECONDS", 0)
+    with unstarted(puppet) as (server, web, _), Raw(web) as caller:
+        server.socket.settimeout(PATIENCE)
+        server.handle_request()
+        for _ in range(2):
+            caller.send(post(SHORT))
+            assert caller.answer()[0] == 200
 
 
 def test_a_port_in_use_is_a_clear_error(web):

@@ -1,8 +1,10 @@
+"""The endpoint as a WSGI application."""
+
+import importlib.util
 import io
 import json
 import re
-import threading
-from wsgiref.simple_server import WSGIRequestHandler, make_server
+import sys
 from wsgiref.util import setup_testing_defaults
 from wsgiref.validate import validator
 
@@ -11,8 +13,8 @@ import pytest
 import fdcomm
 
 from ..engines import counted
-from ..support import ROOT, Http, events, streamed_text
-from .rig import CHAT, HI, NEVER, gauge
+from ..support import PATIENCE, ROOT, Process, events, in_background, streamed_text, wait_until
+from .rig import CHAT, HI, NEVER, gauge, under_wsgi
 
 pytestmark = pytest.mark.filterwarnings("error::wsgiref.validate.WSGIWarning")
 
@@ -27,8 +29,10 @@ def call(app, method, path, body=None, **extra):
         "SCRIPT_NAME": "/llm",
         "PATH_INFO": path,
         "QUERY_STRING": "",
+        "CONTENT_LENGTH": str(len(data)),
+        "wsgi.input": io.BytesIO(data),
+        **extra,
     }
-    environ.update({"CONTENT_LENGTH": str(len(data)), "wsgi.input": io.BytesIO(data), **extra})
     setup_testing_defaults(environ)
     statuses = []
     iterable = validator(app)(environ, lambda status, headers: statuses.append(int(status[:3])))
@@ -108,37 +112,78 @@ def test_the_body_is_read_within_its_bounds(start, prompt, extra, status):
 
 
 def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
-    quiet = type("Quiet", (WSGIRequestHandler,), {"log_message": lambda *_: None})
-    with make_server(
-        "127.0.0.1", 0, validator(fdcomm.WsgiApp(web.pipeline)), handler_class=quiet
-    ) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        site = Http(server.server_port)
+    with under_wsgi(web.pipeline) as site:
         chunks = site.stream(prompt="p", max_tokens=600, resumable=True)
         assert streamed_text(chunks) == counted("p", 600)
-        with site.open(
-            "GET", "/v1/streams/" + chunks[0]["id"], headers={"Last-Event-ID": "600"}
-        ) as response:
+        path = "/v1/streams/" + chunks[0]["id"]
+        with site.open("GET", path, headers={"Last-Event-ID": "600"}) as response:
             assert streamed_text([data for _, data in events(response)]) == "p599 "
-        with site.open(
-            "POST", "/v1/completions", {"prompt": "p", "max_tokens": 10**9, "stream": True}
-        ) as response:
+        endless = {"prompt": "p", "max_tokens": 10**9, "stream": True}
+        with site.open("POST", "/v1/completions", endless) as response:
             next(events(response))
         puppet.wait_running(0)
-        server.shutdown()
+
+
+def test_a_body_that_the_site_has_already_read_is_named_as_the_cause(web):
+    emptied = {"wsgi.input": io.BytesIO()}
+    status, body = fetch(fdcomm.WsgiApp(web.pipeline), "POST", "/v1/completions", SHORT, **emptied)
+    assert status == 400
+    assert b"ended after 0 of 32 bytes" in body
+
+
+GEVENT_SITE = """
+import sys
+from gevent import monkey
+
+address, order = sys.argv[1:]
+if order == "patch first":
+    monkey.patch_all()
+import fdcomm
+
+pipeline = fdcomm.Pipeline(fdcomm.Client(address), max_concurrency=2, bodies_bytes=100_000)
+app = fdcomm.WsgiApp(pipeline)
+if order == "import first":
+    monkey.patch_all()
+from gevent.pywsgi import WSGIServer
+
+server = WSGIServer(("127.0.0.1", 0), app, log=None)
+server.start()
+print(f"serving on http://127.0.0.1:{server.server_port} ", flush=True)
+server.serve_forever()
+"""
+
+
+@pytest.mark.parametrize("order", ["patch first", "import first"])
+def test_under_gevent_no_kind_of_wait_holds_up_the_other_greenlets(puppet, order):
+    if importlib.util.find_spec("gevent") is None:
+        pytest.skip("gevent is not installed")
+    gated = {"prompt": "p", "script": ["a", {"wait": "go"}, "b"]}
+    large = {**gated, "user": "x" * 150_000}
+    program = (sys.executable, "-c")
+    with Process(GEVENT_SITE, puppet.address, order, program=program) as process:
+        site = process.http().wait_healthy()
+        streamed = in_background(site.stream, **gated)
+        whole = [in_background(site.complete, **gated)]
+        puppet.wait_running(2)
+        # One waits for a slot, and the other for room for its body.
+        whole += [in_background(site.complete, **large) for _ in range(2)]
+        wait_until(lambda: site.metrics()["fdcomm_waiting_calls"] == 1)
+        wait_until(lambda: site.metrics()["fdcomm_bodies_bytes"] > 200_000)
+        puppet.gates.add("go")
+        assert streamed_text(streamed.result(PATIENCE)) == "ab"
+        for call in whole:
+            assert call.result(PATIENCE)[1]["choices"][0]["text"] == "ab"
 
 
 def test_the_manuals_subclass_runs_mounted_in_flask(puppet):
     site = pytest.importorskip("flask").Flask("site")
     names = {"site": site}
-    for code in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "http.md").read_text(), re.DOTALL
-    ):
+    manual = (ROOT / "docs" / "http.md").read_text()
+    for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(code.replace("tcp://127.0.0.1:5555", puppet.address), names)
     with names["pipeline"].client:
         post = site.test_client().post
         reply = post("/llm/v1/completions", json={"prompt": "p", "max_tokens": 999})
         assert reply.json["choices"][0]["text"] == counted("p", 64)
-        assert (
-            post("/llm/v1/completions", json={"prompt": "p", "user": "banned"}).status_code == 403
-        )
+        banned = post("/llm/v1/completions", json={"prompt": "p", "user": "banned"})
+        assert banned.status_code == 403

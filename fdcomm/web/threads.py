@@ -1,0 +1,95 @@
+"""Threads that are used again, and are woken one at a time.
+
+A thousand threads that wake at once spend their time fighting for the GIL, and starve the thread
+that carries every stream's tokens. So jobs wait in a queue, and only one thread at a time is on its
+way to it. That thread takes a job and wakes the next. The busier the process, the slower this chain
+runs, while a job that blocks holds up nobody.
+
+Any thread may submit. `_lock` guards the queue, the sleepers and both flags.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from typing import Callable
+
+logger = logging.getLogger(__name__)
+
+SPARE_SECONDS = 2.0  # a thread that has had no job for so long ends
+
+
+class Threads:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lock = threading.Lock()
+        self._jobs: deque[Callable[[], None]] = deque()  # at most one for each connection
+        self._sleepers: list[threading.Lock] = []  # each sleeps on its own lock, the newest last
+        self._one_is_waking = False
+        self._closed = False
+        self._start_failed = False
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """The job must not raise."""
+        with self._lock:
+            self._jobs.append(job)
+        self.wake_one()
+
+    def wake_one(self) -> None:
+        """If a job waits. Call it now and then too, in case the system had no thread to give."""
+        with self._lock:
+            if self._one_is_waking or not self._jobs:
+                return
+            self._one_is_waking = True
+            if self._sleepers:
+                self._sleepers.pop().release()
+                return
+        try:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            self._start_failed = False
+        except RuntimeError as error:
+            if not self._start_failed:
+                logger.warning("requests are waiting for a thread: %s", error)
+            self._start_failed = True
+            with self._lock:
+                self._one_is_waking = False
+
+    def close(self) -> None:
+        """From now on a thread ends as soon as it finds no job."""
+        with self._lock:
+            self._closed = True
+            while self._sleepers:
+                self._sleepers.pop().release()
+
+    def _work(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            with self._lock:
+                self._one_is_waking = False
+            while self._run_next_job(alarm):
+                pass
+            if not self._sleep(alarm):
+                return
+
+    def _run_next_job(self, alarm: threading.Lock) -> bool:
+        """Or else join the sleepers, under the same lock, so that the next job finds us there."""
+        with self._lock:
+            if not self._jobs:
+                if not self._closed:
+                    self._sleepers.append(alarm)
+                return False
+            job = self._jobs.popleft()
+        self.wake_one()
+        job()
+        return True
+
+    def _sleep(self, alarm: threading.Lock) -> bool:
+        """Returns whether we were woken, rather than left spare."""
+        if alarm.acquire(timeout=0 if self._closed else SPARE_SECONDS):
+            return True
+        with self._lock:
+            if alarm in self._sleepers:
+                self._sleepers.remove(alarm)
+            return alarm.acquire(blocking=False)  # somebody may have woken us just now

@@ -1,0 +1,301 @@
+"""What surrounds a call, under our server and WSGI alike: its id, its log line, the key, CORS."""
+
+import logging
+import re
+
+import pytest
+
+import fdcomm
+from fdcomm.messages import short_id
+from fdcomm.web import call_log
+from fdcomm.web.access import Origins, read_api_key
+from fdcomm.web.completions import Completion
+
+from ..support import events, raw_post, streamed_text, wait_until
+from .rig import NEVER, Raw, refusal
+
+COMPLETIONS = "/v1/completions"
+SHORT = {"prompt": "secret words", "max_tokens": 3}
+PAGE = "https://app.example.com"
+
+
+def fetch(web, method, path, body=None, headers=None):
+    """The response, with its bytes as `data`."""
+    with web.open(method, path, body, headers) as response:
+        response.data = response.read()
+    return response
+
+
+# Paths
+
+
+def test_a_path_is_percent_decoded_once_and_before_the_key_is_checked(start_either):
+    web = start_either(api_key="key")
+    key = {"Authorization": "Bearer key"}
+    assert web.call("GET", "/v1/%6Dodels", headers=key)[0] == 200
+    assert web.call("GET", "/v1/%256Dodels", headers=key)[0] == 404
+    assert web.call("GET", "/%761%2Fmodels")[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("org/modèle 7b", ["org/mod%C3%A8le%207b", "org%2Fmod%C3%A8le%207b/", "default"]),
+        ("/data/tiny/", ["/data/tiny/", "%2Fdata%2Ftiny%2F"]),
+    ],
+)
+def test_one_model_is_described_as_in_the_list(start_either, name, spellings):
+    web = start_either(model=name)
+    [listed] = web.call("GET", "/v1/models")[1]["data"]
+    assert listed["id"] == name
+    for spelling in spellings:
+        assert web.call("GET", f"/v1/models/{spelling}") == (200, listed)
+    assert refusal(web.call("GET", "/v1/models/org")) == (404, "model", "model_not_found")
+
+
+def test_an_endpoint_that_takes_any_model_describes_any(web):
+    assert web.call("GET", "/v1/models/a/b")[1]["id"] == "a/b"
+
+
+def test_a_route_adds_pages_of_its_own_with_their_methods_and_query(start_either):
+    class Notes(Completion):
+        @classmethod
+        def pages(cls, path):
+            def cancel(pipeline, query, connected, visit):
+                return {"path": path, "query": query}
+
+            return {"POST": cancel} if path.endswith("/cancel") else {}
+
+    web = start_either()
+    web.pipeline.routes["notes"] = Notes
+    answer = web.call("POST", "/v1/notes/7/cancel?after=3&why=a%26b")
+    assert answer == (200, {"path": "7/cancel", "query": {"after": "3", "why": "a&b"}})
+    assert fetch(web, "GET", "/v1/notes/7/cancel").headers["Allow"] == "POST"
+    assert web.call("POST", "/v1/notes/7")[0] == 404
+
+
+# Following a call
+
+
+@pytest.fixture
+def lines(caplog):
+    """Waits for so many lines of the call log, and returns them with their durations taken out."""
+    caplog.set_level(logging.INFO, "fdcomm")
+
+    def logged():
+        records = [record for record in caplog.records if record.name == call_log.logger.name]
+        return [re.sub(r" seconds=\d+\.\d{3}", "", record.getMessage()) for record in records]
+
+    def wait_for(count):
+        wait_until(lambda: len(logged()) >= count)
+        return logged()
+
+    return wait_for
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_is_one_line_that_leads_from_either_id_to_its_outcome(start_either, lines, stream):
+    web = start_either()
+    assert web.health() == 200  # a probe is not a call
+    body = {**SHORT, "stream": stream}
+    response = fetch(web, "POST", COMPLETIONS, body, {"X-Request-Id": "order-17"})
+    call_id = response.headers["X-Request-Id"]
+    assert f'"id":"{call_id}"'.encode() in response.data
+    tokens = "prompt_tokens=2 completion_tokens=3"
+    assert lines(1) == [
+        f'POST completions 200 id={short_id(call_id)} caller_id="order-17" {tokens}'
+    ]
+
+
+def test_each_way_of_failing_has_its_line(start, lines, puppet, quick_looks):
+    web = start()
+    refused = fetch(web, "POST", COMPLETIONS, b"{")
+    reply_id = short_id(refused.headers["X-Request-Id"])
+    no_tokens = "prompt_tokens=0 completion_tokens=0"
+    assert lines(1) == [f"POST completions 400 id={reply_id} {no_tokens} error=invalid_json"]
+
+    web.stream(prompt="p", script=["a", {"raise": "boom"}])
+    assert re.fullmatch(r"POST completions 200 .* completion_tokens=1 error=\w+", lines(2)[1])
+
+    with Raw(web, raw_post({"prompt": "p", "script": [NEVER]})):
+        puppet.wait_running(1)
+    assert re.fullmatch(r"POST completions 499 .* error=disconnected", lines(3)[2])
+
+
+def test_the_log_has_no_prompt_no_whole_id_and_no_forged_line(start, lines, caplog):
+    class Faulty(fdcomm.Pipeline):
+        def validate(self, call, body):
+            if "user" in body:
+                raise KeyError(body["prompt"])
+            return super().validate(call, body)
+
+    web = start(Faulty)
+    call_id = web.stream(**SHORT, resumable=True)[0]["id"]
+    fetch(web, "GET", f"/v1/streams/{call_id}")
+    fetch(web, "DELETE", f"/v1/streams/{call_id}")
+    fetch(web, "GET", f"/v1/{call_id}%0Aforged", None, {"X-Request-Id": b'a" \x85' + b"b" * 9000})
+    failed = fetch(web, "POST", COMPLETIONS, {**SHORT, "user": "u"})
+    logged = lines(5)
+    assert logged[1].startswith(f"GET streams 200 id={short_id(call_id)} ")
+    assert r'caller_id="a\" \u0085bbb' in logged[3]
+    assert all(len(line) < 300 and line.isprintable() for line in logged)
+    assert f"{short_id(failed.headers['X-Request-Id'])} failed" in caplog.text
+    assert "KeyError" in caplog.text
+    for secret in (call_id, "secret words", "forged"):
+        assert secret not in caplog.text
+
+
+def test_no_line_is_built_while_the_log_is_off(web, monkeypatch, caplog):
+    caplog.set_level(logging.WARNING, "fdcomm")
+    built = []
+    monkeypatch.setattr(call_log, "log_call", lambda *arguments: built.append(arguments))
+    assert web.complete(**SHORT)[0] == 200
+    assert built == []
+
+
+def test_the_engine_gets_the_tracing_headers_and_never_the_key(start_either, puppet):
+    tracing = {"X-Request-Id": "order-17", "Traceparent": "00-ab-cd-01", "tracestate": "a=b"}
+    headers = {**tracing, "Authorization": "Bearer key", "Cookie": "c=d"}
+    assert start_either(api_key="key").call("POST", COMPLETIONS, SHORT, headers)[0] == 200
+    assert puppet.seen[0].headers == {name.lower(): value for name, value in tracing.items()}
+
+
+def test_a_subclass_may_override_handle_and_resume_with_three_arguments(start_either):
+    class Older(fdcomm.Pipeline):
+        def handle(self, route, body, connected):
+            return super().handle(route, {**body, "prompt": "mine"}, connected)
+
+        def resume(self, call_id, last_event_id, connected):
+            return super().resume(call_id, "3", connected)
+
+    web = start_either(Older)
+    call_id = web.stream(**SHORT, resumable=True)[0]["id"]
+    with web.open("GET", f"/v1/streams/{call_id}") as response:
+        assert streamed_text([data for _, data in events(response)]) == "mine2 "
+        assert response.headers["X-Request-Id"] == call_id
+
+
+# The API key
+
+
+@pytest.mark.parametrize("typed", ["key", "key\n", " key\r\n", "\ufeffkey\r\n"])
+def test_a_key_is_the_same_however_its_file_was_saved(monkeypatch, typed):
+    assert read_api_key(typed) == b"key"
+    monkeypatch.setenv("FDCOMM_API_KEY", typed)
+    assert read_api_key(None) == b"key"
+
+
+def test_an_empty_key_does_not_turn_off_that_of_the_environment(start_either, monkeypatch):
+    monkeypatch.setenv("FDCOMM_API_KEY", "key\n")
+    web = start_either(api_key="")
+    assert web.call("GET", "/v1/models")[0] == 401
+    assert web.call("GET", "/v1/models", headers={"Authorization": "Bearer key"})[0] == 200
+
+
+def test_an_empty_key_with_none_in_the_environment_is_warned_of(caplog):
+    assert read_api_key(None) == b""
+    assert caplog.text == ""
+    assert read_api_key("") == b""
+    assert "every caller is let in" in caplog.text
+
+
+@pytest.mark.parametrize(("typed", "cause"), [(" \n", "white space"), ("abc\ndef", "line break")])
+def test_a_key_that_nobody_could_send_is_an_error_that_does_not_show_it(typed, cause):
+    with pytest.raises(fdcomm.ConfigError, match=cause) as caught:
+        read_api_key(typed)
+    assert "abc" not in str(caught.value)
+
+
+# Pages of other origins
+
+
+def cors_of(response):
+    return {name: value for name, value in response.headers.items() if "Access-Control" in name}
+
+
+def preflight(web, origin):
+    asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    return fetch(web, "OPTIONS", COMPLETIONS, headers=asking)
+
+
+@pytest.mark.parametrize(("allowed", "named"), [(["http://a", PAGE], PAGE), ("*", "*")])
+def test_an_allowed_page_may_ask_without_the_key_and_read_any_reply(start_either, allowed, named):
+    web = start_either(api_key="key", allow_origin=allowed)
+    asked = preflight(web, PAGE)
+    assert (asked.status, asked.data) == (204, b"")
+    assert asked.headers["Access-Control-Allow-Origin"] == named
+    assert "Authorization" in asked.headers["Access-Control-Allow-Headers"]
+    assert "DELETE" in asked.headers["Access-Control-Allow-Methods"]
+    calls = [("key", SHORT), ("key", {**SHORT, "stream": True}), ("key", b"{"), ("wrong", SHORT)]
+    statuses = []
+    for key, body in calls:
+        headers = {"Origin": PAGE, "Authorization": f"Bearer {key}"}
+        response = fetch(web, "POST", COMPLETIONS, body, headers)
+        statuses.append(response.status)
+        assert response.headers["Access-Control-Allow-Origin"] == named
+        assert "X-Request-Id" in response.headers["Access-Control-Expose-Headers"]
+    assert statuses == [200, 200, 400, 401]
+
+
+@pytest.mark.parametrize("allowed", [(), [PAGE]])
+def test_another_origin_gets_nothing(start_either, allowed):
+    web = start_either(allow_origin=allowed)
+    for origin in (PAGE + ".evil.example", PAGE + ":8443", "http://app.example.com", "null"):
+        asked = preflight(web, origin)
+        assert (asked.status, cors_of(asked)) == (405, {})
+        response = fetch(web, "GET", "/v1/models", headers={"Origin": origin})
+        assert cors_of(response) == {}
+        assert response.headers["Vary"] == ("Origin" if allowed else None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "sent"),
+    [
+        (" HTTPS://App.Example.com/\n", PAGE),
+        ("https://app.example.com:443", PAGE),
+        ("http://localhost:80/", "http://localhost"),
+        ("http://localhost:8080", "http://localhost:8080"),
+        ("http://[::1]:443", "http://[::1]:443"),
+        ("null", "null"),
+    ],
+)
+def test_an_origin_may_be_typed_as_it_is_copied(typed, sent):
+    assert ("Access-Control-Allow-Origin", sent) in Origins([typed]).headers_for(sent)
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "localhost:3000", PAGE + "/chat", "https://*.example.com", f"{PAGE},http://b"]
+)
+def test_an_origin_that_no_browser_sends_is_an_error(typed):
+    with pytest.raises(fdcomm.ConfigError, match=re.escape(repr(typed))):
+        Origins([typed])
+
+
+# Streams for browsers and proxies
+
+
+def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either):
+    web = start_either(allow_origin=PAGE)
+    path = "/v1/streams/" + web.stream(**SHORT, resumable=True)[0]["id"]
+    with web.open("GET", path + "?once=true") as response:
+        last_id, last_data = list(events(response))[-1]
+    assert last_data == "[DONE]"
+    headers = {"Last-Event-ID": last_id, "Origin": PAGE}
+    again = fetch(web, "GET", path + "?once=true", headers=headers)
+    assert (again.status, again.data) == (204, b"")
+    assert again.headers["Access-Control-Allow-Origin"] == PAGE
+
+
+def test_a_silent_stream_gets_its_status_line_and_comments(start_either, puppet):
+    body = {"prompt": "p", "stream": True, "script": [{"wait": "go"}, "a"]}
+    with start_either(keepalive=0.02).open("POST", COMPLETIONS, body) as response:
+        assert response.status == 200
+        assert response.readline().startswith(b":")
+        puppet.gates.add("go")
+        assert streamed_text([data for _, data in events(response)]) == "a"
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "15", True])
+def test_keepalive_must_be_a_time(web, seconds):
+    with pytest.raises(fdcomm.ConfigError, match="keepalive"):
+        fdcomm.WsgiApp(web.pipeline, keepalive=seconds)
