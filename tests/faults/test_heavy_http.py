@@ -1,0 +1,111 @@
+"""Legal but heavy traffic at the endpoint: bursts, large bodies, and workers that share a limit."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fdcomm.limits import MIB
+
+from ..engines import counted
+from ..support import PATIENCE, allow_descriptors, raw_post, wait_until
+from . import proc
+from .rig import Sse, assert_serves, cap_memory, steady_stream
+
+pytestmark = pytest.mark.parametrize("mode", ["per-worker"])
+
+COMPLETIONS = "/v1/completions"
+
+
+def connect(web):
+    return socket.create_connection((web.host, web.port), PATIENCE)
+
+
+def text_of_reply(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        body = json.loads(response.read())
+    assert response.status == 200, body
+    return body["choices"][0]["text"]
+
+
+def beside_a_stream(rig, web, what):
+    return steady_stream(rig, Sse(web, "near").texts(), "near", 1.0, f"longest gap beside {what}")
+
+
+def test_open_connections_that_all_call_at_once_are_answered_and_stall_no_stream(rig):
+    count = rig.size(200, 4000)
+    allow_descriptors(count + 500)
+    web = rig.serve()
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(connect(web)) for _ in range(count)]
+        assert_serves(web)  # so all those before it are accepted
+        with beside_a_stream(rig, web, "a burst"), rig.within(10, f"a burst of {count} calls"):
+            for number, connection in enumerate(connections):
+                connection.sendall(raw_post({"prompt": f"{number}:", "max_tokens": 5}))
+            texts = [text_of_reply(connection) for connection in connections]
+    assert texts == [counted(f"{number}:", 5) for number in range(count)]
+
+
+def test_many_large_bodies_at_once_stay_within_one_budget(rig):
+    rig.shrink(bodies_bytes=4 * MIB)
+    size = rig.size(1_000_000, 15_000_000)
+    body = json.dumps({"prompt": "p", "max_tokens": 3, "user": "x" * size}).encode()
+    web = rig.serve("--max-concurrency", 2)
+    # The cap counts each thread's stack too, though little of that is ever touched.
+    cap_memory(web.process.pid, 512 * MIB + 64 * 8 * MIB)
+    with ThreadPoolExecutor(60) as pool:
+        with Sse(web, "a").response, Sse(web, "b").response:  # they hold both slots
+            calls = [pool.submit(web.call, "POST", COMPLETIONS, body) for _ in range(60)]
+            wait_until(lambda: web.metrics()["fdcomm_bodies_bytes"] > rig.limits.bodies_bytes)
+        assert [call.result()[0] for call in calls] == [200] * 60
+    peak = proc.peak_memory(web.process.pid)
+    rig.record("endpoint's peak with 60 large bodies at once, MiB (at most 512)", peak / MIB)
+    assert peak < 512 * MIB
+
+
+def test_millions_of_values_are_refused_quickly_but_a_million_token_ids_are_not(rig):
+    rig.shrink(body_values=100_000)
+    objects = b'{"prompt":"p","x":[' + b"{}," * rig.size(100_000, 5_000_000) + b"{}]}"
+    ids = {"prompt": [300] * rig.size(90_000, 2**20), "max_tokens": 1}
+    web = rig.serve()
+    cap_memory(web.process.pid, 256 * MIB)
+    with beside_a_stream(rig, web, "a body of {}"), rig.within(1, "refusing a body of {}"):
+        assert web.call("POST", COMPLETIONS, objects)[0] == 413
+    peak = proc.peak_memory(web.process.pid)
+    rig.record("endpoint's peak with a body of {}, MiB (at most 128)", peak / MIB)
+    assert peak < 128 * MIB
+    status, reply = web.complete(**ids)
+    assert status == 200, reply
+    assert reply["usage"]["prompt_tokens"] == len(ids["prompt"])
+
+
+def test_workers_share_the_limit_and_a_dead_ones_share_comes_back(rig):
+    workers = rig.size(2, 4)
+    web = rig.serve("--workers", workers, "--max-concurrency", 16, "--max-waiting-time", 0.2)
+
+    def fill_every_slot(stack):
+        wait_until(lambda: web.metrics()["fdcomm_admitted_calls"] == 0)
+        with ThreadPoolExecutor(16) as pool:
+            for stream in pool.map(lambda _: Sse(web, "slow"), range(16)):
+                stack.enter_context(stream.response)
+        assert web.complete(prompt="one more", max_tokens=1)[0] == 429
+
+    for _ in range(rig.size(1, 12)):
+        with contextlib.ExitStack() as stack:
+            fill_every_slot(stack)
+    with contextlib.ExitStack() as stack:
+        fill_every_slot(stack)
+        assert web.metrics()["fdcomm_engines_up"] == 1
+        children = proc.children(web.process.pid)
+        serving = [pid for pid in children if ("127.0.0.1", web.port) in proc.listeners(pid)]
+        assert len(serving) == workers
+        for pid in serving:
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not any(proc.is_alive(pid) for pid in serving))
+        fill_every_slot(stack)
