@@ -22,6 +22,7 @@ from .errors import Error
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    logs.fill_closed_streams()
     allow_many_descriptors()
     signals = Signals()
     parent = None

@@ -8,6 +8,7 @@ and a later value replaces an earlier one of the same name.
            drain_timeout           to an engine: drain for up to this long, and exit
            stop_at_once            don't wait for the drain
     up     ready, failure          that it serves, or why it can't
+           exiting                 from an engine that has failed: its exit status
            health                  from a worker: whether each engine is fit for work
 
 SIGTERM asks a child to drain. The kernel closes the line however the parent dies, and the child
@@ -18,6 +19,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -51,6 +53,7 @@ class Child:
         self.status: int | None = None  # negative for a signal
         self.findings = black_box.Findings(False, [], "")
         self._unparsed = b""
+        self._exit_by = math.inf
         try:
             self._start(command)
         except OSError as error:
@@ -92,7 +95,12 @@ class Child:
             return self.status
         self.status = self._process.poll()  # first, so that a dead child's last words are read
         self._read_line()
+        if "exiting" in self.said:  # it may never manage to, if it prints to a full pipe
+            self._exit_by = min(self._exit_by, time.monotonic() + EXIT_WAIT)
+            if time.monotonic() > self._exit_by:
+                self.kill()
         if self.status is not None:
+            self.status = self.said.get("exiting", self.status)
             # Its helpers would hold on to memory and addresses. Later, the number may be another's.
             self._signal_group(signal.SIGKILL)
             self.findings = black_box.read(self._black_box)

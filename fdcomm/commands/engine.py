@@ -38,6 +38,8 @@ def run_engine(args: Namespace, signals: Signals, parent: Parent | None) -> None
     try:
         _load_and_run(args, signals, parent)
     except BaseException as error:
+        if parent is not None:
+            parent.tell(exiting=_exit_status(error))
         if _what_delays_exit() - not_the_engines:
             _exit_soon(_exit_status(error), parent)
         raise

@@ -145,6 +145,13 @@ class _Handler(logging.Handler):
         return line
 
 
+def fill_closed_streams() -> None:
+    """Or the next socket would get the number of standard error, and the log would go into it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def set_up(args: Namespace, process_name: str = "") -> None:
     """Only fdcomm's own loggers are set up. The root logger is left to the engine's code."""
     logger = logging.getLogger(PACKAGE)
@@ -154,7 +161,7 @@ def set_up(args: Namespace, process_name: str = "") -> None:
 
 
 class _AlwaysOn(logging.Logger):
-    disabled = property(lambda self: False, lambda self, value: None)  # type: ignore[assignment]
+    disabled = property(lambda self: False, lambda self, value: None)
 
 
 def keep_loggers_on() -> None:

@@ -59,6 +59,8 @@ class Rollout:
     def _replace_all(self) -> Steps:
         logger.info("replacing the engines, one at a time")
         for place in self._replicas:
+            if self._is_asked:
+                return
             address = f"ipc://{place.args['directory']}/new{next(self._serial_numbers)}"
             new = place.start_child({**place.args, "bind": address})
             self.extra = new

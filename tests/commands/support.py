@@ -26,6 +26,8 @@ OBEDIENT = """
             crash_here()
         if request.prompt == "exit":
             sys.exit(7)
+        if request.prompt == "complain":
+            sys.exit("last words")
         if request.prompt == "block":
             threading.Event().wait()
         if request.prompt.startswith("raise"):

@@ -9,7 +9,8 @@ import sys
 
 from fdcomm.commands import logs
 
-from ..support import PATIENCE, ROOT, Http, wait_until
+from ..faults import proc
+from ..support import PATIENCE, ROOT, Http, free_port, wait_until
 from .support import OBEDIENT, answer, serve, write_engine
 
 
@@ -48,14 +49,24 @@ def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
         try:
             web = Http(int(re.search(rb":(\d+) ", process.stdout.readline())[1]))
             assert answer(web, "raise") is None
-            assert answer(web, "crash") is None
-            wait_until(lambda: answer(web), "a new engine")
+            for death in ("crash", "complain"):
+                assert answer(web, death) is None
+                wait_until(lambda: answer(web), "a new engine")
             assert web.metrics()["fdcomm_log_lines_dropped_total"] == 0  # they wait, so far
             process.send_signal(signal.SIGTERM)
             assert process.wait(PATIENCE) == 0
         finally:
             process.kill()
             process.communicate()
+
+
+def test_with_its_standard_streams_closed_it_serves_all_the_same(tmp_path):
+    port = free_port()
+    program = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "fdcomm"]
+    with serve(write_engine(tmp_path, OBEDIENT), "--port", port, program=program) as process:
+        wait_until(lambda: proc.listeners(process.pid), "the port to open")
+        assert wait_until(lambda: answer(Http(port))).startswith("one")
+        assert os.readlink(f"/proc/{process.pid}/fd/2") == os.devnull
 
 
 CONFIGURES_LOGGING = """

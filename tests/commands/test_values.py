@@ -1,4 +1,4 @@
-"""A value as people type it gives the clean result, or an error at start-up that names the cause."""
+"""A value as people type it gives the clean result, or a start-up error that names the cause."""
 
 import os
 import threading
