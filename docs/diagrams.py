@@ -1,25 +1,31 @@
-"""Run each lesson, and redraw its diagram in tutorial.md from the trace that it prints: python docs/diagrams.py"""
+"""Run each lesson, and redraw its diagram in tutorial.md from the trace that it prints."""
 
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
 DIAGRAM = re.compile(r"<!-- drawn by diagrams.py from (\S+) -->\n```mermaid\n(.*?)```", re.S)
+ARROW = re.compile(r"^ +(\w+) -> (\w+) +(\w+) *(.*)$", re.M)
+NOTE_COLUMNS = 30  # what fits between two parties: Mermaid doesn't widen a note for its text
 
 
 def mermaid(output):
     """A lesson's trace lines become arrows, and its narration becomes notes."""
-    arrows = re.findall(r"^ +(\w+) -> (\w+) ", output, re.M)
-    parties = sorted({party for arrow in arrows for party in arrow}, key=_place)
+    names = set()
+    for sender, receiver, _, _ in ARROW.findall(output):
+        names.update([sender, receiver])
+    parties = sorted(names, key=_place)
+
     lines = [f"participant {party}" for party in parties]
     for line in output.splitlines():
-        if line.startswith("* "):
-            lines.append(f"Note over {parties[0]},{parties[-1]}: {_escape(line[2:])}")
-        elif arrow := re.fullmatch(r" +(\w+) -> (\w+) +(\w+) *(.*)", line):
-            head = "-->>" if arrow[3] in ("sync", "status") else "->>"
-            lines.append(f"{arrow[1]}{head}{arrow[2]}: {arrow[3]} {_escape(arrow[4])}".rstrip())
+        arrow = ARROW.fullmatch(line)
+        if arrow:
+            lines.append(_arrow(*arrow.groups()))
+        elif line.startswith("* "):
+            lines.append(_note(line[2:], parties))
     return "sequenceDiagram\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -28,16 +34,25 @@ def _place(party):
     return not party.startswith("client"), party == "decode", party
 
 
+def _arrow(sender, receiver, kind, details):
+    head = "-->>" if kind in ("sync", "status") else "->>"
+    return f"{sender}{head}{receiver}: {kind} {_escape(details)}".rstrip()
+
+
+def _note(text, parties):
+    lines = textwrap.wrap(text, NOTE_COLUMNS * (len(parties) - 1), break_on_hyphens=False)
+    return f"Note over {parties[0]},{parties[-1]}: {_escape('<br>'.join(lines))}"
+
+
 def _escape(text):
     """To Mermaid a semicolon ends a line, and # begins an entity."""
     return text.replace(";", ",").replace("#", "#35;")
 
 
-def redraw(found):
-    lesson = subprocess.run(
-        [sys.executable, DOCS / found[1]], stdout=subprocess.PIPE, text=True, check=True
-    )
-    return f"<!-- drawn by diagrams.py from {found[1]} -->\n```mermaid\n{mermaid(lesson.stdout)}```"
+def redraw(diagram):
+    lesson = diagram[1]
+    output = subprocess.check_output([sys.executable, DOCS / lesson], text=True)
+    return f"<!-- drawn by diagrams.py from {lesson} -->\n```mermaid\n{mermaid(output)}```"
 
 
 if __name__ == "__main__":

@@ -12,15 +12,14 @@ import time
 
 _lock = threading.Lock()
 _clients = {}  # a client's random name -> client1, client2, ...
-_latest = {}  # sender, receiver and type -> the latest such message
+_latest = {}  # (sender, receiver, type) -> the details of the latest such message
 _hushed = False
 
 
 @contextlib.contextmanager
 def address():
-    with tempfile.TemporaryDirectory(
-        prefix="lesson-", dir="/tmp"
-    ) as directory:  # a socket's path must be short
+    # In /tmp, because a socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="lesson-", dir="/tmp") as directory:
         yield f"ipc://{directory}/engine"
 
 
@@ -34,25 +33,27 @@ def say(text):
 
 
 def trace(line):
-    """For `trace=`. Shows each message once, as it arrives, unless it only repeats the last of its type."""
-    found = re.fullmatch(r"\S+ +got +(\S+) -> (\S+) +(\S+) *(.*)", line)
-    if found:
-        with _lock:
-            sender, receiver, kind, details = _short(found[1]), _short(found[2]), found[3], found[4]
-            is_repeat = (
-                kind in ("sync", "status") and _latest.get((sender, receiver, kind)) == details
-            )
-            _latest[sender, receiver, kind] = details
-            if not (is_repeat or _hushed):
-                _show(f"    {sender:>7} -> {receiver:7}  {kind:7} {details}".rstrip())
+    """For `trace=`. Shows a message as it arrives, unless it is a repeated sync or status."""
+    found = re.fullmatch(r"\S+ +(got|sent) +(\S+) -> (\S+) +(\S+) *(.*)", line)
+    if not found:
+        return
+    verb, sender, receiver, kind, details = found.groups()
+    with _lock:
+        if verb == "sent":
+            if kind == "refuse":  # the next sync will look the same, but it is a new start
+                _latest.pop((receiver, sender, "sync"), None)
+            return
+        is_repeat = kind in ("sync", "status") and _latest.get((sender, receiver, kind)) == details
+        _latest[sender, receiver, kind] = details
+        parties = f"{_short(sender):>7} -> {_short(receiver):7}"
+        if not (is_repeat or _hushed):
+            _show(f"    {parties}  {kind:7} {details}".rstrip())
 
 
 def _short(name):
-    return (
-        _clients.setdefault(name, f"client{len(_clients) + 1}")
-        if name.startswith("client-")
-        else name
-    )
+    if not name.startswith("client-"):
+        return name
+    return _clients.setdefault(name, f"client{len(_clients) + 1}")
 
 
 @contextlib.contextmanager
@@ -66,9 +67,23 @@ def hushed():
         _hushed = False
 
 
+def connect(client):
+    """Have the exchange of lesson 1, without showing it again."""
+    with hushed():
+        client.check()
+
+
+def text_of(outputs):
+    return "".join(output.text for output in outputs)
+
+
 def wait_until(condition):
+    """Return the first true value that the condition gives."""
     deadline = time.monotonic() + 30
-    while not condition():
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
 
@@ -77,4 +92,5 @@ def finish(read, exercise):
     print("\nRead, in fdcomm/:")
     for place, what in read.items():
         print(f"  {place}\n      {what}")
-    print(f"\n{textwrap.fill('Exercise: ' + exercise, 100)}\n")
+    text = f"Exercise: {exercise} The answer is in docs/tutorial.md."
+    print(f"\n{textwrap.fill(text, 100)}\n")

@@ -1,4 +1,7 @@
-"""One request, from a client's first message to its last. The main thread plays both the caller and the engine."""
+"""One request, from a client's first message to its last.
+
+The main thread plays both the caller and the engine.
+"""
 
 import threading
 
@@ -10,7 +13,8 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
     with fdcomm.Client(address, trace=lab.trace) as client:
         lab.say("The client learns the engine's mode from a refusal, and its epoch from a status.")
         client.check()
-        lab.say(f"Threads: {', '.join(thread.name for thread in threading.enumerate())}")
+        thread_names = [thread.name for thread in threading.enumerate()]
+        lab.say(f"Threads: {', '.join(thread_names)}")
 
         stream = client.generate("Say hello", id="a")
         request = server.receive()
@@ -20,20 +24,21 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
         first = next(stream)
         server.send([fdcomm.Output("a", "!", finish_reason="stop")])
         last = next(stream)
-        lab.say(
-            f"The caller read {first.text!r}, then {last.text!r} with the finish reason {last.finish_reason!r}."
-        )
-        assert (first.text, last.text, list(stream)) == ("Hello", "!", [])
+        lab.say(f"The caller read {first.text!r}, then {last.text!r} with its finish reason.")
+        assert first.text + last.text == "Hello!"
+        assert last.finish_reason == "stop"
 
     lab.wait_until(lambda: server.metrics()["fdcomm_cache_bytes"] == 0)
     lab.say("The client has left, and the engine's cache is empty.")
 
 lab.finish(
     read={
-        "transport/caller_side/receiver.py:Subscriptions.add": "names the stream and sends the submit",
-        "transport/engine_side/dispatcher.py:Dispatcher._submit": "opens a log for the request, with a cursor for its reader",
-        "transport/engine_side/dispatcher.py:Dispatcher.publish": "appends a step's outputs to their logs",
-        "transport/caller_side/receiver.py:Subscriptions.on_out": "accepts only the output that comes next",
+        "transport/caller_side/receiver.py:Receiver.add": "names the stream and sends the submit",
+        "transport/engine_side/dispatcher.py:Dispatcher._submit": "opens a log, and a cursor in it",
+        "transport/engine_side/dispatcher.py:Dispatcher.publish": "appends a step to the logs",
+        "transport/caller_side/receiver.py:Receiver.on_out": "accepts only the next output",
     },
-    exercise="Close the stream after its first output. Which message goes up, and what does server.cancelled() give?",
+    exercise="After the first output, call stream.close() and print "
+    "lab.wait_until(server.cancelled), in place of the second step. Which message goes up, what is "
+    "printed, and why must you wait for it?",
 )

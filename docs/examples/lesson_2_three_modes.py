@@ -1,56 +1,61 @@
-"""The same engine step in each mode. What callers read is the same; only grouping and addressing differ."""
+"""The same step in each mode. Callers read the same outputs, in different messages."""
 
 import contextlib
+import re
 
 import lab
 
 import fdcomm
 
 
+def trace_outputs(name):
+    """A trace that shows only outputs, and calls its client by this name."""
+
+    def trace(line):
+        if "  out  " in line:
+            lab.trace(re.sub(r"client-\S+", name, line))
+
+    return trace
+
+
 def one_step(mode, owners):
-    """`owners` says which client, 0 or 1, makes each request."""
+    """`owners` maps a request's id to the name of the client that makes it."""
     with lab.address() as address, contextlib.ExitStack() as stack:
         server = stack.enter_context(fdcomm.Server(address, mode))
-        clients = [
-            stack.enter_context(fdcomm.Client(address, connections=1, trace=outputs_only))
-            for _ in range(2)
-        ]
-        streams = [clients[owner].generate(id=name) for name, owner in owners.items()]
-        requests = [server.receive() for _ in streams]
-        server.send(
-            [
-                fdcomm.Output(request.id, request.id.upper(), finish_reason="stop")
-                for request in requests
-            ]
-        )
-        assert [next(stream).text for stream in streams] == ["A", "B", "C"]
+        clients = {}
+        for name in ("client1", "client2"):
+            client = fdcomm.Client(address, connections=1, trace=trace_outputs(name))
+            clients[name] = stack.enter_context(client)
+
+        streams = [clients[owner].generate(id=request_id) for request_id, owner in owners.items()]
+        batch = [server.receive() for _ in streams]
+        server.send([fdcomm.Output(request.id, "hi", finish_reason="stop") for request in batch])
+        for stream in streams:
+            assert lab.text_of(stream) == "hi"
+
         if mode == "per-step":
             try:
-                clients[1].generate()
+                clients["client2"].generate()
             except fdcomm.Busy as error:
                 lab.say(f"A second client gets Busy: {error}.")
             else:
                 raise AssertionError("a per-step engine took two clients")
 
 
-def outputs_only(line):
-    if "  out  " in line:
-        lab.trace(line)
-
-
 lab.say("per-query: a message for each request.")
-one_step("per-query", {"a": 0, "b": 0, "c": 1})
+one_step("per-query", {"a": "client1", "b": "client1", "c": "client2"})
 lab.say("per-worker: a message for each client.")
-one_step("per-worker", {"a": 0, "b": 0, "c": 1})
+one_step("per-worker", {"a": "client1", "b": "client1", "c": "client2"})
 lab.say("per-step: one message, so one client.")
-one_step("per-step", {"a": 0, "b": 0, "c": 0})
+one_step("per-step", {"a": "client1", "b": "client1", "c": "client1"})
 
 lab.finish(
     read={
-        "transport/modes.py:Mode": "a mode is three booleans",
-        "transport/engine_side/sender.py:Subscriber._send_outputs": "`batched` decides how much fills a message",
-        "transport/engine_side/dispatcher.py:Dispatcher._admit": "`exclusive` turns a second client away",
-        "transport/engine_side/result_sockets.py:ResultRoutes.send": "`pushed` picks the socket",
+        "transport/modes.py:PerQuery": "a run is a message, on the ROUTER",
+        "transport/modes.py:PerStep": "a step is a message, and a second client is a rival",
+        "transport/modes.py:PerWorker": "each client has a PUSH of its own",
+        "transport/engine_side/sender.py:Sender._send_outputs": "asks the mode to group the runs",
     },
-    exercise="A step has 256 requests from 4 clients. Predict each mode's number of messages, then try it.",
+    exercise="A step has 256 requests. They come from 4 clients, or in per-step mode from one. "
+    "Predict each mode's number of messages, then try it.",
 )

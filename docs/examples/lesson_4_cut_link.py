@@ -1,4 +1,4 @@
-"""The connection breaks with the last output inside it. No later output can reveal that gap, but a status does."""
+"""The connection breaks with the last output inside it. Only a status can reveal that gap."""
 
 import contextlib
 import select
@@ -9,61 +9,62 @@ import lab
 
 import fdcomm
 
+CUT_AT = b'"three"'
 has_cut = threading.Event()
 
 
-def cable(near_path, far_path):
-    """Relay one Unix socket to another. The first time that it sees "three", it hangs up."""
+def lay_cable(near_path, far_path):
+    """Relay one Unix socket to another. The first time that it sees CUT_AT, it hangs up."""
+    listener = socket.create_server(near_path, family=socket.AF_UNIX)
+    threading.Thread(target=relay, args=[listener, far_path], daemon=True).start()
 
-    def relay(listener):
-        while True:
-            with contextlib.suppress(OSError), listener.accept()[0] as near, socket.socket(
-                socket.AF_UNIX
-            ) as far:
-                far.connect(far_path)
-                carry(near, far)
 
-    threading.Thread(
-        target=relay, args=[socket.create_server(near_path, family=socket.AF_UNIX)], daemon=True
-    ).start()
+def relay(listener, far_path):
+    while True:
+        near, _ = listener.accept()
+        with contextlib.suppress(OSError), near, socket.socket(socket.AF_UNIX) as far:
+            far.connect(far_path)
+            carry(near, far)
 
 
 def carry(near, far):
     while True:
-        for source in select.select([near, far], [], [])[0]:
+        readable, _, _ = select.select([near, far], [], [])
+        for source in readable:
             data = source.recv(65536)
             if not data:
                 return
-            if b'"three"' in data and not has_cut.is_set():
+            if CUT_AT in data and not has_cut.is_set():
                 has_cut.set()
-                lab.say("The cable swallows the last output, and breaks.")
+                lab.say(f"The cable swallows {CUT_AT.decode()}, and breaks.")
                 return
-            (far if source is near else near).sendall(data)
+            destination = far if source is near else near
+            destination.sendall(data)
 
 
 with lab.address() as address, fdcomm.Server(address, "per-step", trace=lab.trace) as server:
     path = address[len("ipc://") :]
     for channel in ("requests", "results"):
-        cable(f"{path}-cable.{channel}", f"{path}.{channel}")
+        lay_cable(f"{path}-cable.{channel}", f"{path}.{channel}")
 
     with fdcomm.Client(f"{address}-cable", trace=lab.trace) as client:
-        with lab.hushed():
-            client.check()
+        lab.connect(client)
         stream = client.generate("Count", id="a")
         server.receive()
         server.send([fdcomm.Output("a", "one "), fdcomm.Output("a", "two ")])
         text = next(stream).text + next(stream).text
         server.send([fdcomm.Output("a", "three", finish_reason="stop")])
-        text += "".join(output.text for output in stream)
+        text += lab.text_of(stream)
         lab.say(f"The caller read {text!r}, and saw no error.")
-        assert text == "one two three" and has_cut.is_set()
+        assert text == "one two three"
+        assert has_cut.is_set()
 
 lab.finish(
     read={
-        "transport/caller_side/session.py:Connection._on_new_links": "a link that comes back causes a sync",
-        "transport/caller_side/receiver.py:Subscriptions.on_status": "sent > next means a loss, so the client asks for a redo",
+        "transport/caller_side/session.py:Session._on_new_links": "a new link causes a sync",
+        "transport/caller_side/receiver.py:Receiver._compare": "sent > next calls for a redo",
         "transport/engine_side/dispatcher.py:Dispatcher._sync": "the engine moves the cursor back",
     },
-    exercise="Make the cable lose the submit, by looking for the prompt. Which field of the status repairs that, "
-    "and why can't the request run twice?",
+    exercise="Make the cable lose the submit, by setting CUT_AT to the prompt. Which field of the "
+    "status repairs that, and why can't the request run twice?",
 )

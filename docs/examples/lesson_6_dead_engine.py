@@ -1,4 +1,4 @@
-"""The engine's process is killed in mid-stream. The caller gets an error, and the same client uses the next engine."""
+"""The engine's process is killed in mid-stream. The caller gets an error; the client lives on."""
 
 import contextlib
 import subprocess
@@ -11,9 +11,10 @@ import fdcomm
 
 
 def be_the_engine(address):
-    """Finishes a request only if its prompt is "finish"."""
+    """It finishes a request only if the prompt is "finish"."""
     with fdcomm.Server(address, trace=lab.trace) as server:
-        for request in iter(server.receive, None):
+        while True:
+            request = server.receive()
             reason = "stop" if request.prompt == "finish" else None
             server.send([fdcomm.Output(request.id, "one", finish_reason=reason)])
 
@@ -22,15 +23,17 @@ def be_the_engine(address):
 def engine_process(address):
     with subprocess.Popen([sys.executable, __file__, address]) as process:
         try:
-            yield
+            yield process
         finally:
             process.kill()
 
 
 def is_served(client):
-    with contextlib.suppress(fdcomm.Unavailable):
+    try:
         client.check()
-        return True
+    except fdcomm.Unavailable:
+        return False
+    return True
 
 
 if len(sys.argv) > 1:
@@ -53,15 +56,16 @@ with lab.address() as address, fdcomm.Client(address, grace=1.0, trace=lab.trace
     with engine_process(address):
         lab.say("A new engine starts, with a new epoch.")
         lab.wait_until(lambda: is_served(client))
-        assert [output.text for output in client.generate("finish", id="b")] == ["one"]
+        assert lab.text_of(client.generate("finish", id="b")) == "one"
         lab.say("The same client is served again.")
 
 lab.finish(
     read={
-        "transport/sockets.py:Monitor.update": "libzmq reports that the link is down",
+        "transport/channel.py:Monitor.update": "libzmq reports that the link is down",
         "transport/caller_side/health.py:Health.outage": "after the grace, that is an error",
-        "transport/caller_side/receiver.py:Subscriptions.on_status": "a new epoch fails what is open, even within the grace",
+        "transport/caller_side/receiver.py:Receiver.on_status": "a new epoch fails what is open",
     },
-    exercise="Set grace=10, and start the new engine before reading on. How soon does the stream fail now, and with "
-    "what message? Then freeze the engine with SIGSTOP: the socket stays open, so what notices?",
+    exercise="Set grace=10, and start the new engine before reading on. How soon does the stream "
+    "fail now, and with what message? Then freeze the engine with SIGSTOP: its socket stays open, "
+    "so what notices?",
 )

@@ -1,4 +1,4 @@
-"""One node reads the prompt and makes the first token. Another takes over its state, and makes the rest."""
+"""One node reads the prompt and makes the first token. Another takes over, and makes the rest."""
 
 import contextlib
 import threading
@@ -13,48 +13,47 @@ class Speller(fdcomm.Engine):
     """Repeats the prompt, a letter at a time. Its "KV cache" is the letters that are left."""
 
     def __init__(self):
-        self.left = {}
+        self.letters_left = {}
         self.paused = False
 
     def add(self, request):
-        self.left[request.id] = bytearray(request.prompt.encode())
+        self.letters_left[request.id] = bytearray(request.prompt.encode())
 
     def step(self):
-        return (
-            []
-            if self.paused
-            else [fdcomm.Output(name, chr(left.pop(0))) for name, left in self.left.items()]
-        )
+        if self.paused:
+            return []
+        outputs = []
+        for request_id, letters in self.letters_left.items():
+            outputs.append(fdcomm.Output(request_id, chr(letters.pop(0))))
+        return outputs
 
     def remove(self, request_id):
-        del self.left[request_id]
+        del self.letters_left[request_id]
 
     def export(self, request_id):
-        return {}, [self.left[request_id]]
+        return {}, [self.letters_left[request_id]]
 
     def adopt(self, request, state, buffers):
-        self.left[request.id] = bytearray(buffers[0])
+        self.letters_left[request.id] = bytearray(buffers[0])
 
 
 @contextlib.contextmanager
-def node(make_role, engine):
-    """Yields the node's Server, and a Client of it. The node would usually have a process and a GPU to itself."""
+def node(role_class, engine, **limits):
+    """Yield the node's Server and a Client of it. A real node has a process and a GPU to itself."""
 
     def trace(line):
         if "  ack  " not in line:
-            lab.trace(
-                line.replace("engine", make_role.name).replace("node -> node", "prefill -> decode")
-            )
+            line = line.replace("engine", role_class.name)
+            lab.trace(line.replace("node -> node", "prefill -> decode"))
 
     with lab.address() as address, fdcomm.Server(address, trace=trace) as server:
-        role = make_role(engine, server, block_size=2, trace=trace)
+        role = role_class(engine, server, block_size=2, trace=trace, **limits)
         runner = fdcomm.Runner(role, role)
         thread = threading.Thread(target=runner.run)
         thread.start()
         try:
             with fdcomm.Client(address, trace=trace) as client:
-                with lab.hushed():
-                    client.check()
+                lab.connect(client)
                 yield server, client
         finally:
             runner.stop()
@@ -62,40 +61,42 @@ def node(make_role, engine):
             role.close()
 
 
+def blocks_held(server):
+    return server.metrics()["fdcomm_kv_blocks_used"]
+
+
 decoder = Speller()
 decoder.paused = True  # so that the hand-off can be seen on its own
 
-with node(Prefill, Speller()) as (prefill, to_prefill), node(Decode, decoder) as (
-    decode,
-    to_decode,
-):
+with contextlib.ExitStack() as stack:
+    prefill, to_prefill = stack.enter_context(node(Prefill, Speller()))
+    decode, to_decode = stack.enter_context(node(Decode, decoder))
+
     lab.say("The front end has a client for each node, and submits the request to both.")
     stream = SplitNodes([to_prefill], [to_decode]).generate("abcd", id="a", max_tokens=3)
     first = next(stream).text
     lab.wait_until(lambda: prefill.metrics()["fdcomm_cache_bytes"] == 0)
-    blocks = [server.metrics()["fdcomm_kv_blocks_used"] for server in (prefill, decode)]
     lab.say(
-        f"The caller has {first!r}. Prefill now holds {blocks[0]} blocks, and decode {blocks[1]}."
+        f"The caller has {first!r}. "
+        f"Prefill now holds {blocks_held(prefill)} blocks, and decode {blocks_held(decode)}."
     )
+    assert blocks_held(prefill) == 0
+    assert blocks_held(decode) == 2
 
     decoder.paused = False
-    rest = "".join(output.text for output in stream)
+    rest = lab.text_of(stream)
     lab.say(f"Decode made {rest!r} from the state that it was sent.")
-    assert (first, rest, blocks, decode.metrics()["fdcomm_kv_blocks_used"]) == (
-        "a",
-        "bc",
-        [0, 2],
-        0,
-    )
+    assert first + rest == "abc"
+    assert blocks_held(decode) == 0
 
 lab.finish(
     read={
-        "splitwise/nodes.py:SplitNodes.generate": "the front end submits to both nodes, and reads from decode",
-        "splitwise/prefill.py:Prefill._on_reserved": "prefill takes its own blocks, then asks for decode's",
+        "splitwise/nodes.py:SplitNodes.generate": "submits to both nodes, and reads from decode",
+        "splitwise/prefill.py:Prefill._on_reserved": "takes its own blocks, and asks for decode's",
         "splitwise/decode.py:Decode._on_reserved": "decode grants them",
         "splitwise/prefill.py:Prefill._hand_over": "the first token and the state go over",
         "splitwise/decode.py:Decode.add": "decode adopts the state",
     },
-    exercise="Give the decode node kv_blocks=1. Which message carries the refusal, and what does the caller see? "
-    "Why are the blocks reserved before the prompt is computed?",
+    exercise="Give the decode node kv_blocks=1. Which message carries the refusal, and what does "
+    "the caller see? Why are the blocks reserved before the prompt is computed?",
 )
