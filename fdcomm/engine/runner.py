@@ -85,6 +85,8 @@ class Runner:
                     self._admit()
                     if self._jobs:
                         self._step()
+                    elif self._held is not None or self._is_full():
+                        time.sleep(EMPTY_STEP_TIME)  # until the engine has room again
                     if self._pool is not None:
                         self._tend_pool(self._pool)
         except Closed:
@@ -115,7 +117,7 @@ class Runner:
 
     def _admit(self) -> None:
         """Add the waiting requests, for a limited time, so that the running ones aren't starved."""
-        if len(self._jobs) >= self._max_batch:
+        if self._is_full():
             return
         is_idle = not self._jobs
         request = self._receive(IDLE_WAIT if is_idle else 0)
@@ -128,13 +130,16 @@ class Runner:
         wait_until = now + self._batch_wait if is_idle else now
         admit_until = wait_until + self._admission_time
         while request is not None and self._offer(request):
-            if len(self._jobs) >= self._max_batch or time.monotonic() >= admit_until:
+            if self._is_full() or time.monotonic() >= admit_until:
                 break
             request = self._receive_by(wait_until)
         if is_idle and self._batch_wait:
             self._drop_cancelled()  # some may have been given up during the wait
-        if self._held is not None and not self._jobs:
-            time.sleep(EMPTY_STEP_TIME)
+
+    def _is_full(self) -> bool:
+        if self._pool is not None and self._pool.is_full():
+            return True
+        return len(self._jobs) >= self._max_batch
 
     def _receive(self, timeout: float) -> Request | None:
         self._activity = None

@@ -53,9 +53,10 @@ class ThreadedEngine(FunctionEngine):
 
     # The runner's thread
 
-    def has_room(self, request: Request) -> bool:
+    def is_full(self) -> bool:
+        """Whether every thread is taken. The runner then leaves requests in the server's queue."""
         with self._lock:
-            return len(self._busy) < self._most_threads
+            return len(self._busy) >= self._most_threads
 
     def add(self, request: Request) -> None:
         with self._lock:

@@ -109,10 +109,12 @@ def test_an_abort_reaches_the_thread_and_a_queued_call_never_starts(ipc, client)
         finally:
             events.append(f"end {request.prompt}")
 
-    with running(engine, ipc, threads=1, step_ms=2):
+    with running(engine, ipc, threads=1, step_ms=2) as server:
         first = client.generate("first")
         next(first)
         queued = [client.submit("queued") for _ in range(3)]
+        next(first)
+        assert server.metrics()["fdcomm_requests_waiting"] == 3
         for request_id in queued:
             assert client.abort(request_id)
         first.close()
@@ -126,7 +128,7 @@ def test_a_thread_runs_only_so_far_ahead_of_the_runner():
     engine.add(fdcomm.Request("r"))
     wait_until(lambda: len(engine._outputs) == OUTPUTS_AHEAD)
     engine.remove("r")
-    wait_until(lambda: engine.has_room(fdcomm.Request()))
+    wait_until(lambda: not engine.is_full())
     assert next(made) <= OUTPUTS_AHEAD + 1
     assert engine.step() == []
     engine.close()
