@@ -1,7 +1,10 @@
 """FastDeploy's own wire, so that either end of a FastDeploy system can be swapped for fdcomm.
 
-Bytes: `packing`, `pickles`, `arrays` and `frames`. Meaning: `requests` and `results`. The engine's end:
-`server`, `outbox` and `routes`. The caller's: `client`, `connection` and `links`. Between nodes: `connector`.
+Bytes              packing, pickles, arrays, frames
+Meaning            requests, results, tokens
+The engine's end   server, outlets (a class for each mode), ledger
+The caller's end   client, lanes (a class for each mode), session, backlog
+Between nodes      connector
 """
 
 from __future__ import annotations

@@ -1,39 +1,42 @@
-"""The caller's end of FastDeploy's wire: the native Client, with other messages and another `Connection`."""
+"""The caller's end of FastDeploy's wire. `BaseClient` has `check`, `load` and `close`."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import weakref
 from functools import partial
-from typing import Any, Sequence
+from typing import Any, NoReturn, Sequence
 
-from ..errors import Aborted, Closed, ConfigError, InvalidRequest, UnknownRequest
+from ..errors import Aborted, ConfigError, InvalidRequest, UnknownRequest
 from ..limits import ID_CHARS, Limits
-from ..messages import Request, is_integer, new_id, require
+from ..messages import Request, new_id, require
 from ..metrics import Samples
 from ..transport.caller_side import client as native
-from ..transport.caller_side.stream import Callback, Reader, Stream
-from ..transport.trace import Trace
-from ..transport.wire import Message
-from . import frames, requests
-from .connection import Call, Connection
-from .links import Settings
+from ..transport.caller_side.base import BaseClient
+from ..transport.caller_side.stream import Callback, Stream
+from ..transport.trace import Trace, watcher
+from ..transport.wire import Fields
+from . import frames
+from .backlog import Exchange
+from .lanes import Plan
+from .requests import RequestWriter, Written
 from .results import ResultReader
-from .settings import ABORT_STATUS, Tokenizer, check_choice, check_shared, layout_of
+from .session import DialectSession
+from .settings import ABORT_STATUS, check_choice, check_shared, layout_of
+from .tokens import Tokenizer
 
 # FastDeploy takes these on the request socket, even where it has a control socket.
 METHODS = ("pause", "resume", "is_paused", "update_weights", "sleep", "wakeup", "abort_requests")
-NO_WINDOW = 2**62
 
-_CHOICE_ID = re.compile(
-    r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)"
-)  # as the endpoint makes them
+_CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # the endpoint's
+_SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", re.MULTILINE | re.ASCII)
 
 
-class Client(native.Client):
-    """Blocking, thread-safe and fork-safe. `check` and `load` go by the links, so they can't show a stuck engine."""
+class Client(BaseClient[DialectSession]):
+    """Sends requests to a FastDeploy engine and reads them. Blocking, thread-safe and fork-safe.
+
+    `check` and `load` go by the links alone, so they can't show an engine that is stuck.
+    """
 
     def __init__(
         self,
@@ -49,30 +52,30 @@ class Client(native.Client):
         control_port: int | None = None,
         connections: int = 2,
         trace: Trace | None = None,
+        max_model_len: int | None = None,
+        eos_token_ids: Sequence[int] | None = None,
         **limits: Any,
     ) -> None:
-        """The mode and `request_codec` must be the engine's. An `abort_status` of None sends no aborts."""
+        """The mode and `request_codec` must be the engine's. With no `abort_status`, none is sent.
+
+        `max_model_len` and `eos_token_ids` are the tokenizer's, unless they are given.
+        """
         layout = layout_of(address, mode, result_port, control_port)
         check_choice("request_codec", request_codec, ("json", "pickle"))
         check_shared(tokenizer, abort_status)
-        if not is_integer(connections, 1, 256):
-            raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
         if not (isinstance(id_separator, str) and re.fullmatch(r"[!-~]{1,16}", id_separator)):
-            raise ConfigError(
-                f"id_separator must be 1 to 16 visible ASCII characters, not {id_separator!r}"
-            )
-        self.address, self.mode, self.limits = layout.address, layout.mode, Limits.of(limits)
-        self._tokenizer, self._abort_status, self._id_separator = (
-            tokenizer,
-            abort_status,
-            id_separator,
-        )
-        settings = Settings(layout, connections, frames.watcher(trace, "client"), self.limits)
+            what = "1 to 16 visible ASCII characters"
+            raise ConfigError(f"id_separator must be {what}, not {id_separator!r}")
+        super().__init__(layout.address, connections, Limits.of(limits))
+        self._writer = RequestWriter(tokenizer, max_model_len, eos_token_ids)
+        self._abort_status = abort_status
+        self._id_separator = id_separator
         encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
-        self._new_connection = partial(Connection, settings, encode)
-        self._connections: dict[int, Any] = {}
-        self._closed = False
-        weakref.finalize(self, native._abandon, self._connections).atexit = False
+        watch = watcher(trace, "client", frames.describe)
+        self._plan = Plan(layout, connections, encode, watch, self.limits)
+        self.mode = layout.mode
+        self.max_model_len = self._writer.max_model_len
+        self.eos_token_ids = self._writer.eos_token_ids
 
     def generate(
         self,
@@ -85,21 +88,15 @@ class Client(native.Client):
         **fields: Any,
     ) -> Stream:
         """Start a request and read it. Closing the stream aborts it."""
-        require(
-            not resumable,
-            "resumable",
-            "false in FastDeploy's dialect, where a result is sent only once",
-        )
+        require(not resumable, "resumable", "false in FastDeploy's dialect, which replays nothing")
         request = Request.of(prompt, fields)
-        message = requests.to_dict(request, self._wire_id(request.id), self._tokenizer)
+        written = self._writer.write(request, self._wire_id(request.id))
         wants_ids = isinstance(prompt, (list, tuple)) or request.options.get("return_token_ids")
         needs_text = bool(request.stop) or not wants_ids
-        results = ResultReader(
-            request, message.get("prompt_token_ids", []), self._tokenizer, needs_text
-        )
-        return self._open(
-            request.id, message, results, timeout, on_outputs, self._abort_message(request.id)
-        )
+        results = ResultReader(request, written, self._writer, needs_text)
+        exchange = self._exchange(request.id, results, timeout, on_outputs)
+        exchange.abort = self._abort_message(request.id)
+        return self._open(exchange, written.message)
 
     def submit(
         self,
@@ -109,24 +106,23 @@ class Client(native.Client):
         meta: Any = None,
         **fields: Any,
     ) -> str:
-        """Start a request that nobody reads yet, and return its id. Nothing confirms that it arrived."""
-        if self.mode != "per-query" or meta is not None:
-            raise InvalidRequest(
-                "in FastDeploy's dialect, submit needs per-query mode and takes no meta"
-            )
+        """Start a request that nobody reads yet, and return its id. Nothing confirms it."""
+        if not self._reads_by_id or meta is not None:
+            raise InvalidRequest("in FastDeploy's dialect, submit needs per-query mode and no meta")
         request = Request.of(prompt, fields)
         # Whoever attaches knows only the id, so can't apply these, or tell that the engine did not.
-        for name in ("stop", "echo", "logprobs", "stop_token_ids"):
-            given = getattr(request, name, request.options.get(name))
-            require(
-                given is None or given is False or given == [],
-                name,
-                "left out of submit in FastDeploy's dialect",
-            )
-        requests.refuse_ignored(request, self._tokenizer)
-        self._send(
-            None, requests.to_dict(request, self._wire_id(request.id), self._tokenizer), timeout
-        )
+        needs_a_reader = {
+            "stop": request.stop,
+            "echo": request.echo,
+            "logprobs": request.logprobs is not None,
+            "stop_token_ids": request.options.get("stop_token_ids"),
+        }
+        for name, is_given in needs_a_reader.items():
+            require(not is_given, name, "left out of submit in FastDeploy's dialect")
+        message, refusal = self._writer.write(request, self._wire_id(request.id))
+        if refusal is not None:
+            raise refusal
+        self._session().send(None, message, self._seconds(timeout))
         return request.id
 
     def attach(
@@ -138,89 +134,91 @@ class Client(native.Client):
         on_outputs: Callback | None = None,
     ) -> Stream:
         """Read a submitted request: replay, then live."""
-        if self.mode != "per-query" or start != 0:
-            raise UnknownRequest(
-                "in FastDeploy's dialect a result is read once, from its start, in per-query mode"
-            )
-        results = ResultReader(Request(request_id), [], self._tokenizer, needs_text=True)
-        return self._open(request_id, None, results, timeout, on_outputs)
+        if not self._reads_by_id or start != 0:
+            _nothing_is_kept()
+        results = ResultReader(Request(request_id), Written({}, None), self._writer, True)
+        return self._open(self._exchange(request_id, results, timeout, on_outputs), None)
+
+    def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        _nothing_is_kept()
+
+    def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
+        _nothing_is_kept()
 
     def abort(self, request_id: str) -> bool:
-        """Ask the engine to stop a request. Returns whether this client was reading it, as no answer comes."""
-        was_open = self._connection().fail(
-            self._wire_id(request_id), Aborted("the request was aborted"), abort=False
-        )
-        self._send(None, self._abort_message(request_id), None)
+        """Ask the engine to stop a request. Returns whether this client was reading it."""
+        session = self._session()
+        was_open = session.fail(self._wire_id(request_id), Aborted("the request was aborted"))
+        session.send(None, self._abort_message(request_id), self._seconds(None))
         return was_open
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
         """Run a command on the engine and return its reply."""
         require(isinstance(name, str), "name", "a string")
         command_id = f"control-{new_id()}"
-        if self.mode == "per-step" and name not in METHODS:
+        if self._plan.layout.control is not None and name not in METHODS:
             message = {**args, "task_id": command_id, "cmd": name}
-        elif name != "get_metrics" or self._connection().engine_is_fdcomm:
-            message = {"request_id": command_id, "method": name, "args": args}
-        else:  # every scrape of /metrics asks, and an older FastDeploy would take it for an empty request
+        elif name == "get_metrics" and not self._session().engine_is_fdcomm:
+            # Every scrape of /metrics asks, and an older FastDeploy would take it for a request.
             raise InvalidRequest("FastDeploy gives its metrics only in per-step mode", "name")
-        with self._open(command_id, message, None, timeout, None) as stream:
+        else:
+            message = {"request_id": command_id, "method": name, "args": args}
+        with self._open(self._exchange(command_id, None, timeout, None), message) as stream:
             reply = next(stream).extra
         return _samples_in(reply) if name == "get_metrics" else reply
 
-    def _connection(self) -> Connection:  # type: ignore[override]
-        pid, connections = os.getpid(), self._connections
-        connection: Connection = connections.get(pid) or connections.setdefault(
-            pid, self._new_connection()
-        )
-        if self._closed:  # checked last, so that close() either sees the connection or is seen here
-            raise Closed("the client is closed")
-        return connection
+    @property
+    def _reads_by_id(self) -> bool:
+        """Only then can a request be read later, or by another client."""
+        return self.mode == "per-query"
+
+    def _new_session(self) -> DialectSession:
+        return DialectSession(self._plan)
 
     def _wire_id(self, request_id: str) -> str:
-        valid = (
-            isinstance(request_id, str)
-            and 0 < len(request_id) <= ID_CHARS
-            and request_id.isprintable()
-        )
+        is_text = isinstance(request_id, str) and request_id.isprintable()
+        valid = is_text and 0 < len(request_id) <= ID_CHARS
         require(valid, "id", f"1 to {ID_CHARS} printable characters")
         choice = _CHOICE_ID.fullmatch(request_id)
         return self._id_separator.join(choice.groups()) if choice else request_id
 
-    def _abort_message(self, request_id: str) -> Message | None:
-        status = self._abort_status
-        return (
-            None if status is None else {"request_id": self._wire_id(request_id), "status": status}
-        )
+    def _abort_message(self, request_id: str) -> Fields | None:
+        if self._abort_status is None:
+            return None
+        return {"request_id": self._wire_id(request_id), "status": self._abort_status}
 
-    def _send(self, call: Call | None, message: Message | None, timeout: float | None) -> None:
-        try:
-            self._connection().send(call, message, self._seconds(timeout))
-        except ConfigError:
-            raise
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the request can't be sent: {error}") from None
-
-    def _open(
+    def _exchange(
         self,
         request_id: str,
-        message: Message | None,
         results: ResultReader | None,
         timeout: float | None,
         callback: Callback | None,
-        abort: Message | None = None,
-    ) -> Stream:
-        reader = Reader(request_id, NO_WINDOW, 0, None, self._seconds(timeout), callback)
-        reader.key, reader.client, connection = self._wire_id(request_id), self, self._connection()
-        self._send(Call(reader.key, reader, results, abort), message, timeout)
-        return Stream(reader, connection)
+    ) -> Exchange:
+        exchange = Exchange(request_id, self.limits.window, self._timer(timeout), callback, results)
+        exchange.key = self._wire_id(request_id)
+        exchange.client = self
+        return exchange
+
+    def _open(self, exchange: Exchange, message: Fields | None) -> Stream:
+        session = self._session()
+        stream = Stream(exchange, session)  # first, so that a Ctrl-C leaves no exchange unowned
+        session.send(exchange, message, exchange.timer.seconds_left())
+        return stream
+
+
+native.Client.register(Client)
+
+
+def _nothing_is_kept() -> NoReturn:
+    raise UnknownRequest(
+        "in FastDeploy's dialect a result is read once, from its start, in per-query mode"
+    )
 
 
 def _samples_in(text: Any) -> Samples:
     """Prometheus text, in the form that the native `get_metrics` has."""
     samples: Samples = {}
-    for name, value in re.findall(
-        r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", str(text), re.MULTILINE | re.ASCII
-    ):
+    for name, value in _SAMPLE.findall(str(text)):
         with contextlib.suppress(ValueError):
             samples[name] = float(value)
     return samples

@@ -1,11 +1,11 @@
-"""This layer's part in the commands: its flags, and the two ends that `--dialect fastdeploy` makes."""
+"""This layer's part in the commands: its flags, and the two ends of `--dialect fastdeploy`."""
 
 from __future__ import annotations
 
 import inspect
 import logging
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
 from ..commands.loading import load
@@ -15,6 +15,18 @@ from .settings import ABORT_STATUS
 if TYPE_CHECKING:
     from .client import Client
     from .server import Server
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_FLAGS = (
+    "request_codec",
+    "envelope",
+    "id_separator",
+    "connections",
+    "max_model_len",
+    "eos_token_ids",
+)
+_NATIVE_FLAGS = ("role", "split", "prefill", "reply_bind", "reply_address", "retries", "store")
 
 
 def add_flags(command: ArgumentParser, name: str) -> None:
@@ -37,49 +49,55 @@ def add_flags(command: ArgumentParser, name: str) -> None:
         metavar="N",
         help="5 (the default), 4, or none",
     )
+    for flag, offset in (("--result-port", 1), ("--control-port", 2)):
+        meaning = f"in per-step mode; by default the address's port plus {offset}"
+        add(flag, type=int, metavar="PORT", help=meaning)
+    if name == "engine":
+        return
     add(
-        "--result-port",
+        "--max-model-len",
         type=int,
-        metavar="PORT",
-        help="in per-step mode; by default the address's port plus 1",
+        metavar="N",
+        help="tokens in a prompt and its reply; by default the tokenizer's model_max_length",
     )
     add(
-        "--control-port",
-        type=int,
-        metavar="PORT",
-        help="in per-step mode; by default the address's port plus 2",
+        "--eos-token-ids",
+        type=token_ids,
+        metavar="A,B",
+        help="every end token, the generation config's too; by default the tokenizer's",
     )
-    if name != "engine":
-        add(
-            "--request-codec",
-            choices=["json", "pickle"],
-            default="json",
-            help="pickle for a multimodal engine",
-        )
-        add("--envelope", action="store_true", help="wrap each request in __meta and data")
-        add(
-            "--id-separator",
-            default="_",
-            metavar="TEXT",
-            help="between a call's id and a choice's number (default _)",
-        )
+    add(
+        "--request-codec",
+        choices=["json", "pickle"],
+        default="json",
+        help="of requests, as the engine reads them",
+    )
+    add("--envelope", action="store_true", help="wrap each request in __meta and data")
+    add(
+        "--id-separator",
+        default="_",
+        metavar="TEXT",
+        help="between a call's id and a choice's number (default _)",
+    )
 
 
 def status(text: str) -> int | None:
     return None if text == "none" else int(text)
 
 
+def token_ids(text: str) -> list[int]:
+    """Also as people paste them from generation_config.json: [1, 2]."""
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise ArgumentTypeError(f"give whole numbers, as in 1,2, not {text!r}") from None
+
+
 def make_server(args: Namespace, **link: Any) -> Server:
     from .server import Server  # not at the top, which every command imports
 
-    server = Server(
-        args.bind,
-        args.mode,
-        codec=args.codec,
-        aggregate=args.aggregate or None,
-        **_shared(args),
-        **link,
-    )
+    given = {"codec": args.codec, "aggregate": args.aggregate or None, **_for_both_ends(args)}
+    server = Server(args.bind, args.mode, **given, **link)
     args.mode = server.mode  # the environment may have chosen it
     return server
 
@@ -88,29 +106,38 @@ def make_client(address: str, args: Namespace, insecure: bool = False, **link: A
     """`insecure` means nothing here, as this client binds no port."""
     from .client import Client
 
-    given = {
-        name: getattr(args, name)
-        for name in ("request_codec", "envelope", "id_separator", "connections")
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    client = Client(address, args.mode, **given, **_shared(args), **link)
+    given = {name: getattr(args, name) for name in _CLIENT_FLAGS if getattr(args, name) is not None}
+    client = Client(address, args.mode, **given, **_for_both_ends(args), **link)
     if client.mode == "per-step" and getattr(args, "workers", 1) > 1:
         raise ConfigError(
             "--workers can't be used in per-step mode, where the engine serves one client at a time"
         )
+    if args.command != "serve":  # whose engine is fdcomm's, and needs none of this
+        _warn_of_gaps(client, args)
     return client
 
 
-def _shared(args: Namespace) -> dict[str, Any]:
-    for flag in ("role", "split", "prefill", "reply_bind", "reply_address"):
+def _warn_of_gaps(client: Client, args: Namespace) -> None:
+    if not args.tokenizer:
+        logger.warning("no --tokenizer: a FastDeploy engine doesn't tokenise, and fails on text")
+    if client.max_model_len is None:
+        logger.warning("no --max-model-len: a FastDeploy engine fails on a call without max_tokens")
+    if not client.eos_token_ids:
+        logger.warning("no --eos-token-ids: a FastDeploy engine fails on a request without them")
+
+
+def _for_both_ends(args: Namespace) -> dict[str, Any]:
+    for flag in _NATIVE_FLAGS:
         if getattr(args, flag, None):
             raise ConfigError(f"--{flag.replace('_', '-')} can't be used with --dialect fastdeploy")
     if os.environ.get("FDCOMM_SECRET"):
-        logging.getLogger(__name__).warning(
-            "FDCOMM_SECRET is not used: FastDeploy's wire has no secret"
-        )
-    given = {name: getattr(args, name) for name in ("abort_status", "result_port", "control_port")}
-    return {**given, "tokenizer": args.tokenizer and _load_tokenizer(args.tokenizer)}
+        logger.warning("FDCOMM_SECRET is not used: FastDeploy's wire has no secret")
+    return {
+        "tokenizer": _load_tokenizer(args.tokenizer) if args.tokenizer else None,
+        "abort_status": args.abort_status,
+        "result_port": args.result_port,
+        "control_port": args.control_port,
+    }
 
 
 def _load_tokenizer(reference: str) -> Any:

@@ -1,47 +1,30 @@
-"""A `Request` as FastDeploy's dict, and back."""
+"""A `Request` as FastDeploy's dict, and back. Rules only.
+
+Its engine expects what its API server would have done: ids, end tokens, a length that fits, and
+positive sampling values. Its worker raises on some faults, and no fault gets an answer.
+"""
 
 from __future__ import annotations
 
+import json
 import time
-from typing import Any
+from typing import Any, NamedTuple, Sequence
 
-from ..engine.base import SHAPING_OPTIONS
-from ..engine.text import plain_chat
-from ..errors import InvalidRequest
+from ..errors import ConfigError, InvalidRequest
+from ..fields import FIELDS, check_options
 from ..messages import Request, is_integer, is_list_of, is_number, require
-from ..transport.wire import Message
-from .settings import Tokenizer
+from ..transport.wire import Fields
+from .tokens import Tokenizer, encode_prompt
 
 # What FastDeploy has no key for travels under this one, which it ignores.
 OURS = "fdcomm"
 
-# Options come from HTTP bodies, and a key such as `method` or `status` would turn a request into a
-# command. So only these stand at the top level. FastDeploy never answers a request that it can't
-# parse, so its numbers are checked here: each has a default, a least value and a greatest.
-_NUMBERS: dict[str, tuple[float, float, float]] = {
-    "repetition_penalty": (1.0, 1e-6, 1e6), "frequency_penalty": (0.0, -2, 2), "presence_penalty": (0.0, -2, 2),
-    "min_p": (0.0, 0, 1), "top_k": (0, -1, 2**31), "min_tokens": (1, 0, 2**31),
-}  # fmt: skip
-_GUIDES = (
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json_object",
-    "structural_tag",
-)
-_PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
-# These change the answer, and would have no effect on a FastDeploy engine. Each has the values that ask for nothing.
-_IGNORED: dict[str, tuple[Any, ...]] = {
-    **{name: neutral for name, neutral in SHAPING_OPTIONS.items() if name not in _PASSED_ON},
-    **dict.fromkeys((
-        "ignore_eos", "chat_template", "chat_template_kwargs", "add_stop_sequences", "bad_words_token_ids",
-        "prompt_logprobs", "temp_scaled_logprobs", "top_p_normalized_logprobs", "logits_processors_args",
-        "truncate_prompt_tokens",
-    ), (False, "", [], {})),
-}  # fmt: skip
-_SEEDS = 922337203685477581
-_FIELDS = (
+LARGEST = 2**31
+SEEDS = 922337203685477581
+NEARLY_ZERO = 1e-5  # a temperature or a top_p below this means greedy decoding
+
+# The fields of a `Request` that have a key of the same name.
+_SHARED = (
     "prompt_token_ids",
     "messages",
     "max_tokens",
@@ -51,143 +34,276 @@ _FIELDS = (
     "stop",
     "logprobs",
 )
-# FastDeploy's API server acts on these itself, or they only steer the message.
-_NOT_OPTIONS = (
-    "request_id", "zmq_worker_pid", "prompt", "prompt_token_ids_len", "metrics", "arrival_time", "n", "echo",
-    "stream", "suffix", "top_logprobs", "stop_seqs_len", "pooling_params", OURS, *_FIELDS,
-)  # fmt: skip
+
+# Options come from HTTP bodies, and a key such as `method` or `status` would turn a request into a
+# command. So only the options named here stand at the top level.
+_NUMBERS: dict[str, tuple[float, float, float]] = {  # each one's default, least and most
+    "repetition_penalty": (1.0, 1e-6, 1e6),
+    "frequency_penalty": (0.0, -2, 2),
+    "presence_penalty": (0.0, -2, 2),
+    "min_p": (0.0, 0, 1),
+    "top_k": (0, -1, LARGEST),
+    "min_tokens": (1, 0, LARGEST),
+}
+_GUIDES = (
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json_object",
+    "structural_tag",
+)
+_PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
 
 
-def token_ids(tokenizer: Any, text: str, bare: bool = False) -> list[int]:
-    """`bare` leaves out the start token that a Hugging Face tokenizer puts before every text."""
-    try:
-        encoded = (
-            tokenizer.encode(text, add_special_tokens=False) if bare else tokenizer.encode(text)
+class Written(NamedTuple):
+    message: Fields
+    # What to tell the caller if the engine turns out to be FastDeploy's, and not fdcomm's.
+    refusal: InvalidRequest | None
+
+
+class RequestWriter:
+    """Does the part of FastDeploy's API server, with what that reads from a model's files."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        max_model_len: int | None,
+        eos_token_ids: Sequence[int] | None,
+    ) -> None:
+        if max_model_len is None:
+            # A Hugging Face tokenizer that knows no limit gives 10**30.
+            stated = getattr(tokenizer, "model_max_length", None)
+            max_model_len = stated if is_integer(stated, 1, LARGEST) else None
+        elif not is_integer(max_model_len, 1, LARGEST):
+            raise ConfigError(f"max_model_len must be from 1 to {LARGEST}, not {max_model_len!r}")
+        if eos_token_ids is None:
+            stated = getattr(tokenizer, "eos_token_id", None)
+            eos_token_ids = [stated] if isinstance(stated, int) else stated or []
+        elif not _are_token_ids(eos_token_ids):
+            raise ConfigError(f"eos_token_ids must be a list of token ids, not {eos_token_ids!r}")
+        self.tokenizer = tokenizer
+        self.max_model_len = max_model_len
+        self.eos_token_ids = list(eos_token_ids)
+
+    def write(self, request: Request, wire_id: str) -> Written:
+        options = {name: value for name, value in request.options.items() if value is not None}
+        message = {name: getattr(request, name) for name in _SHARED}
+        message.update(_take_sampling(options, request))
+        honoured = [*_NUMBERS, *_PASSED_ON]
+        if request.embed:
+            dimensions = options.pop("dimensions", None)
+            message["pooling_params"] = {"task": "embed", "dimensions": dimensions}
+            honoured.append("dimensions")
+        if request.prompt_token_ids is None and self.tokenizer is not None:
+            ids, obeyed = encode_prompt(request, self.tokenizer)
+            require(bool(ids), "prompt", "at least one token in FastDeploy's dialect")
+            message["prompt_token_ids"] = ids
+            honoured += obeyed
+        self._fit(message)
+
+        guide = _guide_for(options.get("response_format"))
+        _check_one_guide(message, guide)
+        if guide:
+            honoured.append("response_format")
+        # An engine of fdcomm's undoes these, and so sees the request as it was made.
+        changes = {**guide, **_as_greedy(request), **_thinking(message, options)}
+        as_made = {name: message.get(name) for name in changes}
+        message.update(changes)
+
+        now = time.time()
+        times = {"arrival_time": now, "preprocess_start_time": now, "preprocess_end_time": now}
+        message.update(times)  # early revisions look for them here, and later ones in `metrics`
+        message.update(
+            metrics=times,
+            request_id=wire_id,
+            prompt=request.prompt or None,
+            seed=request.seed and request.seed % SEEDS,
+            eos_token_ids=self.eos_token_ids or None,
         )
-    except TypeError:
-        encoded = tokenizer.encode(text)
-    return [int(token) for token in getattr(encoded, "ids", encoded)]
+        message[OURS] = {
+            "echo": request.echo,
+            "options": options,
+            "headers": request.headers,
+            "as_made": as_made,
+            "reads_tool_calls": True,
+        }
+        # Some nulls make FastDeploy raise.
+        return Written(_without_nulls(message), self._refusal(request, honoured))
 
-
-def eos_ids(tokenizer: Tokenizer | None) -> list[int]:
-    eos = getattr(tokenizer, "eos_token_id", None)
-    return [] if eos is None else list(eos) if isinstance(eos, (list, tuple)) else [eos]
-
-
-def refuse_ignored(request: Request, tokenizer: Tokenizer | None) -> None:
-    """Raise if the request asks for something that neither a FastDeploy engine nor our client would do."""
-    for name, value in request.options.items():
-        honoured = name == "dimensions" and request.embed
-        if name in _IGNORED and value is not None and value not in _IGNORED[name] and not honoured:
-            raise InvalidRequest(f"a FastDeploy engine can't honour {name}", name)
-    if request.echo and request.logprobs is not None:
-        raise InvalidRequest(
-            "a FastDeploy engine can't honour echo with logprobs: the prompt's are not read", "echo"
-        )
-    if request.echo and request.prompt_token_ids and not (request.prompt or tokenizer):
-        raise InvalidRequest("echo of token ids needs a tokenizer (--tokenizer)", "echo")
-
-
-def to_dict(request: Request, wire_id: str, tokenizer: Tokenizer | None) -> Message:
-    require(request.max_tokens != 0, "max_tokens", "1 or more in FastDeploy's dialect")
-    options = {name: value for name, value in request.options.items() if value is not None}
-    stop_ids = options.get("stop_token_ids", [])
-    require(stop_ids == [] or is_list_of(stop_ids, int), "stop_token_ids", "a list of token ids")
-    message = {name: getattr(request, name) for name in _FIELDS}
-    message["seed"] = request.seed and request.seed % _SEEDS
-    for name, (default, least, most) in _NUMBERS.items():
-        value = message[name] = options.pop(name, default)
-        valid = (
-            is_integer(value, int(least), int(most))
-            if type(default) is int
-            else is_number(value, least, most)
-        )
-        require(
-            valid,
-            name,
-            f"{'an integer' if type(default) is int else 'a number'} from {least} to {most}",
-        )
-    require(
-        message["min_tokens"] <= (request.max_tokens or 2**31), "min_tokens", "at most max_tokens"
-    )
-    reasoning = options.get("reasoning_max_tokens", 0)
-    require(
-        is_integer(reasoning, 0, request.max_tokens or 2**31),
-        "reasoning_max_tokens",
-        "from 0 to max_tokens",
-    )
-    guides = [name for name in _GUIDES if name in options]
-    if len(guides) > 1:
-        raise InvalidRequest(f"{guides[1]} can't be used with {guides[0]}", guides[1])
-    message.update({name: options.pop(name) for name in _PASSED_ON if name in options})
-    if request.embed:
-        message["pooling_params"] = {"task": "embed", "dimensions": options.pop("dimensions", None)}
-    ids = request.prompt_token_ids or (tokenizer and _tokenize(request, tokenizer))
-    now = time.time()
-    times = {"arrival_time": now, "preprocess_start_time": now, "preprocess_end_time": now}
-    message.update(
-        times,  # where early revisions look for them
-        metrics=times,
-        request_id=wire_id,
-        prompt=request.prompt or None,
-        prompt_token_ids=ids,
-        prompt_token_ids_len=ids and len(ids),
-        eos_token_ids=eos_ids(tokenizer) or None,
-    )
-    message[OURS] = {"echo": request.echo, "options": options}
-    return {
-        name: value for name, value in message.items() if value is not None
-    }  # some nulls make it raise
-
-
-def _tokenize(request: Request, tokenizer: Any) -> list[int]:
-    try:
-        if request.prompt or not request.messages:
-            ids = token_ids(tokenizer, request.prompt)
-        elif getattr(tokenizer, "chat_template", None):  # as a Hugging Face tokenizer has
-            text = tokenizer.apply_chat_template(
-                request.messages, tokenize=False, add_generation_prompt=True
+    def _fit(self, message: Fields) -> None:
+        """Fill in `max_tokens`, or lower it, so that the reply ends within the model's length."""
+        if message["prompt_token_ids"] is None:
+            return
+        length = len(message["prompt_token_ids"])
+        message["prompt_token_ids_len"] = length
+        if self.max_model_len is None:
+            return
+        room = self.max_model_len - length
+        least = max(message["min_tokens"], 1)
+        if room <= least:  # FastDeploy's own rule, which leaves one place spare
+            raise InvalidRequest(
+                f"a prompt of {length} tokens and a reply of {least} are too long for this model: "
+                f"together they must be under {self.max_model_len}",
+                "messages" if message["messages"] else "prompt",
+                "context_length_exceeded",
             )
-            ids = token_ids(tokenizer, text, bare=True)
+        message["max_tokens"] = min(message["max_tokens"] or room, room)
+        if "reasoning_max_tokens" in message:
+            message["reasoning_max_tokens"] = min(message["reasoning_max_tokens"], room)
+
+    def _refusal(self, request: Request, honoured: list[str]) -> InvalidRequest | None:
+        try:
+            check_options(request.options, {"strict", *honoured})
+        except InvalidRequest as error:
+            return InvalidRequest(f"a FastDeploy engine can't honour {error.param}", error.param)
+        if request.echo and request.logprobs is not None:
+            return InvalidRequest("a FastDeploy engine can't honour echo with logprobs", "echo")
+        if request.echo and request.prompt_token_ids and not (request.prompt or self.tokenizer):
+            return InvalidRequest("echo of token ids needs a tokenizer (--tokenizer)", "echo")
+        return None
+
+
+def _take_sampling(options: Fields, request: Request) -> Fields:
+    """Check the options that FastDeploy has keys for, and take them out of `options`."""
+    taken = {name: options.pop(name) for name in _PASSED_ON if name in options}
+    for name, (default, least, most) in _NUMBERS.items():
+        value = options.pop(name, default)
+        if type(default) is int:
+            valid = is_integer(value, int(least), int(most))
+            require(valid, name, f"an integer from {least} to {most}")
         else:
-            ids = token_ids(tokenizer, plain_chat(request.messages))
-    except Exception as error:
-        raise InvalidRequest(
-            f"the tokenizer raised {type(error).__name__}: {error}", "prompt"
-        ) from None
-    require(bool(ids), "prompt", "at least one token in FastDeploy's dialect")
-    return ids
+            require(is_number(value, least, most), name, f"a number from {least} to {most}")
+        taken[name] = value
+
+    require(request.max_tokens != 0, "max_tokens", "1 or more in FastDeploy's dialect")
+    max_tokens = request.max_tokens or LARGEST
+    require(taken["min_tokens"] <= max_tokens, "min_tokens", "at most max_tokens")
+    reasoning = taken.get("reasoning_max_tokens", 0)
+    require(is_integer(reasoning, 0, max_tokens), "reasoning_max_tokens", "from 0 to max_tokens")
+    stop_ids = taken.get("stop_token_ids", [])
+    require(stop_ids == [] or is_list_of(stop_ids, int), "stop_token_ids", "a list of token ids")
+    return taken
 
 
-def from_dict(message: Message, tokenizer: Tokenizer | None) -> Request:
+def _guide_for(response_format: Any) -> Fields:
+    """The key of FastDeploy's that says the same, if there is one."""
+    kind = response_format.get("type") if type(response_format) is dict else None
+    if kind == "json_object":
+        return {"guided_json_object": True}
+    if kind == "structural_tag":
+        return {"structural_tag": json.dumps(response_format, default=str)}
+    if kind == "json_schema":
+        wrapper = response_format.get("json_schema")
+        schema = wrapper.get("schema") if type(wrapper) is dict else None
+        if type(schema) is dict:
+            return {"guided_json": schema}
+    return {}
+
+
+def _check_one_guide(message: Fields, guide: Fields) -> None:
+    names = [name for name in _GUIDES if FIELDS[name].asks_for(message.get(name))]
+    if guide:
+        names.append("response_format")
+    if len(names) > 1:
+        raise InvalidRequest(f"{names[1]} can't be used with {names[0]}", names[1])
+
+
+def _as_greedy(request: Request) -> Fields:
+    changes: Fields = {}
+    if request.temperature < NEARLY_ZERO:
+        changes.update(temperature=1.0, top_k=1)
+    if request.top_p < NEARLY_ZERO:
+        changes.update(top_p=NEARLY_ZERO, top_k=1)
+    return changes
+
+
+def _thinking(message: Fields, options: Fields) -> Fields:
+    """The worker obeys `reasoning_max_tokens` only if it is told that the model thinks."""
+    if "enable_thinking" in message:
+        return {}
+    variables = options.get("chat_template_kwargs")
+    if type(variables) is dict and "enable_thinking" in variables:
+        return {"enable_thinking": variables["enable_thinking"]}
+    return {"enable_thinking": True} if "reasoning_max_tokens" in message else {}
+
+
+# Reading
+
+# These steer the message, or FastDeploy's API server acts on them itself.
+_NOT_OPTIONS = {
+    *_SHARED,
+    *("request_id", "zmq_worker_pid", "metrics", "arrival_time", "pooling_params", OURS),
+    *("prompt", "prompt_token_ids_len", "stop_seqs_len"),
+    *("n", "echo", "stream", "suffix", "top_logprobs"),
+}
+# That server has obeyed these in making the prompt's ids, and sets some on every request.
+_SPENT_ON_THE_PROMPT = {
+    *("chat_template", "chat_template_kwargs", "disable_chat_template", "add_generation_prompt"),
+    *("continue_final_message", "add_special_tokens", "completion_token_ids"),
+}
+
+
+def read_request(message: Fields, tokenizer: Tokenizer | None) -> Request:
     """Raises InvalidRequest, or whatever a wrong type or the tokenizer causes."""
-    message = {name: value for name, value in message.items() if value is not None}
-    ours = message.get(OURS, {})
-    options = {name: value for name, value in message.items() if name not in _NOT_OPTIONS}
-    given = {name: message[name] for name in _FIELDS if message.get(name, []) != []}
+    ours = message.get(OURS) or {}
+    changes = ours.get("as_made", {}) if ours else _undo_its_server(message)
+    message = _without_nulls({**message, **changes})
+
+    given = {name: message[name] for name in _SHARED if message.get(name, []) != []}
     if isinstance(given.get("logprobs"), bool):  # as in a chat request
         given["logprobs"] = message.get("top_logprobs", 0) if given["logprobs"] else None
-    if (
-        "stop_seqs_len" in message
-    ):  # a padded row for each stop token, then one for each stop string
-        rows, stop = options.get("stop_token_ids", []), given.get("stop", [])
+    given.update(
+        id=message["request_id"],
+        embed="pooling_params" in message,
+        echo=ours.get("echo"),
+        options={**ours.get("options", {}), **_options_in(message)},
+    )
+    request = Request.of(message.get("prompt") or "", given)
+    if ours.get("headers"):
+        request.headers = ours["headers"]
+        request.check()
+    if tokenizer is not None and request.prompt_token_ids and not request.prompt:
+        request.prompt = tokenizer.decode(request.prompt_token_ids)
+    return request
+
+
+def _undo_its_server(message: Fields) -> Fields:
+    """The changes that make a message from FastDeploy's API server say what its caller meant."""
+    changes: Fields = {}
+    if message.get("top_k") == 1:
+        changes.update(temperature=0.0, top_k=None)
+        if message.get("top_p") == NEARLY_ZERO:
+            changes["top_p"] = 0.0
+    if message.get("prompt_token_ids") and not message.get("messages"):
+        changes.update(dict.fromkeys(_SPENT_ON_THE_PROMPT))
+        if message.get("enable_thinking") and message.get("reasoning_max_tokens") is None:
+            changes["enable_thinking"] = None  # its default for every chat
+    return changes
+
+
+def _options_in(message: Fields) -> Fields:
+    options = {name: value for name, value in message.items() if name not in _NOT_OPTIONS}
+    if "stop_seqs_len" in message:
+        # There is a padded row for each stop token, and then one for each stop string.
+        rows = options.get("stop_token_ids", [])
+        stop = message.get("stop", [])
         strings = 1 if isinstance(stop, str) else len(stop)
         options["stop_token_ids"] = [row[0] for row in rows[: max(len(rows) - strings, 0)]]
     if "pooling_params" in message:
-        options.update(
-            {name: value for name, value in message["pooling_params"].items() if value is not None}
-        )
-        require(
-            options.get("task", "embed") == "embed",
-            "task",
-            "embed: fdcomm's engines give no other pooling",
-        )
-    for name in ("guided_json_object", "structural_tag"):  # under the name that the runner checks
+        options.update(_without_nulls(message["pooling_params"]))
+        is_embedding = options.get("task", "embed") == "embed"
+        require(is_embedding, "task", "embed: fdcomm's engines give no other pooling")
+    for name in ("guided_json_object", "structural_tag"):  # the runner always checks this name
         if options.get(name):
             options.setdefault("response_format", {"type": name.replace("guided_", "")})
-    given.update(id=message["request_id"], embed="pooling_params" in message, echo=ours.get("echo"))
-    prompt = message.get("prompt", "")
-    request = Request.of(prompt or "", {**given, "options": {**ours.get("options", {}), **options}})
-    if tokenizer and request.prompt_token_ids and not request.prompt:
-        request.prompt = tokenizer.decode(request.prompt_token_ids)
-    return request
+    return options
+
+
+def _without_nulls(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _are_token_ids(value: Any) -> bool:
+    is_sequence = isinstance(value, (list, tuple)) and len(value) > 0
+    return is_sequence and all(is_integer(token, 0) for token in value)

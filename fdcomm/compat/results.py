@@ -3,125 +3,150 @@
 from __future__ import annotations
 
 import time
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.generator import blame_engine
+from .. import errors
+from ..engine.base import blame_engine
 from ..engine.text import TextFilter
-from ..errors import (
-    Aborted,
-    EngineError,
-    Error,
-    Expired,
-    InvalidRequest,
-    Overloaded,
-    Unavailable,
-    UnknownRequest,
-)
-from ..messages import Logprob, Output, Request
-from ..transport.wire import Message
+from ..errors import Aborted, EngineError, Error, InvalidRequest, Unavailable
+from ..messages import PARTS, Logprob, Output, Request, count_tokens, parts_of
+from ..transport.wire import Fields
+from . import tokens
 from .arrays import Array
-from .requests import OURS, eos_ids, refuse_ignored, token_ids
-from .settings import Tokenizer
+from .requests import OURS, RequestWriter, Written
+from .tokens import LONGEST_CHARACTER, Detokenizer, Tokenizer
 
+LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+
+# An error is sent with the first code that fits it, or else with 500.
 _ERRORS: dict[int, type[Error]] = {
-    400: InvalidRequest, 410: Expired, 404: UnknownRequest, 429: Overloaded, 499: Aborted, 503: Unavailable,
-    502: Overloaded,
-}  # fmt: skip
-_OUR_PARTS = {
-    "finish_reason": str,
-    "usage": dict,
-    "logprobs": list,
-    "prompt": dict,
-    "extra": object,
+    400: InvalidRequest,
+    410: errors.Expired,
+    404: errors.UnknownRequest,
+    429: errors.Overloaded,
+    499: Aborted,
+    503: Unavailable,
+    502: errors.Overloaded,  # a decode node is out of blocks
 }
-LONGEST_CHARACTER = (
-    16  # tokens that may pass without text before it counts as missing, or as broken
-)
+# The parts of an output that FastDeploy has no key for, or none that loses nothing.
+_OUR_PARTS = PARTS.keys() - {"reasoning", "embedding", "error"}
 
 
 def code_of(error: Error | None) -> int:
-    return (
-        200
-        if error is None
-        else next((code for code, kind in _ERRORS.items() if isinstance(error, kind)), 500)
-    )
+    if error is None:
+        return 200
+    codes = [code for code, kind in _ERRORS.items() if isinstance(error, kind)]
+    return codes[0] if codes else 500
 
 
-def error_in(result: Message) -> Error | None:
-    parts = (result.get("error_code"), result.get("error_msg") or result.get("error_message"))
-    code, text = (
-        part[0] if isinstance(part, (list, tuple)) else part for part in parts
-    )  # as pooling results have
+def error_in(result: Fields) -> Error | None:
+    code = _unwrapped(result.get("error_code")) or 200
+    text = _unwrapped(result.get("error_msg") or result.get("error_message"))
     if text == "Aborted":
         return Aborted("the request was aborted")
-    if code in (200, None) and "incomplete" not in str(
-        text
-    ):  # FastDeploy cuts a reply short under code 200 too
+    if code == 200 and "incomplete" not in str(text):  # FastDeploy cuts replies short under 200
         return None
-    return _ERRORS.get(code or 200, EngineError)(
-        str(text or f"the engine gave error {code}")[:2000]
-    )
+    kind = _ERRORS.get(code, EngineError)
+    return kind(str(text or f"the engine gave error {code}")[: errors.LONGEST_TEXT])
+
+
+def _unwrapped(value: Any) -> Any:
+    """In a pooling result these values come in tuples of one."""
+    return value[0] if isinstance(value, (list, tuple)) else value
+
+
+# The engine's end
+
+
+@dataclass
+class ReplyWriter:
+    """Writes the one result of a command."""
+
+    id: str
+    key: str  # `request_id` or `task_id`, as the command had it
+    prompt_bytes = 0
+
+    def without_prompt(self) -> ReplyWriter:
+        return self
+
+    def write(self, output: Output) -> Fields:
+        return {
+            self.key: self.id,
+            "finished": True,
+            "result": output.extra,
+            "error_code": code_of(output.error),
+            "error_message": output.error and str(output.error),
+        }
 
 
 @dataclass
 class ResultWriter:
-    """Writes one request's results. It adds no key at the top level, where FastDeploy refuses unknown ones."""
+    """Writes one request's results. It adds no top-level key, as FastDeploy refuses those."""
 
     id: str
-    prompt: str = ""
-    prompt_ids: list[int] = field(default_factory=list)
     tokenizer: Tokenizer | None = None
+    prompt: str = ""
+    prompt_ids: array[int] = field(default_factory=lambda: array("q"))  # a list is 5 times this
     began: float = field(default_factory=time.time)
-    tokens: int = 0  # written so far
-    reply_key: str | None = None  # for a command: `request_id` or `task_id`, as it came
+    written_tokens: int = 0
 
-    def write(self, output: Output) -> Message:
-        if self.reply_key is not None:
-            failure = {
-                "error_code": code_of(output.error),
-                "error_message": output.error and str(output.error),
-            }
-            return {self.reply_key: self.id, "finished": True, "result": output.extra, **failure}
-        now, first, finished = time.time(), output.seq == 0, output.finish_reason is not None
-        if output.error is not None:
-            failure = {"error_code": code_of(output.error), "error_msg": str(output.error)}
-            return {
-                "request_id": self.id,
-                "finished": True,
-                "outputs": None,
-                "metrics": None,
-                **failure,
-            }
-        outputs: Message = (
-            {"data": output.embedding} if output.embedding is not None else self._generated(output)
-        )
-        outputs[OURS] = {
-            name: getattr(output, name) for name in _OUR_PARTS if getattr(output, name) is not None
+    def set_prompt(self, request: Request) -> None:
+        self.prompt = request.prompt
+        self.prompt_ids = array("q", request.prompt_token_ids or ())
+
+    @property
+    def prompt_bytes(self) -> int:
+        return len(self.prompt) + self.prompt_ids.itemsize * len(self.prompt_ids)
+
+    def without_prompt(self) -> ResultWriter:
+        """Enough to write an error, and small enough to wait outside the budget."""
+        return ResultWriter(self.id)
+
+    def write(self, output: Output) -> Fields:
+        result: Fields = {
+            "request_id": self.id,
+            "finished": True,
+            "outputs": None,
+            "metrics": None,
+            "error_code": code_of(output.error),
+            "error_msg": output.error and str(output.error),
         }
+        if output.error is not None:
+            return result
+
+        is_pooled = output.embedding is not None
+        outputs: Fields = {"data": output.embedding} if is_pooled else self._generated(output)
+        parts = parts_of(output)
+        outputs[OURS] = {name: parts[name] for name in parts if name in _OUR_PARTS}
+        now = time.time()
+        is_first = output.seq == 0
+        finished = output.finish_reason is not None
         metrics = {
             "arrival_time": now,
+            "request_start_time": self.began,
             "inference_start_time": self.began,
+            "first_token_time": now - self.began if is_first else None,
             "engine_recv_latest_token_time": now,
         }
-        return {
-            "request_id": self.id,
-            "finished": finished,
-            "outputs": outputs,
-            "metrics": {**metrics, "first_token_time": now - self.began if first else None},
-            "prompt": self.prompt if first or finished else None,
-            "prompt_token_ids": self.prompt_ids if first or finished else [],
-            "num_cached_tokens": 0,
-            "error_code": 200,
-            "error_msg": None,
-        }
+        result.update(
+            finished=finished,
+            outputs=outputs,
+            metrics=metrics,
+            prompt=self.prompt if is_first or finished else None,
+            prompt_token_ids=self.prompt_ids.tolist() if is_first or finished else [],
+            num_cached_tokens=0,
+        )
+        return result
 
-    def _generated(self, output: Output) -> Message:
-        ids = output.token_ids or self._ids(output.text)
-        before, self.tokens = self.tokens, self.tokens + len(ids)
+    def _generated(self, output: Output) -> Fields:
+        ids = output.token_ids or self._ids_of(output.text)
+        sent_before = self.written_tokens
+        self.written_tokens += len(ids)
         return {
             "index": 0,
-            "send_idx": before,
+            "send_idx": sent_before,
             "token_ids": ids,
             "text": output.text,
             "reasoning_content": output.reasoning,
@@ -129,151 +154,161 @@ class ResultWriter:
             "draft_top_logprobs": None,
         }
 
-    def _ids(self, text: str) -> list[int]:
+    def _ids_of(self, text: str) -> list[int]:
+        if self.tokenizer is None or not text:
+            return []
         try:
-            return token_ids(self.tokenizer, text, bare=True) if self.tokenizer and text else []
+            return tokens.encode(self.tokenizer, text, bare=True)
         except Exception as error:  # the text goes out all the same
-            blame_engine(error)
+            blame_engine(error, self.id)
             return []
 
     def _triple(self, ids: list[int], entries: list[Logprob]) -> list[Any]:
         """Rows of ids, rows of logprobs, and ranks. The alternatives' ids take a tokenizer."""
-        id_rows, logprob_rows, ranks = [], [], []
+        id_rows = []
+        logprob_rows = []
+        ranks = []
         for token, entry in zip(ids, entries):
-            others = [
-                (found[-1], logprob) for text, logprob in entry["top"] if (found := self._ids(text))
-            ]
-            id_rows.append([token, *(other for other, _ in others)])
-            logprob_rows.append([entry["logprob"], *(logprob for _, logprob in others)])
-            ranks.append(1 + sum(logprob > entry["logprob"] for _, logprob in entry["top"]))
+            chosen = entry["logprob"]
+            id_rows.append([token])
+            logprob_rows.append([chosen])
+            for text, logprob in entry["top"]:
+                found = self._ids_of(text)
+                if found:
+                    id_rows[-1].append(found[-1])
+                    logprob_rows[-1].append(logprob)
+            ranks.append(1 + sum(logprob > chosen for _, logprob in entry["top"]))
         return [id_rows, logprob_rows, ranks]
 
 
+# The caller's end
+
+
 class ResultReader:
-    """Reads one request's results. Against FastDeploy that takes text, stops, the finish reason and usage too."""
+    """Reads one request's results.
+
+    An engine of fdcomm's has a runner. For FastDeploy's, this does a runner's work: the text, stop
+    strings, the finish reason and usage.
+    """
 
     def __init__(
-        self, request: Request, prompt_ids: list[int], tokenizer: Tokenizer | None, needs_text: bool
+        self, request: Request, written: Written, model: RequestWriter, needs_text: bool
     ) -> None:
         self._request = request
-        self._prompt_ids = prompt_ids
-        self._tokenizer = tokenizer
-        self._lacks_text = needs_text and tokenizer is None
-        self._held: list[Output] = []  # until some text shows that there will be any
+        self._refusal = written.refusal
+        self._prompt_ids: list[int] = written.message.get("prompt_token_ids", [])
+        self._max_tokens = written.message.get("max_tokens")
+        self._tokenizer = model.tokenizer
+        self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
         self._filter = TextFilter(request.stop)
-        self._stop_ids = {*eos_ids(tokenizer), *(request.options.get("stop_token_ids") or ())}
+        self._stop_ids = {*model.eos_token_ids, *(request.options.get("stop_token_ids") or ())}
         self._owes_prompt = bool(request.echo or request.options.get("return_token_ids"))
-        self._tokens = self._outputs = 0
-        self._context: list[
-            int
-        ] = []  # the tokens of the latest text, since a token's text depends on them
-        self._undecoded: list[int] = []
-        self._is_first = True
+        self._lacks_text = needs_text and model.tokenizer is None
+        self._held: list[Output] = []  # until some text shows that there will be any
+        self._ids_read = 0
+        self._tokens_read = 0  # the same, unless results have text and no ids
         self.from_fdcomm = False
 
-    def read(self, result: Message) -> list[Output]:
+    def read(self, result: Fields) -> list[Output]:
         """Raises an `Error`, or whatever a wrong type or the tokenizer causes."""
-        parts, finished = result["outputs"] or {}, bool(result["finished"])
-        ids = [_expect(token, int) for token in _listed(parts.get("token_ids"))]
-        output = Output(self._request.id, _expect(parts.get("text") or "", str), ids)
-        output.reasoning = _expect(parts.get("reasoning_content") or "", str) or None
-        output.embedding = (
-            [float(value) for value in _listed(parts["data"])] if "data" in parts else None
-        )
-        if (parts.get("send_idx") or 0) > max(self._tokens, self._outputs):
-            raise Unavailable(
-                f"the engine's outputs from token {self._tokens} on were lost on the way"
-            )
-        self._tokens += len(output.token_ids)
-        self._outputs += bool(output.text or output.token_ids)
+        parts = result["outputs"] or {}
+        finished = bool(result["finished"])
+        output = _output_in(self._request.id, parts)
+        if (parts.get("send_idx") or 0) > self._tokens_read:
+            lost = f"the engine's outputs from token {self._tokens_read} on were lost on the way"
+            raise Unavailable(lost)
+        self._ids_read += len(output.token_ids)
+        self._tokens_read += count_tokens(output)
         self._prompt_ids = self._prompt_ids or _listed(result.get("prompt_token_ids"))
+
         self.from_fdcomm = OURS in parts
-        if self.from_fdcomm:  # its runner has done the rest
-            for name in parts[OURS].keys() & _OUR_PARTS.keys():
-                setattr(output, name, _expect(parts[OURS][name], _OUR_PARTS[name]))
+        if self.from_fdcomm:
+            for name in parts[OURS].keys() & _OUR_PARTS:
+                setattr(output, name, _expect(parts[OURS][name], PARTS[name].kind))
             output.finish_reason = (output.finish_reason or "stop") if finished else None
             return [output]
-        if self._is_first:  # no sooner can we tell that the engine is not fdcomm's
-            self._is_first = False
-            refuse_ignored(self._request, self._tokenizer)
-        self._lacks_text = self._lacks_text and not (output.text or output.reasoning)
-        self._held.append(self._complete(output, parts, finished))
-        if self._lacks_text and self._tokens:  # ids alone must not pass for an empty answer
-            if parts.get("text") is None or self._tokens > (1 if finished else LONGEST_CHARACTER):
+
+        if self._refusal is not None:  # only now do we know that the engine is FastDeploy's
+            raise self._refusal
+        if parts.get("tool_calls"):
+            raise EngineError("the engine sent tool calls, which FastDeploy's wire has no form for")
+        if output.text or output.reasoning:
+            self._lacks_text = False
+        self._complete(output, parts, finished)
+        return self._release(output, parts, finished)
+
+    def _complete(self, output: Output, parts: Fields, finished: bool) -> None:
+        ids = output.token_ids
+        stop_at = next((at for at, token in enumerate(ids) if token in self._stop_ids), None)
+        finished = finished or stop_at is not None
+        if self._detokenizer is not None and (ids or self._detokenizer.undecoded):
+            output.text = self._detokenizer.feed(ids[:stop_at], finished)
+        output.text = self._filter.feed(output.text, finished)
+
+        if self._request.logprobs is not None and ids:
+            triple = parts.get("top_logprobs")
+            may_be_end_token = finished and len(ids) == 1 and self._ids_read > 1
+            if triple:
+                output.logprobs = self._logprobs(triple) or None
+            elif not (stop_at == 0 or may_be_end_token):  # an end token may have none
+                cause = "this engine gives no logprobs: FastDeploy needs --enable-logprob"
+                raise InvalidRequest(cause, "logprobs")
+
+        if self._owes_prompt:
+            self._owes_prompt = False
+            text = self._request.prompt
+            if not text and self._tokenizer is not None:
+                text = self._tokenizer.decode(self._prompt_ids)
+            output.prompt = {"text": text, "token_ids": self._prompt_ids}
+
+        if finished or self._filter.stopped:
+            count = self._ids_read or self._tokens_read
+            met_a_stop = stop_at is not None or self._filter.stopped
+            ran_out = self._max_tokens is not None and count >= self._max_tokens
+            output.finish_reason = "length" if ran_out and not met_a_stop else "stop"
+            prompt_tokens = len(self._prompt_ids) or self._request.count_prompt()
+            output.usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
+
+    def _release(self, output: Output, parts: Fields, finished: bool) -> list[Output]:
+        """Ids alone must not pass for an empty answer."""
+        self._held.append(output)
+        if self._lacks_text and self._ids_read:
+            most_without_text = 1 if finished else LONGEST_CHARACTER
+            if parts.get("text") is None or self._ids_read > most_without_text:
                 raise EngineError(
-                    "the engine's results carry token ids but no text: give a tokenizer (--tokenizer), "
-                    "set FD_ENABLE_RETURN_TEXT=1 on the engine, or ask for return_token_ids"
+                    "the engine's results carry token ids but no text: give a tokenizer "
+                    "(--tokenizer), set FD_ENABLE_RETURN_TEXT=1 on the engine, or ask for "
+                    "return_token_ids"
                 )
             if output.finish_reason is None:
                 return []
-        released, self._held = self._held, []
+        released = self._held
+        self._held = []
         return released
 
-    def _complete(self, output: Output, parts: Message, finished: bool) -> Output:
-        request, ids = self._request, output.token_ids
-        stop_at = next((at for at, token in enumerate(ids) if token in self._stop_ids), None)
-        finished = finished or stop_at is not None
-        if self._tokenizer is not None and (ids or self._undecoded):
-            output.text = self._decode(self._tokenizer, ids[:stop_at], finished)
-        output.text = self._filter.feed(output.text, finished)
-        if request.logprobs is not None and ids:
-            only_ends = stop_at == 0 or (
-                finished and len(ids) == 1 and self._tokens > 1
-            )  # an end token may have none
-            if not (parts.get("top_logprobs") or only_ends):
-                raise InvalidRequest(
-                    "this engine gives no logprobs: FastDeploy needs --enable-logprob", "logprobs"
-                )
-            output.logprobs = self._logprobs(parts.get("top_logprobs"))
-        if self._owes_prompt:
-            self._owes_prompt = False
-            text = request.prompt or (
-                self._tokenizer.decode(self._prompt_ids) if self._tokenizer else ""
-            )
-            output.prompt = {"text": text, "token_ids": self._prompt_ids}
-        if finished or self._filter.stopped:
-            count = self._tokens or self._outputs
-            ran_out = (
-                count >= (request.max_tokens or count + 1)
-                and stop_at is None
-                and not self._filter.stopped
-            )
-            output.finish_reason = "length" if ran_out else "stop"
-            prompt_tokens = len(self._prompt_ids) or request.count_prompt()
-            output.usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
-        return output
-
-    def _decode(self, tokenizer: Tokenizer, ids: list[int], last: bool) -> str:
-        self._undecoded += ids
-        known = tokenizer.decode(self._context) if self._context else ""
-        text = tokenizer.decode(self._context + self._undecoded)[len(known) :]
-        if (
-            (not text or text.endswith("\ufffd"))
-            and not last
-            and len(self._undecoded) < LONGEST_CHARACTER
-        ):
-            return ""
-        self._context, self._undecoded = self._undecoded, []
-        return text
-
-    def _logprobs(self, triple: Any) -> list[Logprob] | None:
+    def _logprobs(self, triple: Any) -> list[Logprob]:
         entries: list[Logprob] = []
-        for ids, logprobs in zip(*map(_listed, triple[:2])) if triple else ():
-            names = [
-                self._tokenizer.decode([each]) if self._tokenizer else f"token_id:{each}"
-                for each in _listed(ids)
-            ]
-            pairs: list[Any] = [
-                [name, max(-9999.0, value)] for name, value in zip(names, _listed(logprobs))
-            ]
-            entries.append(
-                {
-                    "token": pairs[0][0],
-                    "logprob": pairs[0][1],
-                    "top": pairs[1:][: self._request.logprobs],
-                }
-            )
-        return entries or None
+        for id_row, logprob_row in zip(_listed(triple[0]), _listed(triple[1])):
+            names = map(self._name_of, _listed(id_row))
+            values = [max(LEAST_LOGPROB, value) for value in _listed(logprob_row)]
+            pairs: list[Any] = [[name, value] for name, value in zip(names, values)]
+            token, logprob = pairs[0]
+            top = pairs[1:][: self._request.logprobs]
+            entries.append({"token": token, "logprob": logprob, "top": top})
+        return entries
+
+    def _name_of(self, token: int) -> str:
+        return f"token_id:{token}" if self._tokenizer is None else self._tokenizer.decode([token])
+
+
+def _output_in(request_id: str, parts: Fields) -> Output:
+    text = _expect(parts.get("text") or "", str)
+    ids = [_expect(token, int) for token in _listed(parts.get("token_ids"))]
+    output = Output(request_id, text, ids)
+    output.reasoning = _expect(parts.get("reasoning_content") or "", str) or None
+    if "data" in parts:
+        output.embedding = [float(value) for value in _listed(parts["data"])]
+    return output
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,49 +1,43 @@
-"""The engine's end of FastDeploy's wire.
+"""The engine's end of FastDeploy's wire. `BaseServer` has `receive`, `send` and `cancelled`.
 
-The I/O thread owns every socket. `_lock` guards the outbox, its cache and the fields below it, and
-nothing done under the lock blocks. Each of the user's control handlers runs on a thread of its own.
+The I/O thread owns every socket, and does all the sending. `_lock` guards the ledger, its cache and
+the outlets, and nothing done under it blocks.
 """
 
 from __future__ import annotations
 
-import atexit
-import logging
-import math
-import os
-import threading
-import time
-from typing import Any, Callable, Iterable, Sequence
+from abc import ABCMeta
+from functools import partial
+from typing import Any, Callable, Sequence
 
 import zmq
 
-from ..errors import Aborted, Closed, Error, InvalidRequest, Overloaded, Unavailable, as_error
-from ..limits import HEADROOM_BYTES, ID_CHARS, RUNNING_COMMANDS, Limits
+from ..errors import Aborted, Error, InvalidRequest, Unavailable
+from ..limits import BATCH_BYTES, ID_CHARS, Limits
 from ..messages import Output, new_id
 from ..metrics import Samples, prometheus_text
+from ..transport.channel import Channel
 from ..transport.engine_side import server as native
+from ..transport.engine_side.base import BaseServer
+from ..transport.engine_side.commands import Commands
 from ..transport.engine_side.result_cache import Log
-from ..transport.sockets import Channel, Sockets, Waker
-from ..transport.trace import Trace
-from ..transport.wire import Message
-from . import frames, requests
-from .outbox import Outbox, Ticket
-from .results import ResultWriter
-from .routes import ENCODERS, Commander, Routes
-from .settings import (
-    ABORT_STATUS,
-    Tokenizer,
-    check_choice,
-    check_exposure,
-    check_shared,
-    layout_of,
-    variable,
-)
+from ..transport.trace import Trace, watcher
+from ..transport.wire import Fields
+from . import frames, settings
+from .ledger import Account, Ledger, Recipient
+from .outlets import ENCODERS, OUTLETS, ControlOutlet, Setup
+from .requests import OURS, read_request
+from .results import ReplyWriter, ResultWriter
+from .settings import ABORT_STATUS, variable
+from .tokens import Tokenizer
 
-logger = logging.getLogger(__name__)
+RETRY = 0.01  # seconds between tries of a socket that is full or has no peer
+
+Handler = Callable[..., None]  # takes a message's frames
 
 
-class Server(native.Server):
-    """The native Server's request queue and commands, behind other sockets. Any thread may call any method."""
+class Server(BaseServer):
+    """Takes requests and sends results, as a FastDeploy engine. Any thread may call any method."""
 
     def __init__(
         self,
@@ -61,280 +55,208 @@ class Server(native.Server):
         **limits: Any,
     ) -> None:
         """`codec` is for per-query results. A tokenizer serves engines that deal in text alone."""
-        layout = layout_of(address, mode, result_port, control_port)
-        check_choice("codec", codec, list(ENCODERS))
-        check_exposure(layout.requests, insecure)
-        check_shared(tokenizer, abort_status)
-        self.address, self.mode, self.limits = layout.address, layout.mode, Limits.of(limits)
-        self._tokenizer, self._abort_status = tokenizer, abort_status
-        if aggregate is None:
-            aggregate = self.mode == "per-query" and bool(variable("FD_USE_AGGREGATE_SEND"))
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._outbox = Outbox(self.limits, aggregate)
-        self._cache = self._outbox.cache
-        self._built_in: dict[str, Callable[..., Any]] = {
+        layout = settings.layout_of(address, mode, result_port, control_port)
+        settings.check_choice("codec", codec, list(ENCODERS))
+        settings.check_shared(tokenizer, abort_status)
+        settings.check_exposure(layout.requests, insecure)
+        settings.check_unused(layout.requests)
+        built_in: dict[str, Callable[..., Any]] = {
             "get_payload": self._payload,
             "get_metrics": lambda: prometheus_text(self.metrics()),
             "abort_requests": self._abort,
         }
-        self._handlers: dict[str, Callable[..., Any]] = {}
-        self._handler_threads: list[threading.Thread] = []
-        self._reported: dict[str, Any] = {}
-        self._receivers = 0  # counted by receive()
-        self._draining = False
-        self._close_by: float | None = None
-        self._sockets = Sockets("engine", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
-        try:
-            watcher = frames.watcher(trace, "engine")
-            self._outlets = Routes(self._sockets, layout, self._outbox, codec, self.limits, watcher)
-        except BaseException:
-            self._sockets.close()
-            raise
-        self._pid = os.getpid()
-        self._waker = Waker()
-        self._thread = threading.Thread(target=self._run, name="fdcomm-server", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)  # so that no socket file stays
+        commands = Commands(built_in, replaceable={"list_requests": self._list_requests})
+        super().__init__(layout.address, layout.mode, Limits.of(limits), "", insecure, commands)
 
-    def send(self, outputs: Iterable[Output]) -> None:
-        """Hand over one step's outputs. Never blocks: what can't leave now waits in the cache."""
-        self._check_process()
-        outputs = list(outputs)  # the caller's own code must not run under the lock
-        with self._lock:
-            self._outbox.publish(outputs, self._note_engine_call())
-            if self._outbox.owed:
-                self._waker.wake()
+        if aggregate is None:  # FastDeploy reads the variable only in this mode
+            aggregate = self.mode == "per-query" and bool(variable("FD_USE_AGGREGATE_SEND"))
+        self._ledger = Ledger(self.limits, aggregate)
+        self._cache = self._ledger.cache
+        self._tokenizer = tokenizer
+        self._abort_status = abort_status
+        self._draining = False
+        self._handlers: dict[Channel, Handler] = {}
+
+        # libzmq's queue is outside the budget, so it gets about a quarter as many bytes.
+        queue_length = max(self.limits.cache_bytes // (4 * BATCH_BYTES), 8)
+        options = {int(zmq.SNDHWM): variable("FD_ZMQ_SNDHWM") or min(queue_length, 4096)}
+        wiring = frames.Wiring(self._sockets, options, watcher(trace, "engine", frames.describe))
+        self._start(partial(self._bind, Setup(wiring, layout, self._ledger, codec, self.limits)))
+
+    def _bind(self, setup: Setup) -> None:
+        requests = setup.wiring.bind(zmq.PULL, setup.layout.requests)
+        self._outlet = OUTLETS[self.mode](setup)
+        # Subscriptions are read first, so that a request which was sent after one finds it.
+        if self._outlet.router is not None:
+            self._handlers[self._outlet.router] = self._on_subscription
+        self._handlers[requests] = self._on_request
+        if setup.layout.control is not None:
+            control = ControlOutlet(setup)
+            assert control.router
+            self._handlers[control.router] = partial(self._on_command, control)
 
     def metrics(self) -> Samples:
         with self._lock:
             return {
-                "fdcomm_requests_running": len(self._cache.running),
-                "fdcomm_requests_waiting": len(self._cache.queue),
-                "fdcomm_cached_requests": sum(
-                    not log.is_command for log in self._cache.logs.values()
-                ),
-                "fdcomm_cache_bytes": self._cache.size,
-                "fdcomm_kv_blocks_used": self._reported.get("kv_blocks_used", 0),
-                **self._outbox.metrics.samples(),
+                **self._gauges(len(self._requests())),
+                **self._ledger.metrics.samples(),
                 **self._sockets.samples(),
             }
 
     def drain(self) -> bool:
-        """Refuse new requests from now on. Returns whether those taken are all finished and sent."""
+        """Refuse new requests from now on. Returns whether those taken are finished and sent."""
         with self._lock:
             self._draining = True
-            return not (
-                self._cache.queue or self._cache.running or self._outlets.owes_a_live_reader()
-            )
-
-    def close(self) -> None:
-        """Stop within two seconds. Unfinished requests end with an error, as their readers have no other sign."""
-        if self._pid != os.getpid():
-            return  # a forked child has no I/O thread, and the files are its parent's
-        with self._lock:
-            if self._close_by is None:
-                self._close_by, self._draining = time.monotonic() + native.CLOSE_WAIT, True
-                for log in list(self._cache.logs.values()):
-                    farewell = Output(
-                        log.id, error=Unavailable("the engine shut down before the request's end")
-                    )
-                    self._outbox.append(log, farewell, time.monotonic())
-                self._changed.notify_all()
-                self._waker.wake()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(1.9)
+            queue = self._cache.queue
+            return not (queue or queue.running or self._ledger.owes_anyone_present())
 
     # Under the lock
 
-    def _note_engine_call(self) -> float:
-        if self._close_by is not None:
-            raise Closed("the server is closed")
-        return time.monotonic()
+    def _publish(self, outputs: list[Output], now: float) -> None:
+        self._ledger.publish(outputs, now)
+        if self._ledger.owed:
+            self._io.wake()
+
+    def _begin_closing(self) -> None:
+        """Unfinished requests end with an error, as their readers have no other sign."""
+        self._draining = True
+        error = Unavailable("the engine shut down before the request's end")
+        for log in list(self._cache.logs.values()):
+            self._ledger.append(log, Output(log.id, error=error), self._clock.now())
+
+    def _requests(self) -> list[str]:
+        return [log.id for log in self._cache.logs.values() if not log.is_command]
 
     def _payload(self) -> dict[str, Any]:
-        running, waiting, batch = (
-            len(self._cache.running),
-            len(self._cache.queue),
-            self._reported.get("max_batch", 0),
-        )
-        theirs = {"splitwise_role": "mixed", "unhandled_request_num": waiting}
-        room = (
-            {"max_batch_size": batch, "available_batch": max(batch - running, 0)} if batch else {}
-        )
-        return {
-            "mode": self.mode,
-            "running": running,
-            "waiting": waiting,
-            **theirs,
-            **room,
-            **self._reported,
-        }
+        running = len(self._cache.queue.running)
+        waiting = len(self._cache.queue)
+        payload = {"mode": self.mode, "running": running, "waiting": waiting}
+        payload.update(splitwise_role="mixed", unhandled_request_num=waiting)
+        max_batch = self._reported.get("max_batch")
+        if max_batch:
+            payload.update(max_batch_size=max_batch, available_batch=max(max_batch - running, 0))
+        return {**payload, **self._reported}
 
     def _abort(self, req_ids: Sequence[str] = (), abort_all: bool = False) -> dict[str, list[str]]:
-        logs = (
-            {log.id: log for log in self._cache.logs.values() if not log.is_command}
-            if abort_all
-            else {}
-        )
-        logs.update({name: self._cache.logs[name] for name in req_ids if name in self._cache.logs})
-        for log in logs.values():
-            self._outbox.fail(log, Aborted("the request was aborted"))
-        return {"aborted": list(logs), "not_found": [name for name in req_ids if name not in logs]}
+        named = dict.fromkeys([*(self._requests() if abort_all else ()), *req_ids])
+        found = [name for name in named if name in self._cache.logs]
+        missing = [name for name in named if name not in self._cache.logs]
+        for name in found:
+            self._ledger.fail(self._cache.logs[name], Aborted("the request was aborted"))
+        return {"aborted": found, "not_found": missing}
 
-    def _on_request(self, parts: list[bytes], now: float) -> None:
+    def _on_subscription(self, identity: bytes, _: bytes, name: bytes) -> None:
+        self._outlet.subscribe(identity, name, self._clock.now())
+
+    def _on_request(self, *parts: bytes) -> None:
+        """The request socket also carries aborts and commands."""
         message = frames.decode_request(parts[-1])
-        if message.get("status") is not None:
-            if message["status"] != self._abort_status:
-                raise ValueError(
-                    f"status {message['status']!r:.20} is not abort_status, {self._abort_status}"
-                )
-            self._abort(
-                message.get("req_ids") or [message.get("request_id", "")],
-                bool(message.get("abort_all")),
-            )
+        status = message.get("status")
+        if status is not None:
+            if status != self._abort_status:
+                raise ValueError(f"status {status!r:.20} is not abort_status, {self._abort_status}")
+            request_ids = message.get("req_ids") or [message.get("request_id", "")]
+            self._abort(request_ids, bool(message.get("abort_all")))
             return
-        writer = ResultWriter(_id_in(message, "request_id"), tokenizer=self._tokenizer)
-        reader = self._outlets.reader_of(message, now)
-        if message.get("method") is not None:
-            writer.reply_key = "request_id"
-            self._begin_command(
-                Log(writer.id, reader, meta=Ticket(writer)), message["method"], message.get("args")
-            )
-            return
-        log = Log(writer.id, reader, meta=Ticket(writer))
-        if log.id in self._cache.logs:  # an error would reach the first caller, who is not at fault
+
+        request_id = _id_in(message, "request_id")
+        if request_id in self._cache.logs:  # an error would reach the first caller, who is innocent
             raise ValueError("a request's id is already in use")
+        recipient = self._outlet.recipient_of(message, self._clock.now())
+        if message.get("method") is None:
+            self._queue(request_id, recipient, message)
+        else:
+            log = Log(request_id, recipient, meta=Account(ReplyWriter(request_id, "request_id")))
+            self._start_command(log, message["method"], message.get("args") or {})
+
+    def _queue(self, request_id: str, recipient: Recipient | None, message: Fields) -> None:
+        writer = ResultWriter(request_id, self._tokenizer)
+        log = Log(request_id, recipient, meta=Account(writer))
+        now = self._clock.now()
         try:
             if self._draining:
                 raise Unavailable("the engine is shutting down")
-            request = requests.from_dict(message, self._tokenizer)
-            writer.prompt, writer.prompt_ids = request.prompt, request.prompt_token_ids or []
-            self._cache.add(log, request, len(parts[-1]), meta_size=len(writer.prompt))
-            self._changed.notify()
+            request = read_request(message, self._tokenizer)
+            writer.set_prompt(request)
+            log.meta.reads_tool_calls = bool((message.get(OURS) or {}).get("reads_tool_calls"))
+            self._cache.add(log, request, now, meta_size=writer.prompt_bytes)
         except Exception as error:
-            refusal = (
-                error
-                if isinstance(error, Error)
-                else InvalidRequest(f"the request is malformed: {error!r}")
-            )
-            if reader is None:  # it waits for its subscriber like any result
-                self._cache.add(log, None)
-                self._outbox.append(log, Output(log.id, error=refusal), now)
+            malformed = InvalidRequest(f"the request is malformed: {error!r}")
+            refusal = error if isinstance(error, Error) else malformed
+            if recipient is None:  # it waits for its subscriber, like any result
+                log.meta.writer = writer.without_prompt()
+                self._cache.add(log, None, now)
+                self._ledger.append(log, Output(log.id, error=refusal), now)
             else:
-                self._outbox.refuse(reader, writer, refusal)
+                self._ledger.refuse(recipient, writer, refusal)
+        self._changed.notify()
 
-    def _on_subscription(self, parts: list[bytes], now: float) -> None:
-        identity, _, name = parts
-        self._outlets.subscribe(identity, name, now)
+    def _on_command(self, outlet: ControlOutlet, identity: bytes, _: bytes, frame: bytes) -> None:
+        args = frames.decode_request(frame)
+        account = Account(ReplyWriter(_id_in(args, "task_id"), "task_id"))
+        del args["task_id"]
+        name = args.pop("cmd", None)
+        # The log has an id of our own, since two clients may choose the same task_id.
+        self._start_command(Log(new_id(), Recipient(outlet, identity), meta=account), name, args)
 
-    def _on_command(self, parts: list[bytes], now: float) -> None:
-        identity, _, frame = parts
-        message = frames.decode_request(frame)
-        ticket = Ticket(ResultWriter(_id_in(message, "task_id"), reply_key="task_id"))
-        args = {name: value for name, value in message.items() if name not in ("task_id", "cmd")}
-        # Under an id of our own, since two clients may choose the same.
-        self._begin_command(
-            Log(new_id(), Commander(identity), meta=ticket), message.get("cmd"), args
-        )
+    def _start_command(self, log: Log, name: Any, args: Any) -> None:
+        def reply(output: Output) -> None:
+            with self._lock:  # a handler's own thread calls it too
+                self._ledger.append(log, output, self._clock.now())
+                self._io.wake()
 
-    def _begin_command(self, log: Log, name: Any, args: Any) -> None:
-        """A command is a request with one output, so its reply is delivered like any other."""
-        handler = {**self._handlers, **self._built_in}.get(str(name))
         log.is_command = True
-        self._cache.add(log, None)
-        self._handler_threads = [thread for thread in self._handler_threads if thread.is_alive()]
-        if handler is None:
-            self._reply(
-                log, Output(log.id, error=InvalidRequest(f"there is no command {name!r:.100}"))
-            )
-        elif name in self._built_in:
-            self._answer(log, handler, args)
-        elif len(self._handler_threads) >= RUNNING_COMMANDS:
-            self._reply(
-                log,
-                Output(
-                    log.id, error=Overloaded(f"{RUNNING_COMMANDS} commands are running already")
-                ),
-            )
-        else:
-            work = (log, handler, args)
-            thread = threading.Thread(
-                target=self._answer, args=work, name="fdcomm-command", daemon=True
-            )
-            self._handler_threads.append(thread)
-            thread.start()
-
-    def _answer(self, log: Log, handler: Callable[..., Any], args: Any) -> None:
-        try:
-            reply = Output(log.id, extra=handler(**(args or {})), finish_reason="stop")
-        except BaseException as error:  # even after sys.exit() the caller is owed a reply
-            reply = Output(log.id, error=as_error(error))
-        self._reply(log, reply)
-
-    def _reply(self, log: Log, reply: Output) -> None:
-        with self._lock:
-            self._outbox.append(log, reply, time.monotonic())
-            self._waker.wake()
+        self._cache.add(log, None, self._clock.now())
+        self._commands.start(log.id, str(name), args, reply)
 
     # The I/O thread
 
     def _run(self) -> None:
-        routes = self._outlets
-        # Subscriptions first, so that a request sent after one finds it.
-        every = {
-            routes.results: self._on_subscription,
-            routes.requests: self._on_request,
-            routes.control: self._on_command,
-        }
-        inlets = {channel: handler for channel, handler in every.items() if channel}
-        poller = zmq.Poller()
-        for source in (self._waker.fd, *(channel.socket for channel in inlets)):
-            poller.register(source, zmq.POLLIN)
-        tidy_at = wait = 0.0
-        try:
-            while True:
-                ready = dict(poller.poll(math.ceil(wait * 1000)))
-                self._waker.clear()
-                with self._lock:
-                    now = time.monotonic()
-                    for channel, handler in inlets.items():
-                        if channel.socket in ready:
-                            self._take_in(channel, handler, now)
-                    if now >= tidy_at:
-                        tidy_at = now + self.limits.sync_interval
-                        self._outbox.expire(now)
-                        routes.tidy(now)
-                    retry = routes.flush()
-                    wait = tidy_at - now if retry is None else retry
-                    if self._close_by is not None and (
-                        now >= self._close_by or not routes.owes_a_live_reader()
-                    ):
-                        return
-        except Exception:
-            logger.exception(
-                "the server's I/O thread failed"
-            )  # closing tells the engine and the clients
-        finally:
+        for channel in self._handlers:
+            self._io.watch(channel.socket)
+        tidy_at = 0.0
+        wait = 0.0
+        while True:
+            ready = self._io.poll(wait)
             with self._lock:
-                self._close_by = time.monotonic()
-                self._changed.notify_all()
-                self._waker.close()
-            self._sockets.close()
-            atexit.unregister(self.close)
+                now = self._clock.tick()
+                for channel, handler in self._handlers.items():
+                    if channel.socket in ready:
+                        self._read(channel, handler)
+                if now >= tidy_at:
+                    tidy_at = now + self.limits.sync_interval
+                    self._ledger.expire(now)
+                    self._outlet.tidy(now)
+                has_sent = self._ledger.flush()
+                wait = tidy_at - now
+                if self._ledger.owed:
+                    wait = 0 if has_sent else RETRY
+                if self._may_stop(now):
+                    return
 
-    def _take_in(
-        self, channel: Channel, handler: Callable[[list[bytes], float], None], now: float
-    ) -> None:
-        for parts in frames.receive(channel):
+    def _read(self, channel: Channel, handler: Handler) -> None:
+        for parts in channel.receive():
             try:
-                handler(parts, now)
+                handler(*parts)
             except Exception as error:  # there is nobody to tell
                 channel.reject(error)
         self._cache.make_room()
 
+    def _may_stop(self, now: float) -> bool:
+        if self._close_by is None:
+            return False
+        return now >= self._close_by or not self._ledger.owes_anyone_present()
 
-def _id_in(message: Message, key: str) -> str:
+    def _clean_up(self) -> None:
+        with self._lock:
+            self._ledger.owed.clear()  # so that `drain` looks at no closed socket
+        super()._clean_up()
+
+
+ABCMeta.register(native.Server, Server)  # `native.Server.register` is for commands
+
+
+def _id_in(message: Fields, key: str) -> str:
     name = message.get(key)
     if type(name) is not str or not 0 < len(name) <= ID_CHARS:
         raise ValueError(f"{key} must be a string of 1 to {ID_CHARS} characters")

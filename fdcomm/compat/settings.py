@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, NamedTuple, Protocol, Sequence
+import socket
+from typing import Any, NamedTuple, Sequence
 
 from ..errors import ConfigError
 from ..messages import is_integer
@@ -14,17 +15,12 @@ from ..transport.modes import mode_named
 ABORT_STATUS = 5  # RequestStatus.ABORT in FastDeploy's late revisions; earlier ones have 4
 
 
-class Tokenizer(Protocol):
-    def encode(self, text: str, /) -> Sequence[int]: ...
-    def decode(self, token_ids: list[int], /) -> str: ...
-
-
 class Layout(NamedTuple):
     address: str
     mode: str
     requests: Endpoint
     results: Endpoint  # the engine's ROUTER, which per-worker mode doesn't have
-    control: Endpoint | None
+    control: Endpoint | None = None  # only per-step mode has this
 
     def worker(self, pid: int) -> Endpoint:
         return parse_endpoint(f"ipc:///dev/shm/response_{self.address}_w{pid}.pull")
@@ -35,26 +31,34 @@ def layout_of(
 ) -> Layout:
     address = str(address)
     is_tcp = address.startswith("tcp://")
-    if mode is None and (is_tcp or variable("FD_ENABLE_INTERNAL_ADAPTER")):
-        mode = "per-step"
-    mode = mode_named(
-        mode or ("per-query" if variable("ZMQ_SEND_BATCH_DATA") == 0 else "per-worker")
-    ).name
-    if is_tcp != (mode == "per-step") or not (
-        is_tcp or re.fullmatch(r"[\w.-]{1,64}", address, re.ASCII)
-    ):
-        raise ConfigError(
-            f"bad address {address!r:.200} for {mode} mode: FastDeploy uses tcp://HOST:PORT for per-step "
-            "(FD_ENABLE_INTERNAL_ADAPTER), and a bare name of its files in /dev/shm for the others"
-        )
-    if not is_tcp:
-        files = (
-            Endpoint(path=f"/dev/shm/{name}")
-            for name in (f"{address}.socket", f"router_{address}.ipc")
-        )
-        return Layout(address, mode, next(files), next(files), None)
-    default = None if re.search(r":[0-9*]+$", address) else _port("FD_ZMQ_RECV_REQUEST_SERVER_PORT")
-    requests = parse_endpoint(address if default is None else f"{address}:{default}")
+    is_name = re.fullmatch(r"[\w.-]{1,64}", address, re.ASCII)
+    mode = mode_named(mode or _default_mode(is_tcp)).name
+    if is_tcp and mode == "per-step":
+        return Layout(address, mode, *_ports_of(address, result_port, control_port))
+    if is_name and mode != "per-step":
+        requests = Endpoint(path=f"/dev/shm/{address}.socket")
+        results = Endpoint(path=f"/dev/shm/router_{address}.ipc")
+        return Layout(address, mode, requests, results)
+    raise ConfigError(
+        f"bad address {address!r:.200} for {mode} mode: FastDeploy uses tcp://HOST:PORT for "
+        "per-step (FD_ENABLE_INTERNAL_ADAPTER), and a bare name of its files in /dev/shm for the "
+        "others"
+    )
+
+
+def _default_mode(is_tcp: bool) -> str:
+    if is_tcp or variable("FD_ENABLE_INTERNAL_ADAPTER"):
+        return "per-step"
+    return "per-query" if variable("ZMQ_SEND_BATCH_DATA") == 0 else "per-worker"
+
+
+def _ports_of(address: str, result_port: int | None, control_port: int | None) -> list[Endpoint]:
+    """The endpoints of requests, results and control."""
+    if not re.search(r":[0-9*]+$", address):
+        default = _port("FD_ZMQ_RECV_REQUEST_SERVER_PORT")
+        if default is not None:
+            address = f"{address}:{default}"
+    requests = parse_endpoint(address)
     ports = [
         requests.port,
         result_port or _port("FD_ZMQ_SEND_RESPONSE_SERVER_PORT") or requests.port + 1,
@@ -64,9 +68,7 @@ def layout_of(
         raise ConfigError(
             f"requests, results and control need three different ports from 1 to 65535, not {ports}"
         )
-    return Layout(
-        address, mode, requests, requests._replace(port=ports[1]), requests._replace(port=ports[2])
-    )
+    return [requests._replace(port=port) for port in ports]
 
 
 def variable(name: str) -> int | None:
@@ -93,13 +95,19 @@ def check_exposure(endpoint: Endpoint, insecure: bool) -> None:
         )
 
 
+def check_unused(endpoint: Endpoint) -> None:
+    """FastDeploy takes no lock on its files, so only connecting shows that one is alive."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if endpoint.path and probe.connect_ex(endpoint.path) == 0:
+            raise ConfigError(f"can't bind {endpoint}: address already in use")
+
+
 def check_shared(tokenizer: Any, abort_status: Any) -> None:
     """The settings that both ends take."""
-    if tokenizer is not None and not all(
-        callable(getattr(tokenizer, name, None)) for name in ("encode", "decode")
-    ):
-        raise ConfigError(
-            f"a tokenizer needs encode and decode, which {type(tokenizer).__name__} lacks"
-        )
+    methods = [getattr(tokenizer, name, None) for name in ("encode", "decode")]
+    if tokenizer is not None and not all(map(callable, methods)):
+        kind = type(tokenizer).__name__
+        raise ConfigError(f"a tokenizer needs encode and decode, which {kind} lacks")
     if abort_status is not None and not is_integer(abort_status, 0):
         raise ConfigError(f"abort_status must be a whole number or None, not {abort_status!r}")

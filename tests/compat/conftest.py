@@ -1,12 +1,14 @@
 import os
-from pathlib import Path
 
 import pytest
 
+from fdcomm.compat import Client
 from fdcomm.messages import new_id
 
-from ..support import tcp_address
-from .support import PlainSockets
+pytest.register_assert_rewrite("tests.compat.contract")
+
+from ..support import tcp_address  # noqa: E402
+from .support import Bytes, HandEngine, PlainSockets, files_of  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +21,7 @@ def _no_fastdeploy_settings_from_the_shell(monkeypatch):
 def name():
     name = f"fdcomm-test-{new_id()[:12]}"
     yield name
-    for path in Path("/dev/shm").glob(f"*{name}*"):
+    for path in files_of(name):
         path.unlink()
 
 
@@ -34,3 +36,14 @@ def sockets(name):
     sockets = PlainSockets()
     yield sockets
     sockets.close()
+
+
+@pytest.fixture
+def engine(sockets, name):
+    return HandEngine(sockets, name, "per-query")
+
+
+@pytest.fixture
+def client(name):
+    with Client(name, "per-query", tokenizer=Bytes()) as client:
+        yield client

@@ -1,21 +1,18 @@
 """What the tests of FastDeploy's dialect share, with and without FastDeploy's classes."""
 
-import contextlib
 import json
-import threading
 from pathlib import Path
 
 import zmq
 
-import fdcomm
 from fdcomm.compat import Server
 
-from ..support import PATIENCE
+from ..support import PATIENCE, driving
+from .contract import MAX_MODEL_LEN, check_request
 
 FRAMES = Path(__file__).with_name("frames.json")
-RECORDED_ID = (
-    "cmpl-" + "0" * 32 + "_0"
-)  # as long as the endpoint's ids, so that one can take its place
+# It is as long as the endpoint's ids, so that one of those can take its place in a frame.
+RECORDED_ID = "cmpl-" + "0" * 32 + "_0"
 TOKENIZER = "tests.compat.support:Bytes"
 HELLO = [[72, 195], [169, 33], [256]]  # "Hé!" in three results, with "é" split and an end token
 
@@ -24,6 +21,7 @@ class Bytes:
     """A token is a byte of UTF-8."""
 
     eos_token_id = 256
+    model_max_length = MAX_MODEL_LEN
 
     def encode(self, text):
         return list(text.encode())
@@ -36,31 +34,25 @@ def recorded(name, request_id=RECORDED_ID):
     """The messages that FastDeploy's classes sent, each as its frames."""
     assert len(request_id) == len(RECORDED_ID)
     messages = json.loads(FRAMES.read_text())[name]
-    return [
-        [bytes.fromhex(part).replace(RECORDED_ID.encode(), request_id.encode()) for part in m]
-        for m in messages
-    ]
+
+    def frame(digits):
+        return bytes.fromhex(digits).replace(RECORDED_ID.encode(), request_id.encode())
+
+    return [[frame(digits) for digits in message] for message in messages]
 
 
 def result(request_id, *ids, text=None, finished=False, **outputs):
-    return {
-        "request_id": request_id,
-        "finished": finished,
-        "outputs": {"token_ids": list(ids), "text": text, **outputs},
-    }
+    outputs = {"token_ids": list(ids), "text": text, **outputs}
+    return {"request_id": request_id, "finished": finished, "outputs": outputs}
 
 
-@contextlib.contextmanager
 def running(engine, address, mode, step_ms=0, **arguments):
-    """An engine on a thread of this process. Yields its Server."""
-    with Server(address, mode, **arguments) as server:
-        thread = threading.Thread(
-            target=fdcomm.Runner(server, engine, step_ms=step_ms).run, daemon=True
-        )
-        thread.start()
-        yield server
-    thread.join(PATIENCE)
-    assert not thread.is_alive(), "the runner didn't stop"
+    """An engine on a thread of this process. Entering gives its Server."""
+    return driving(Server(address, mode, **arguments), engine, step_ms=step_ms)
+
+
+def files_of(name):
+    return list(Path("/dev/shm").glob(f"*{name}*"))
 
 
 class PlainSockets:
@@ -78,7 +70,8 @@ class PlainSockets:
 
     def _make(self, kind, verb, address):
         socket = self.context.socket(kind)
-        socket.rcvtimeo = socket.sndtimeo = PATIENCE * 1000
+        socket.rcvtimeo = PATIENCE * 1000
+        socket.sndtimeo = PATIENCE * 1000
         getattr(socket, verb)(address)
         self._made.append(socket)
         return socket
@@ -103,30 +96,32 @@ class HandEngine:
     """An engine's sockets, with a test deciding each frame."""
 
     def __init__(self, sockets, address, mode):
-        self.sockets, self.address, self.mode = sockets, address, mode
+        self.sockets = sockets
+        self.address = address
+        self.mode = mode
         self.requests = sockets.bind(zmq.PULL, endpoints(address)[0])
-        self.results = (
-            None if mode == "per-worker" else sockets.bind(zmq.ROUTER, endpoints(address)[1])
-        )
+        self.results = None
+        if mode != "per-worker":
+            self.results = sockets.bind(zmq.ROUTER, endpoints(address)[1])
         self.route = []
 
-    def take(self):
-        """The next request, once there is a way to answer it."""
-        request = self.requests.recv_json()
+    def take(self, knows_model=True):
+        """The next request, once there is a way to answer it. It must suit a real engine."""
+        request = check_request(self.requests.recv_json(), knows_model)
         if self.mode == "per-worker":
             address = worker_endpoint(self.address, request["zmq_worker_pid"])
             self.results = self.results or self.sockets.connect(zmq.PUSH, address)
         else:
-            *self.route, name = self.results.recv_multipart()
-            assert self.route[1:] == [b""]
+            identity, empty, name = self.results.recv_multipart()
+            assert empty == b""
             assert self.mode == "per-step" or name.decode() == request["request_id"]
+            self.route = [identity, empty]
         return request
 
     def send(self, *frames):
         for frame in frames:
-            self.results.send_multipart(
-                [*self.route, frame if isinstance(frame, bytes) else json.dumps(frame).encode()]
-            )
+            data = frame if isinstance(frame, bytes) else json.dumps(frame).encode()
+            self.results.send_multipart([*self.route, data])
 
 
 def disaggregated(request_id, prefill_port, decode_port):

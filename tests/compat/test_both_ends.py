@@ -10,80 +10,84 @@ from pathlib import Path
 import pytest
 
 import fdcomm
+from fdcomm import Output
 from fdcomm.compat import Client, Server
 from fdcomm.compat.settings import layout_of
 from fdcomm.engine.ngram import NgramEngine
 
 from .. import engines, support
-from ..support import PATIENCE, Process, serving, text_of, wait_until
-from .support import TOKENIZER, running
+from ..support import PATIENCE, Process, in_background, python, serving, text_of, wait_until
+from .support import TOKENIZER, HandEngine, files_of, result, running
+
+
+def test_each_end_passes_for_the_native_one(name):
+    with Server(name) as server, Client(name) as client:
+        assert isinstance(server, fdcomm.Server)
+        assert isinstance(client, fdcomm.Client)
 
 
 def test_many_streams_arrive_whole_and_no_file_stays(place, mode, name):
     def complete(number):
         outputs = list(client.generate(f"{number}:", max_tokens=40))
-        return text_of(outputs), outputs[-1].finish_reason
+        assert text_of(outputs) == engines.counted(f"{number}:", 40)
+        return outputs[-1].finish_reason
 
-    with running(engines.count, place, mode), Client(place, mode) as client, ThreadPoolExecutor(
-        16
-    ) as pool:
-        assert list(pool.map(complete, range(32))) == [
-            (engines.counted(f"{n}:", 40), "length") for n in range(32)
-        ]
-    assert not list(Path("/dev/shm").glob(f"*{name}*"))
+    pool = ThreadPoolExecutor(16)
+    with running(engines.count, place, mode), Client(place, mode) as client, pool:
+        assert list(pool.map(complete, range(32))) == ["length"] * 32
+    assert not files_of(name)
+
+
+CALLS = [
+    ("completions", {"prompt": "the cat", "n": 2, "seed": 1, "logprobs": 2, "echo": True}),
+    ("completions", {"prompt": "the cat", "temperature": 0, "stop": "mat"}),
+    ("completions", {"prompt": [260], "seed": 2, "return_token_ids": True, "ignore_eos": True}),
+    ("completions", {"prompt": "the", "seed": 2, "top_k": 2}),
+    ("chat/completions", {"messages": [{"role": "user", "content": "the"}], "seed": 3}),
+    ("embeddings", {"input": ["the cat", "a dog"]}),
+    ("completions", {"prompt": "the", "logit_bias": {"1": 1}}),
+]
 
 
 def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
+    def answer(http, path, body):
+        status, reply = http.call("POST", f"/v1/{path}", {"max_tokens": 8, **body})
+        choices = [{**choice, "arrival_time": 0} for choice in reply.get("choices", ())]
+        return status, choices, reply.get("data"), reply.get("usage")
+
     def answers(client):
-        calls = [
-            (
-                "completions",
-                {
-                    "prompt": "the cat",
-                    "n": 2,
-                    "seed": 1,
-                    "logprobs": 2,
-                    "echo": True,
-                    "stop": "mat",
-                },
-            ),
-            (
-                "completions",
-                {
-                    "prompt": [260],
-                    "seed": 2,
-                    "return_token_ids": True,
-                    "ignore_eos": True,
-                    "top_k": 2,
-                },
-            ),
-            (
-                "chat/completions",
-                {"messages": [{"role": "user", "content": "the"}], "seed": 3, "max_tokens": 4},
-            ),
-            ("embeddings", {"input": ["the cat", "a dog"]}),
-            ("completions", {"prompt": "the", "logit_bias": {"1": 1}}),
-        ]
         with client, serving(fdcomm.Pipeline(client)) as http:
-            replies = [http.call("POST", f"/v1/{path}", body) for path, body in calls]
-        choices = [
-            [{**each, "arrival_time": 0} for each in body.get("choices", ())] for _, body in replies
-        ]
-        return choices, [(status, body.get("data"), body.get("usage")) for status, body in replies]
+            return [answer(http, path, body) for path, body in CALLS]
 
     corpus = "the cat sat on the mat and the dog sat on the cat"
-    with running(NgramEngine(corpus), name, "per-worker"), support.running(
-        NgramEngine(corpus), ipc
-    ):
-        ours, native = answers(Client(name)), answers(fdcomm.Client(ipc))
-    assert ours == native
-    assert [status for status, _, _ in ours[1]] == [200, 200, 200, 200, 400]
+    with running(NgramEngine(corpus), name, "per-worker"):
+        ours = answers(Client(name))
+    with support.running(NgramEngine(corpus), ipc):
+        assert ours == answers(fdcomm.Client(ipc))
+    assert [status for status, *_ in ours] == [200] * 6 + [400]
+
+
+def test_tools_headers_and_tool_calls_cross(place, mode):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    delta = {"index": 0, "id": "1", "type": "function", "function": {"name": "f", "arguments": ""}}
+    sent = fdcomm.Request(prompt="hi", options={"tools": tools}, headers={"x-request-id": "7"})
+    with Server(place, mode) as server, Client(place, mode) as client:
+        stream = client.generate(sent)
+        received = server.receive(PATIENCE)
+        server.send([Output(sent.id, tool_calls=[delta], finish_reason="tool_calls")])
+        [output] = stream
+    assert received.options["tools"] == tools
+    assert received.headers == sent.headers
+    assert output.tool_calls == [delta]
+    assert output.finish_reason == "tool_calls"
 
 
 def test_closing_or_aborting_a_stream_stops_the_engine(place, mode):
     with running(engines.count, place, mode, step_ms=2) as server, Client(place, mode) as client:
-        closed, aborted = client.generate("a"), client.generate("b")
-        next(closed), next(aborted)
+        closed = client.generate("a")
+        aborted = client.generate("b")
+        next(closed)
+        next(aborted)
         closed.close()
         assert client.abort(aborted.id)
         with pytest.raises(fdcomm.Aborted):
@@ -109,34 +113,23 @@ def test_a_restart_fails_open_streams_and_the_client_goes_on(place, mode):
 
 def test_two_per_worker_clients_share_a_process(name):
     with running(engines.shout, name, "per-worker"), Client(name) as one, Client(name) as two:
-        assert [text_of(stream) for stream in (one.generate("a"), two.generate("b"))] == [
-            "A ",
-            "B ",
-        ]
+        streams = [one.generate("a"), two.generate("b")]
+        assert [text_of(stream) for stream in streams] == ["A ", "B "]
 
 
 def test_the_commands_speak_it_and_a_frozen_engine_is_noticed(name):
-    dialect, env = (
-        ["--dialect", "fastdeploy", "--trace", "--tokenizer", TOKENIZER],
-        {"ZMQ_SEND_BATCH_DATA": "0"},
-    )
-    with Process(
-        "engine",
-        "--bind",
-        name,
-        "--engine",
-        "tests.engines:count",
-        "--step-ms",
-        2,
-        *dialect,
-        env=env,
-    ) as engine:
+    dialect = ["--dialect", "fastdeploy", "--trace", "--tokenizer", TOKENIZER]
+    model = ["--engine", "tests.engines:count", "--step-ms", 2]
+    call = ["private", "--max-tokens", 1]
+    env = {"ZMQ_SEND_BATCH_DATA": "0"}
+    with Process("engine", "--bind", name, *model, *dialect, env=env) as engine:
         engine.wait_for("in per-query mode")
-        with Process(
-            "complete", "--connect", name, "private", "--max-tokens", 1, *dialect, env=env
-        ) as complete:
-            assert complete.wait() == 0 and "private0 " in complete.output
-        assert "engine got   request" in engine.output and "private" not in engine.output
+        with Process("complete", "--connect", name, *call, *dialect, env=env) as complete:
+            assert complete.wait() == 0
+            assert "private0 " in complete.output
+            assert "no --" not in complete.output
+        assert "engine got   request" in engine.output
+        assert "private" not in engine.output
         with Client(name, "per-query", grace=1.5) as client:
             stream = client.generate("a")
             next(stream)
@@ -146,28 +139,44 @@ def test_the_commands_speak_it_and_a_frozen_engine_is_noticed(name):
         engine.signal(signal.SIGCONT)
         engine.signal(signal.SIGTERM)
         assert engine.wait() == 0
-    assert not list(Path("/dev/shm").glob(f"*{name}*"))
+    assert not files_of(name)
+
+
+def test_the_flags_describe_the_model_and_what_is_missing_is_warned_of(sockets, name):
+    engine = HandEngine(sockets, name, "per-worker")
+    flags = ["--dialect", "fastdeploy", "--max-model-len", 10, "--eos-token-ids", "[7, 8]"]
+    with Process("http", "--connect", name, "--port", 0, *flags) as process:
+        reply = in_background(process.http().wait_healthy().complete, prompt=[1, 2, 3])
+        request = engine.take()
+        engine.send(result(request["request_id"], 65, text="A", finished=True))
+        assert reply.result(PATIENCE)[0] == 200
+        assert re.findall(r"no (--\S+):", process.output) == ["--tokenizer"]
+    assert request["max_tokens"] == 7
+    assert request["eos_token_ids"] == [7, 8]
 
 
 def test_the_variables_set_the_defaults(monkeypatch):
-    def layout(address, mode=None, result_port=None):
-        found = layout_of(address, mode, result_port, None)
-        return found.mode, *(endpoint.port for endpoint in found[2:] if endpoint and endpoint.host)
+    def mode(address, given=None):
+        return layout_of(address, given, None, None).mode
 
-    assert (layout(8188), layout("tcp://127.0.0.1:70")) == (
-        ("per-worker",),
-        ("per-step", 70, 71, 72),
-    )
+    def ports(address, result_port=None):
+        layout = layout_of(address, None, result_port, None)
+        return [layout.requests.port, layout.results.port, layout.control.port]
+
+    assert mode(8188) == "per-worker"
+    assert mode("tcp://127.0.0.1:70") == "per-step"
+    assert ports("tcp://127.0.0.1:70") == [70, 71, 72]
     monkeypatch.setenv("ZMQ_SEND_BATCH_DATA", "0")
-    assert (layout("a"), layout("a", "per-worker")) == (("per-query",), ("per-worker",))
+    assert mode("a") == "per-query"
+    assert mode("a", "per-worker") == "per-worker"
     monkeypatch.setenv("FD_ZMQ_RECV_REQUEST_SERVER_PORT", "80")
     monkeypatch.setenv("FD_ZMQ_SEND_RESPONSE_SERVER_PORT", "90")
     monkeypatch.setenv("FD_ZMQ_CONTROL_CMD_SERVER_PORTS", "95,96")
-    assert layout("tcp://127.0.0.1") == ("per-step", 80, 90, 95)
-    assert layout("tcp://127.0.0.1:70", result_port=75) == ("per-step", 70, 75, 95)
+    assert ports("tcp://127.0.0.1") == [80, 90, 95]
+    assert ports("tcp://127.0.0.1:70", result_port=75) == [70, 75, 95]
     monkeypatch.setenv("FD_ENABLE_INTERNAL_ADAPTER", "1")
     with pytest.raises(fdcomm.ConfigError, match="FD_ENABLE_INTERNAL_ADAPTER"):
-        layout("a")
+        mode("a")
 
 
 @pytest.mark.parametrize(
@@ -191,53 +200,24 @@ def test_results_sent_just_before_a_close_all_arrive(place, mode):
     with Client(place, mode) as client:
         with Server(place, mode) as server:
             stream = client.generate("hi")
-            server.send([fdcomm.Output(server.receive(PATIENCE).id, "A")])
+            server.send([Output(server.receive(PATIENCE).id, "A")])
             next(stream)
-            server.send(
-                [
-                    *[fdcomm.Output(stream.id, "B")] * 600,
-                    fdcomm.Output(stream.id, finish_reason="stop"),
-                ]
-            )
+            server.send([Output(stream.id, "B")] * 600)
+            server.send([Output(stream.id, finish_reason="stop")])
         assert text_of(stream) == "B" * 600
 
 
-FORKS = """
-import os, sys
-from fdcomm.compat import Client
-client = Client(sys.argv[1])
-def ask(word): print("".join(output.text for output in client.generate(word)), flush=True)
-ask("before")
-if os.fork() == 0:
-    ask("child")
-    sys.exit()
-os.wait()
-ask("after")
-"""
-
-
-def test_a_forked_child_has_links_of_its_own(name):
-    with running(engines.shout, name, "per-worker"), Process(
-        name, program=(sys.executable, "-c", FORKS)
-    ) as process:
-        assert process.wait() == 0
-        assert re.findall(r"^[A-Z]+(?= $)", process.output, re.MULTILINE) == [
-            "BEFORE",
-            "CHILD",
-            "AFTER",
-        ]
-    assert not list(Path("/dev/shm").glob(f"*{name}*"))
-
-
 def test_a_dropped_client_closes_itself_once_its_streams_end(name):
+    def has_closed():
+        gc.collect()
+        return not list(Path("/dev/shm").glob(f"response_{name}*"))
+
     with running(engines.count, name, "per-worker", step_ms=1):
         stream = Client(name).generate("a", max_tokens=20)
         gc.collect()
         assert text_of(stream) == engines.counted("a", 20)
         del stream
-        wait_until(
-            lambda: gc.collect() >= 0 and not list(Path("/dev/shm").glob(f"response_{name}*"))
-        )
+        wait_until(has_closed)
 
 
 def test_a_callback_that_would_wait_for_the_engine_is_refused(name):
@@ -248,8 +228,8 @@ def test_a_callback_that_would_wait_for_the_engine_is_refused(name):
 
 
 def test_a_handler_that_exits_is_answered_and_a_wait_may_be_endless(name):
-    with Server(name) as server, Client(name) as client, ThreadPoolExecutor(1) as pool:
-        request = pool.submit(server.receive, float("inf"))
+    with Server(name) as server, Client(name) as client:
+        request = in_background(server.receive, float("inf"))
         server.register("exit", sys.exit)
         with pytest.raises(fdcomm.EngineError):
             client.control("exit", timeout=PATIENCE)
@@ -257,12 +237,38 @@ def test_a_handler_that_exits_is_answered_and_a_wait_may_be_endless(name):
             assert request.result(PATIENCE).prompt == "hi"
 
 
+FORKS = """
+import os, sys
+from fdcomm.compat import Client
+
+def ask(word):
+    print("".join(output.text for output in client.generate(word)), flush=True)
+
+client = Client(sys.argv[1])
+ask("before")
+if os.fork() == 0:
+    ask("child")
+    sys.exit()
+os.wait()
+ask("after")
+"""
+
+
+def test_a_forked_child_has_links_of_its_own(name):
+    with running(engines.shout, name, "per-worker"):
+        output = python("-c", FORKS, name).stdout
+    assert re.findall(r"^[A-Z]+(?= $)", output, re.MULTILINE) == ["BEFORE", "CHILD", "AFTER"]
+    assert not files_of(name)
+
+
 LEFT_OPEN = """
 import os, sys, fdcomm
 from fdcomm.compat import Connector, Server
-server, node = Server(sys.argv[1], "per-query"), Connector("tcp://127.0.0.1:*")
+
+server = Server(sys.argv[1], "per-query")
+node = Connector("tcp://127.0.0.1:*")
 if os.fork() == 0:
-    for call in (lambda: server.receive(0), lambda: server.send([]), server.cancelled, lambda: node.receive(0)):
+    for call in (server.receive, lambda: server.send([]), server.cancelled, node.receive):
         try:
             call()
         except fdcomm.Closed as error:
@@ -274,7 +280,5 @@ assert os.path.exists(f"/dev/shm/{sys.argv[1]}.socket")
 
 
 def test_a_forked_child_cannot_use_a_server_and_one_left_open_leaves_no_file(name):
-    with Process(name, program=(sys.executable, "-c", LEFT_OPEN)) as process:
-        assert process.wait() == 0
-        assert process.output.count("in a forked child") == 4
-    assert not list(Path("/dev/shm").glob(f"*{name}*"))
+    assert python("-c", LEFT_OPEN, name).stdout.count("in a forked child") == 4
+    assert not files_of(name)

@@ -7,7 +7,7 @@ import zmq
 import fdcomm
 from fdcomm.compat import Array, Connector
 
-from ..support import PATIENCE, free_port
+from ..support import PATIENCE, free_port, in_background
 from .support import RECORDED_ID, disaggregated, recorded
 
 ANY_PORT = "tcp://127.0.0.1:*"
@@ -16,43 +16,33 @@ ANY_PORT = "tcp://127.0.0.1:*"
 def test_recorded_prefill_and_decode_messages_arrive_in_order(sockets):
     with Connector(ANY_PORT) as node:
         dealer = sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}")
-        [prefill], [decode] = recorded("prefill"), recorded("decode")
-        for message in (
-            [b"junk"],
-            [pickle.dumps(range(3))],
-            prefill[:1],
-            recorded("cache_sync")[0],
-            prefill,
-            decode,
-        ):
+        [prefill] = recorded("prefill")
+        [decode] = recorded("decode")
+        [late_grant] = recorded("cache_sync")
+        ignored = [[b"junk"], [pickle.dumps(range(3))], prefill[:1], late_grant]
+        for message in (*ignored, prefill, decode):
             dealer.send_multipart(message)
-        (first, request), (second, result) = node.receive(PATIENCE), node.receive(PATIENCE)
+        first_kind, request = node.receive(PATIENCE)
+        second_kind, result = node.receive(PATIENCE)
         assert node.receive(0) is None
-    assert (first, second, len(prefill)) == ("prefill", "decode", 2)
+    assert [first_kind, second_kind] == ["prefill", "decode"]
+    assert len(prefill) == 2, "the array must travel in a frame of its own"
     assert request["multimodal_inputs"]["images"].tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert (request["disaggregate_info"]["role"], result["outputs"]["token_ids"]) == (
-        "decode",
-        [72],
-    )
+    assert request["disaggregate_info"]["role"] == "decode"
+    assert result["outputs"]["token_ids"] == [72]
 
 
 def test_a_recorded_grant_ends_the_reservation(sockets):
     port = free_port()
     router = sockets.bind(zmq.ROUTER, f"tcp://127.0.0.1:{port}")
-    with ThreadPoolExecutor(1) as pool, Connector(ANY_PORT) as node:
+    with Connector(ANY_PORT) as node:
         request = disaggregated(RECORDED_ID, node.port, port)
-        blocks = pool.submit(node.reserve, request)
-        expected = {
-            **request,
-            "disaggregate_info": {**request["disaggregate_info"], "role": "decode"},
-        }
-        assert pickle.loads(router.recv_multipart()[1]) == {
-            "type": "prefill",
-            "payload": [expected],
-        }
-        sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}").send_multipart(
-            recorded("cache_sync")[0]
-        )
+        blocks = in_background(node.reserve, request)
+        info = {**request["disaggregate_info"], "role": "decode"}
+        expected = {"type": "prefill", "payload": [{**request, "disaggregate_info": info}]}
+        assert pickle.loads(router.recv_multipart()[1]) == expected
+        dealer = sockets.connect(zmq.DEALER, f"tcp://127.0.0.1:{node.port}")
+        dealer.send_multipart(recorded("cache_sync")[0])
         assert blocks.result(PATIENCE) == [7, 8]
 
 
@@ -61,9 +51,8 @@ def test_concurrent_reservations_keep_their_own_arrays_and_answers():
         request = disaggregated(str(number), prefill.port, decode.port)
         return prefill.reserve({**request, "image": Array("|u1", (1000,), bytes([number]) * 1000)})
 
-    with ThreadPoolExecutor(8) as pool, Connector(ANY_PORT) as prefill, Connector(
-        ANY_PORT
-    ) as decode:
+    pool = ThreadPoolExecutor(8)
+    with pool, Connector(ANY_PORT) as prefill, Connector(ANY_PORT) as decode:
         refused, *granted = [pool.submit(reserve, number) for number in range(40)]
         for _ in range(40):
             _, request = decode.receive(PATIENCE)

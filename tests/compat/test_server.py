@@ -8,10 +8,11 @@ import zmq
 
 import fdcomm
 from fdcomm import Output
-from fdcomm.compat import Server, packing
+from fdcomm.compat import Server, frames, packing
 from fdcomm.engine.ngram import NgramEngine
 
-from ..support import PATIENCE, wait_until
+from ..support import PATIENCE, total, wait_until
+from .contract import check_result
 from .support import RECORDED_ID, Bytes, endpoints, recorded, running, worker_endpoint
 
 READERS = {
@@ -21,9 +22,13 @@ READERS = {
 }
 
 
+def pusher(sockets, server):
+    return sockets.connect(zmq.PUSH, endpoints(server.address)[0])
+
+
 def ask(sockets, server, *request_ids, **fields):
     """Send requests, and wait until the engine has them."""
-    requests = sockets.connect(zmq.PUSH, endpoints(server.address)[0])
+    requests = pusher(sockets, server)
     for request_id in request_ids:
         requests.send_json({"request_id": request_id, "prompt": "hi", **fields})
         assert server.receive(PATIENCE).id == request_id
@@ -36,14 +41,22 @@ def subscribe(sockets, server, name):
     return dealer
 
 
-def read(dealer, decode=pickle.loads):
-    empty, frame = dealer.recv_multipart()
-    assert empty == b""
-    return decode(frame)
+def read(socket, decode=pickle.loads):
+    """The next message. Each result in it must suit FastDeploy's handlers."""
+    *envelope, frame = socket.recv_multipart()
+    assert envelope == ([b""] if socket.type == zmq.DEALER else [])
+    message = decode(frame)
+    for result in frames.results_in(message):
+        check_result(result)
+    return message
 
 
 def texts(groups):
     return [[result["outputs"]["text"] for result in group] for group in groups]
+
+
+def codes(results):
+    return {result["request_id"]: result["error_code"] for result in results}
 
 
 @pytest.mark.parametrize("codec", READERS)
@@ -51,40 +64,60 @@ def test_a_late_subscriber_gets_the_replay_at_once_then_the_rest(sockets, name, 
     with Server(name, "per-query", codec=codec, tokenizer=Bytes()) as server:
         ask(sockets, server, "a", prompt_token_ids=[1, 2])
         server.send([Output("a", "AB"), Output("a", "C")])
-        dealer, results = subscribe(sockets, server, "a"), []
+        dealer = subscribe(sockets, server, "a")
+        results = []
         while len(results) < 2:
             results += read(dealer, READERS[codec])
         server.send([Output("a", "D", finish_reason="stop")])
-        first, second, last = results + read(dealer, READERS[codec])
+        results += read(dealer, READERS[codec])
         assert server.metrics()["fdcomm_cached_requests"] == 0
-    outputs = [
-        (each["outputs"]["token_ids"], each["outputs"]["send_idx"], each["finished"])
-        for each in (first, second, last)
-    ]
-    assert outputs == [([65, 66], 0, False), ([67], 2, False), ([68], 3, True)]
-    assert (
-        first["metrics"]["first_token_time"] >= 0 and second["metrics"]["first_token_time"] is None
-    )
-    assert (last["prompt"], last["prompt_token_ids"], last["error_code"]) == ("hi", [1, 2], 200)
-    assert (
-        last.keys() == pickle.loads(recorded("per-query")[0][-1])[0].keys()
-    )  # FastDeploy refuses any other key
+    assert [each["outputs"]["token_ids"] for each in results] == [[65, 66], [67], [68]]
+    assert [each["outputs"]["send_idx"] for each in results] == [0, 2, 3]
+    assert [each["finished"] for each in results] == [False, False, True]
+    first, second, last = results
+    assert first["metrics"]["first_token_time"] >= 0
+    assert second["metrics"]["first_token_time"] is None
+    assert last["metrics"]["request_start_time"] <= last["metrics"]["arrival_time"]
+    assert last["prompt"] == "hi"
+    assert last["prompt_token_ids"] == [1, 2]
+    [theirs] = pickle.loads(recorded("per-query")[0][-1])
+    assert last.keys() == theirs.keys()
+
+
+def test_logprobs_and_embeddings_have_fastdeploys_shapes(sockets, name):
+    logprob = {"token": "B", "logprob": -2.0, "top": [["A", -1.0], ["B", -2.0]]}
+    with Server(name, "per-query", tokenizer=Bytes()) as server:
+        ask(sockets, server, "a", "b")
+        server.send([Output("a", "B", logprobs=[logprob]), Output("b", embedding=[0.5])])
+        [scored] = read(subscribe(sockets, server, "a"))
+        [pooled] = read(subscribe(sockets, server, "b"))
+    assert scored["outputs"]["top_logprobs"] == [[[66, 65, 66]], [[-2, -1, -2]], [2]]
+    assert pooled["outputs"]["data"] == [0.5]
+    assert pooled["finished"]
+
+
+def test_tool_calls_fail_a_client_that_would_drop_them(sockets, name):
+    with Server(name, "per-query") as server:
+        ask(sockets, server, "a")
+        server.send([Output("a", "A"), Output("a", tool_calls=[{"index": 0, "id": "1"}])])
+        text, failure = read(subscribe(sockets, server, "a"))
+        assert server.cancelled() == ["a"]
+    assert text["outputs"]["text"] == "A"
+    assert failure["error_code"] == 400
+    assert "tool calls" in failure["error_msg"]
 
 
 def test_aggregation_keeps_the_text_and_a_later_error(sockets, name, monkeypatch):
     monkeypatch.setenv("FD_USE_AGGREGATE_SEND", "1")
     with Server(name, "per-query") as server:
         ask(sockets, server, "a")
-        server.send(
-            [
-                Output("a", "A", [1]),
-                Output("a", "B", [2]),
-                Output("a", error=fdcomm.EngineError("oops")),
-            ]
-        )
+        server.send([Output("a", "A", [1]), Output("a", "B", [2])])
+        server.send([Output("a", "C", [3], error=fdcomm.EngineError("oops"))])
         merged, failure = read(subscribe(sockets, server, "a"))
-    assert (merged["outputs"]["text"], merged["outputs"]["token_ids"]) == ("AB", [1, 2])
-    assert (failure["error_code"], failure["error_msg"], failure["finished"]) == (500, "oops", True)
+    assert merged["outputs"]["text"] == "ABC"
+    assert merged["outputs"]["token_ids"] == [1, 2, 3]
+    assert failure["error_code"] == 500
+    assert failure["error_msg"] == "oops"
 
 
 def test_a_per_step_backlog_leaves_on_subscribing_and_a_takeover_is_told_to_both(sockets, tcp):
@@ -95,118 +128,106 @@ def test_a_per_step_backlog_leaves_on_subscribing_and_a_takeover_is_told_to_both
         first = subscribe(sockets, server, "one")
         assert texts(read(first, packing.unpack)) == [["A1", "B1"], ["A2", "B2"]]
         for dealer in (subscribe(sockets, server, "two"), first):
-            [[failure]] = read(dealer, packing.unpack)
-            assert (failure["request_id"], failure["error_code"]) == ("a", 503)
+            [step] = read(dealer, packing.unpack)
+            assert codes(step) == {"a": 503}
         assert server.cancelled() == ["a"]
 
 
-def test_each_worker_gets_its_own_batch_and_a_dead_one_is_retired(sockets, name):
+def test_each_worker_gets_its_own_batch_and_a_dead_one_cancels(sockets, name):
     with Server(name) as server:
-        workers = [sockets.bind(zmq.PULL, worker_endpoint(name, pid)) for pid in (1, 2)]
-        (
-            ask(sockets, server, "a", "b", zmq_worker_pid=1),
-            ask(sockets, server, "c", zmq_worker_pid=2),
-        )
+        one = sockets.bind(zmq.PULL, worker_endpoint(name, 1))
+        two = sockets.bind(zmq.PULL, worker_endpoint(name, 2))
+        ask(sockets, server, "a", "b", zmq_worker_pid=1)
+        ask(sockets, server, "c", zmq_worker_pid=2)
         server.send([Output("a", "A"), Output("c", "C"), Output("b", "B")])
-        assert [texts(packing.unpack(worker.recv())) for worker in workers] == [
-            [["A"], ["B"]],
-            [["C"]],
-        ]
-        workers[1].close()
+        assert texts(read(one, packing.unpack)) == [["A"], ["B"]]
+        assert texts(read(two, packing.unpack)) == [["C"]]
+        two.close()
         assert wait_until(server.cancelled) == ["c"]
+
+
+def test_a_worker_that_never_appears_is_retired(sockets, name):
     with Server(name, lease=0.3, sync_interval=0.02) as server:
-        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json(
-            {"request_id": "d", "zmq_worker_pid": 3}
-        )
-        wait_until(
-            lambda: any(count for sample, count in server.metrics().items() if "received" in sample)
-        )
+        pusher(sockets, server).send_json({"request_id": "d", "zmq_worker_pid": 3})
+        wait_until(lambda: total(server.metrics(), "fdcomm_messages_received_total"))
         wait_until(lambda: not any("_w3" in sample for sample in server.metrics()))
         assert server.metrics()["fdcomm_cached_requests"] == 0
 
 
 def test_recorded_requests_are_read(sockets, name):
     with Server(name) as server:
-        requests = sockets.connect(zmq.PUSH, endpoints(name)[0])
+        requests = pusher(sockets, server)
         requests.send(recorded("request-json")[0][0])
         requests.send(recorded("request-pickle", "x" * len(RECORDED_ID))[0][0])
-        plain, multimodal = server.receive(PATIENCE), server.receive(PATIENCE)
-    assert (plain.id, plain.prompt, plain.prompt_token_ids, plain.options) == (
-        RECORDED_ID,
-        "one two",
-        [1, 2],
-        {},
-    )
-    inputs = multimodal.options["multimodal_inputs"]
-    assert (inputs["images"].tolist(), inputs["mm_positions"]) == (
-        [[0, 1, 2], [3, 4, 5]],
-        [{"offset": 1, "length": 2}],
-    )
+        plain = server.receive(PATIENCE)
+        inputs = server.receive(PATIENCE).options["multimodal_inputs"]
+    assert plain == fdcomm.Request(RECORDED_ID, "one two", [1, 2])
+    assert inputs["images"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert inputs["mm_positions"] == [{"offset": 1, "length": 2}]
 
 
 def test_bad_messages_are_refused_one_by_one(sockets, name):
+    odd = [
+        [],
+        {},
+        {"request_id": 1},
+        {"request_id": "a"},
+        {"status": 4, "request_id": "a"},
+        {"status": 5, "req_ids": 1},
+    ]
+    stops = {"stop": ["x"], "stop_token_ids": [[9, -1], [1, 2]], "stop_seqs_len": [1, 2]}
     with Server(name, "per-query") as server:
         requests = ask(sockets, server, "a")
-        odd = [
-            [],
-            {},
-            {"request_id": 1},
-            {"request_id": "a"},
-            {"status": 4, "request_id": "a"},
-            {"status": 5, "req_ids": 1},
-        ]
-        for frame in [
-            b"",
-            b"\xff",
-            pickle.dumps(range(3)),
-            *(json.dumps(each).encode() for each in odd),
-        ]:
+        for frame in (b"", b"\xff", pickle.dumps(range(3))):
             requests.send(frame)
+        for message in odd:
+            requests.send_json(message)
         requests.send_json({"request_id": "b", "max_tokens": "many"})
-        requests.send_json(
-            {
-                "request_id": "c",
-                "stop": ["x"],
-                "stop_token_ids": [[9, -1], [1, 2]],
-                "stop_seqs_len": [1, 2],
-            }
-        )
+        requests.send_json({"request_id": "c", **stops})
         assert server.receive(PATIENCE).options == {"stop_token_ids": [9]}
         [failure] = read(subscribe(sockets, server, "b"))
-        assert failure["error_code"] == 400 and "max_tokens" in failure["error_msg"]
-        assert sum(count for sample, count in server.metrics().items() if "rejected" in sample) == 9
+        assert failure["error_code"] == 400
+        assert "max_tokens" in failure["error_msg"]
+        assert total(server.metrics(), "fdcomm_messages_rejected_total") == 9
         assert server.cancelled() == []
 
 
 @pytest.mark.parametrize("abort", [{"request_id": "a"}, {"req_ids": ["a"]}, {"abort_all": True}])
 def test_an_abort_cancels_the_request_and_frees_its_id(sockets, name, abort):
     with Server(name, "per-query", abort_status=4) as server:
-        requests, dealer = ask(sockets, server, "a"), subscribe(sockets, server, "a")
+        requests = ask(sockets, server, "a")
+        dealer = subscribe(sockets, server, "a")
         server.send([Output("a", "A")])
         read(dealer)
         requests.send_json({"status": 4, **abort})
-        assert (read(dealer)[0]["error_code"], server.cancelled()) == (499, ["a"])
+        assert codes(read(dealer)) == {"a": 499}
+        assert server.cancelled() == ["a"]
         ask(sockets, server, "a")
 
 
 def test_a_second_reader_is_refused_and_a_departed_one_cancels(sockets, name):
+    def step():
+        server.send([Output("a", "B")])
+        return server.cancelled()
+
     with Server(name, "per-query") as server:
         ask(sockets, server, "a")
         first = subscribe(sockets, server, "a")
         server.send([Output("a", "A")])
         read(first)
-        assert "already has a reader" in read(subscribe(sockets, server, "a"))[0]["error_msg"]
+        [refusal] = read(subscribe(sockets, server, "a"))
+        assert "already has a reader" in refusal["error_msg"]
         first.close(0)
-        assert wait_until(lambda: server.send([Output("a", "B")]) or server.cancelled()) == ["a"]
+        assert wait_until(step) == ["a"]
 
 
 def test_what_nobody_claims_expires(sockets, name):
     with Server(name, "per-query", result_ttl=0, lease=0.05, sync_interval=0.01) as server:
-        assert read(subscribe(sockets, server, "never"))[0]["error_code"] == 404
+        assert codes(read(subscribe(sockets, server, "never"))) == {"never": 404}
         ask(sockets, server, "a")
         server.send([Output("a", "A", finish_reason="stop")])
         wait_until(lambda: server.metrics()["fdcomm_results_expired_total"])
-        assert read(subscribe(sockets, server, "a"))[0]["error_code"] == 410
+        assert codes(read(subscribe(sockets, server, "a"))) == {"a": 410}
 
 
 def test_a_full_socket_loses_no_token(sockets, name, monkeypatch):
@@ -215,52 +236,78 @@ def test_a_full_socket_loses_no_token(sockets, name, monkeypatch):
         ask(sockets, server, "a")
         dealer = subscribe(sockets, server, "a")
         server.send([Output("a", "", [token]) for token in range(2500)])
-        wait_until(
-            lambda: any(
-                count for sample, count in server.metrics().items() if "sends_failed" in sample
-            )
-        )
-        outputs = [read(dealer, json.loads)["outputs"] for _ in range(2500)]
-    assert [(each["send_idx"], *each["token_ids"]) for each in outputs] == [
-        (token, token) for token in range(2500)
-    ]
+        wait_until(lambda: total(server.metrics(), "fdcomm_sends_failed_total"))
+        for token in range(2500):
+            outputs = read(dealer, json.loads)["outputs"]
+            assert outputs["send_idx"] == token
+            assert outputs["token_ids"] == [token]
+
+
+def test_large_tokens_that_nobody_reads_fail_their_request_at_the_budget(sockets, name):
+    budget = 4 * 2**20
+    with Server(name, cache_bytes=budget) as server:
+        worker = sockets.context.socket(zmq.PULL)
+        worker.rcvhwm = 1
+        worker.bind(worker_endpoint(name, 1))
+        ask(sockets, server, "a", zmq_worker_pid=1)
+
+        def step():
+            server.send([Output("a", "x" * 65536)] * 4)
+            return server.cancelled()
+
+        assert wait_until(step, timeout=10) == ["a"]
+        assert total(server.metrics(), "fdcomm_bytes_sent_total") < budget
+        worker.rcvtimeo = PATIENCE * 1000
+        last = {"finished": False}
+        while not last["finished"]:
+            last = read(worker, packing.unpack)[-1][-1]
+        assert last["error_code"] == 429
 
 
 def test_an_unsendable_output_or_a_full_cache_fails_one_request(sockets, tcp):
     with Server(tcp, cache_bytes=100_000) as server:
         ask(sockets, server, "odd", "long", "sound")
-        server.send(
-            [
-                Output("odd", extra=object()),
-                *[Output("long", "x" * 1000)] * 200,
-                Output("sound", "A"),
-            ]
-        )
+        long = [Output("long", "x" * 1000)] * 200
+        server.send([Output("odd", extra=object()), *long, Output("sound", "A")])
         [step] = read(subscribe(sockets, server, "any"), packing.unpack)
-        assert {each["request_id"]: each["error_code"] for each in step} == {
-            "odd": 500,
-            "long": 429,
-            "sound": 200,
-        }
+        assert codes(step) == {"odd": 500, "long": 429, "sound": 200}
         assert sorted(server.cancelled()) == ["long", "odd"]
 
 
+@pytest.mark.parametrize("part", [{"token_ids": [2**70]}, {"token_ids": [1], "logprobs": [{}]}])
+def test_an_output_that_has_no_result_form_fails_alone(sockets, tcp, part):
+    with Server(tcp) as server:
+        ask(sockets, server, "a", "odd", "b")
+        server.send([Output("a", "A"), Output("odd", **part), Output("b", "B")])
+        dealer = subscribe(sockets, server, "any")
+        results = []
+        while len(results) < 3:
+            results += read(dealer, packing.unpack)[0]
+        assert codes(results) == {"a": 200, "odd": 500, "b": 200}
+        assert server.cancelled() == ["odd"]
+
+
 def test_commands_with_one_task_id_do_not_cross_and_are_always_answered(sockets, tcp):
+    def command(**fields):
+        dealer = sockets.connect(zmq.DEALER, endpoints(tcp)[2])
+        dealer.send_multipart([b"", b"\xc1"])
+        dealer.send_multipart([b"", packing.pack({"task_id": "t", **fields})])
+        return dealer
+
     with Server(tcp) as server:
         server.register("echo", lambda value: value)
         server.report(max_batch=8)
-        commands = [
-            {"cmd": "echo", "value": 1},
-            {"cmd": "echo", "value": 2},
-            {"cmd": "nope"},
-            {"cmd": "get_payload"},
+        dealers = [
+            command(cmd="echo", value=1),
+            command(cmd="echo", value=2),
+            command(cmd="nope"),
+            command(cmd="get_payload"),
         ]
-        dealers = [sockets.connect(zmq.DEALER, endpoints(tcp)[2]) for _ in commands]
-        for dealer, command in zip(dealers, commands):
-            dealer.send_multipart([b"", b"\xc1"])
-            dealer.send_multipart([b"", packing.pack({"task_id": "t", **command})])
-        one, two, unknown, payload = (read(dealer, packing.unpack) for dealer in dealers)
-    assert (one["task_id"], one["result"], two["result"], unknown["error_code"]) == ("t", 1, 2, 400)
+        one, two, unknown, payload = [packing.unpack(each.recv_multipart()[1]) for each in dealers]
+    assert one["task_id"] == "t"
+    assert one["result"] == 1
+    assert two["result"] == 2
+    assert unknown["error_code"] == 400
     assert payload["result"]["available_batch"] == 8
 
 
@@ -270,25 +317,13 @@ def test_a_live_path_is_not_taken_over(sockets, name):
         Server(name)
 
 
-@pytest.mark.parametrize("part", [{"token_ids": [2**70]}, {"token_ids": [1], "logprobs": [{}]}])
-def test_an_output_that_has_no_result_form_fails_alone(sockets, tcp, part):
-    with Server(tcp) as server:
-        ask(sockets, server, "a", "odd", "b")
-        server.send([Output("a", "A"), Output("odd", **part), Output("b", "B")])
-        dealer, codes = subscribe(sockets, server, "any"), {}
-        while len(codes) < 3:
-            codes.update(
-                {each["request_id"]: each["error_code"] for each in read(dealer, packing.unpack)[0]}
-            )
-        assert (codes, server.cancelled()) == ({"a": 200, "odd": 500, "b": 200}, ["odd"])
-
-
 def test_long_prompts_are_not_returned_in_one_frame(sockets, tcp):
     with Server(tcp) as server:
         ask(sockets, server, "a", "b", prompt="x" * 300_000)
         server.send([Output("a", "A"), Output("b", "B")])
         dealer = subscribe(sockets, server, "any")
-        assert [texts(read(dealer, packing.unpack)) for _ in range(2)] == [[["A"]], [["B"]]]
+        assert texts(read(dealer, packing.unpack)) == [["A"]]
+        assert texts(read(dealer, packing.unpack)) == [["B"]]
 
 
 def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
@@ -299,20 +334,21 @@ def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
     with Server(name, "per-query", tokenizer=WithStart()) as server:
         ask(sockets, server, "a")
         server.send([Output("a", "A")])
-        assert read(subscribe(sockets, server, "a"))[0]["outputs"]["token_ids"] == [65]
+        [result] = read(subscribe(sockets, server, "a"))
+    assert result["outputs"]["token_ids"] == [65]
 
 
 @pytest.mark.parametrize(
     ("given", "named"),
     [
         ({"pooling_params": {"task": "reward"}}, "task"),
-        ({"guided_json_object": True}, "response_format"),
+        ({"guided_json_object": True}, "guided_json_object"),
+        ({"tools": [{"type": "function"}]}, "tools"),
     ],
 )
 def test_what_our_engine_would_ignore_is_refused(sockets, name, given, named):
     with running(NgramEngine("a b"), name, "per-query") as server:
-        sockets.connect(zmq.PUSH, endpoints(name)[0]).send_json(
-            {"request_id": "a", "prompt": "a", **given}
-        )
-        failure = read(subscribe(sockets, server, "a"))[0]
-    assert failure["error_code"] == 400 and named in failure["error_msg"]
+        pusher(sockets, server).send_json({"request_id": "a", "prompt": "a", **given})
+        [failure] = read(subscribe(sockets, server, "a"))
+    assert failure["error_code"] == 400
+    assert named in failure["error_msg"]
