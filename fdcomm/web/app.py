@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 import time
 from functools import partial
 from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 CALLER_LEFT = 499  # nginx's status for it: logged, and never sent
 
+_PLAIN_ID = re.compile(r"[-_0-9A-Za-z]+")
 _JSON = ("Content-Type", "application/json")
 _PROMETHEUS = ("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 _EVENTS = (
@@ -205,6 +207,8 @@ class App:
 
     def _abort(self, call_id: str, request: Incoming, visit: Visit) -> Response:
         self.pipeline.abort(call_id)
+        if _PLAIN_ID.fullmatch(call_id):  # it goes into a header and the log
+            visit.id = call_id
         return _success({"id": call_id, "object": "stream", "deleted": True}, visit)
 
     def _route_page(

@@ -13,6 +13,7 @@ from .errors import Refused
 
 PIECE_BYTES = 64 * KIB  # read, or searched, at a time
 VALUE_BYTES = 64  # about what Python spends on a parsed value, beside its text
+SHOWN_CHARS = 20  # of a body, from where it stops being JSON
 
 _KINDS: dict[type, str] = {list: "a list", str: "a string (was it encoded twice?)"}
 
@@ -37,9 +38,9 @@ def read_json(
         share.grow(len(piece))
         data += piece
     try:
-        body = json.loads(data, cls=_Decoder, share=share, most_values=limits.body_values)
+        body = json.loads(data, cls=_Decoder, data=data, share=share, most_values=limits.body_values)
     except (ValueError, RecursionError) as error:
-        reason = _cause(error, data, headers)
+        reason = _cause(error, headers)
         raise InvalidRequest(f"the body is not valid JSON: {reason}", code="invalid_json") from None
     if not isinstance(body, dict):
         kind = _KINDS.get(type(body), "a single value")
@@ -50,12 +51,14 @@ def read_json(
 class _Decoder(json.JSONDecoder):
     """Counts the values first: parsing millions takes seconds, in which no other thread runs."""
 
-    def __init__(self, share: Share, most_values: int) -> None:
+    def __init__(self, data: bytearray, share: Share, most_values: int) -> None:
         super().__init__(parse_constant=_refuse_constant)
+        self._data = data
         self._share = share
         self._most_values = most_values
 
     def decode(self, s: str, *_: Any) -> Any:
+        self._data.clear()  # or a body that waits for room below would be held twice
         values = count_values(s, self._most_values)
         if values > self._most_values:
             reason = f"the body has more than {self._most_values} JSON values, which is body_values"
@@ -91,9 +94,9 @@ def count_values(text: str, most: int) -> int:
     return values
 
 
-def _cause(error: Exception, data: bytearray, headers: Mapping[str, str]) -> str:
+def _cause(error: Exception, headers: Mapping[str, str]) -> str:
     """Why a body failed to parse, in terms of what its sender did."""
-    if not data:
+    if isinstance(error, json.JSONDecodeError) and not error.doc:
         return "it is empty"
     if headers.get("content-encoding", "").lower() not in ("", "identity"):
         return "it has a Content-Encoding, and compressed bodies are not read"
@@ -103,4 +106,7 @@ def _cause(error: Exception, data: bytearray, headers: Mapping[str, str]) -> str
         return "it is nested too deeply"
     if isinstance(error, UnicodeDecodeError):
         return f"it is not {error.encoding} text ({error.reason} at byte {error.start}): send UTF-8"
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + SHOWN_CHARS]
+        return f"{error}, where it has {found!r}" if found else f"{error}, where it ends"
     return str(error)

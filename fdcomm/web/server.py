@@ -131,7 +131,6 @@ class WebServer(ThreadingHTTPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._changed:
             if len(self._addresses) < self.limits.max_connections:
-                self._addresses[request] = client_address
                 return True
         error = Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
         with contextlib.suppress(OSError):
@@ -145,6 +144,8 @@ class WebServer(ThreadingHTTPServer):
         with contextlib.suppress(OSError):
             # Without this, a token can wait 40 ms for an acknowledgement.
             request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self._changed:
+            self._addresses[request] = client_address
         self._serve(request)
 
     def _serve(self, connection: socket.socket) -> None:

@@ -137,6 +137,7 @@ def test_the_log_has_no_prompt_no_whole_id_and_no_forged_line(start, lines, capl
     failed = fetch(web, "POST", COMPLETIONS, {**SHORT, "user": "u"})
     logged = lines(5)
     assert logged[1].startswith(f"GET streams 200 id={short_id(call_id)} ")
+    assert logged[2].startswith(f"DELETE streams 200 id={short_id(call_id)} ")
     assert r'caller_id="a\" \u0085bbb' in logged[3]
     assert all(len(line) < 300 and line.isprintable() for line in logged)
     assert f"{short_id(failed.headers['X-Request-Id'])} failed" in caplog.text

@@ -40,6 +40,10 @@ UNREADABLE = [
     (b'{"prompt": "a\nb"}', {}, "Invalid control character at: line 1 column 14"),
     (b'{"prompt": "a"}\n{"prompt": "b"}', {}, "Extra data: line 2"),
     (b"{'prompt': 'a'}", {}, "double quotes: line 1 column 2"),
+    (b'```json\n{"prompt": "a"}\n```', {}, "where it has '```json"),
+    (b'{\n// why\n"prompt": "a"}', {}, "where it has '// why"),
+    (b"prompt=a&max_tokens=3", {}, "where it has 'prompt=a&"),
+    (b'{"prompt": "a"', {}, "where it ends"),
     (json.dumps(TEXT).encode(), {}, "not a string"),
     (b'[{"prompt": "a"}]', {}, "not a list"),
 ]
