@@ -94,7 +94,8 @@ def test_serve_restarts_a_dead_engine_and_gives_up_on_one_that_keeps_dying(rig):
     os.kill(int(rig.journal("loading")[1]), signal.SIGKILL)
     assert web.process.wait() == 1
     delays = re.findall(r"restarts in ([\d.]+) s", web.process.output)
-    assert delays == ["0.1", "0.2", "0.4", "0.8"]
+    # The second engine finished a request, so the row of deaths began again with it.
+    assert delays == ["0.1", "0.1", "0.2", "0.4", "0.8"]
     last_line = web.process.output.splitlines()[-1]
     assert "died 5 times in a row" in last_line
     assert "the weights are gone" in last_line
@@ -138,7 +139,7 @@ def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
         assert Sse(web, "x", trick="raise in step").error()["type"] == "server_error"
         assert_serves(web)
     assert sorted(rig.journal("removed")) == sorted(rig.journal("added"))
-    assert "the engine raised RuntimeError" in engine.output
+    engine.wait_for("the engine failed on .*: RuntimeError")
 
 
 @one_mode("per-worker")
@@ -148,7 +149,7 @@ def test_dead_io_thread_in_the_engine_ends_its_process_and_fails_its_requests(ri
     stream = rig.client().generate("x", trick="break the I/O thread")
     assert isinstance(failure_of(stream, "x"), fdcomm.Unavailable)
     assert engine.wait() == 1
-    assert "the server's I/O thread failed" in engine.output
+    assert "the thread fdcomm-server failed" in engine.output
 
 
 @one_mode("per-worker")

@@ -38,7 +38,7 @@ def assert_nothing_is_left(rig, pids):
 )
 def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     rig.shrink(drain_timeout=0.5)
-    web = rig.serve("--workers", workers)
+    web = rig.serve("--workers", workers, "--log-level", "warning")
     children = proc.children(web.process.pid)
     endless = Sse(web, "endless")
     began = time.monotonic()

@@ -1,0 +1,53 @@
+"""A process for each job, as the recipe in docs/vendoring.md has it.
+
+A pool's processes end with `os._exit`, so none closes its client or says goodbye.
+"""
+
+import re
+
+import pytest
+
+from ..support import PATIENCE, ROOT, tcp_address, wait_until
+from . import proc
+from .rig import SOAK, assert_serves
+
+JOBS = """
+from tests.engines import counted
+
+assert complete("parent") == counted("parent", 8)  # the client is in use before the first fork
+prompts = [f"job{{number}}-" for number in range({jobs})]
+assert complete_all(prompts) == [counted(prompt, 8) for prompt in prompts]
+assert complete("parent") == counted("parent", 8)
+"""
+
+
+def recipe(address):
+    section = (ROOT / "docs/vendoring.md").read_text("utf-8").partition("## Prefork workers")[2]
+    code = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    return code.replace("ipc:///tmp/engine", address)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "full_size"),
+    [("per-query", "ipc", 5000), ("per-worker", "ipc", 5000), ("per-worker", "tcp", 600)],
+)
+def test_jobs_that_each_have_a_process_leave_no_place_taken_and_no_file(rig, kind, full_size):
+    if kind == "tcp":
+        rig.address = tcp_address()
+    rig.shrink(max_clients=12)
+    jobs = rig.size(30, full_size)
+    # With so long a lease, it is not the lease that frees the places.
+    engine = rig.engine("--step-ms", 0, *([] if SOAK else ["--lease", 600]))
+    files = rig.files()
+    descriptors = len(proc.descriptors(engine.pid))
+
+    pool = rig.script(recipe(rig.address) + JOBS.format(jobs=jobs))
+    assert pool.wait(PATIENCE + jobs / 10) == 0
+    assert pool.output == ""
+    assert len(set(rig.journal("added"))) == jobs + 1
+    rig.record("total of jobs, each in a process of its own", jobs)
+
+    wait_until(lambda: rig.files() == files, "the jobs' files to go")
+    if kind == "ipc":  # over TCP a link may come back, so its socket stays until room is needed
+        wait_until(lambda: len(proc.descriptors(engine.pid)) <= descriptors, "descriptors to go")
+    assert_serves(rig.client())
