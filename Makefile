@@ -5,10 +5,13 @@ ARGS ?=
 PIP = -m pip install --quiet --disable-pip-version-check
 DEV = .venv/bin
 
-.PHONY: run test lint soak lessons bench test-real test-hosts test-peer test-release test-matrix vendor clean
+.PHONY: run course test lint soak lessons bench test-real test-hosts test-peer test-release test-matrix vendor clean
 
 run: .venv/.run  ## serve the n-gram engine; ARGS="--port 9000" adds flags
 	@exec $(DEV)/python -m fdcomm serve $(ARGS)
+
+course: .venv/.run  ## write my_minifd.py, your copy of the course's starter
+	@$(DEV)/python docs/course/start.py
 
 test: .venv/.dev
 	$(DEV)/python -m pytest -q -n 4 $(ARGS)

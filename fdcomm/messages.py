@@ -258,7 +258,8 @@ PARTS = {
     "error": Part(BaseException, _last, _size_as_text),
     "tool_calls": Part(list, _join_tool_calls, _size_as_text),
 }
-_values_of_parts = attrgetter(*PARTS)
+_values_of_parts: Callable[[Output], tuple[Any, ...]] = attrgetter(*PARTS)
+_NO_PARTS = (None,) * len(PARTS)
 
 
 def parts_of(output: Output) -> dict[str, Any]:
@@ -269,10 +270,10 @@ def parts_of(output: Output) -> dict[str, Any]:
 
 def is_bare(output: Output) -> bool:
     """Whether it is only text and token ids, as nearly every output is."""
-    for value in _values_of_parts(output):  # noqa: SIM110  (all() takes twice as long)
-        if value is not None:
-            return False
-    return True
+    try:
+        return _values_of_parts(output) == _NO_PARTS
+    except ValueError:  # an array won't say whether it equals None
+        return False
 
 
 def size_of(output: Output) -> int:
