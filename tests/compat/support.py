@@ -14,6 +14,7 @@ FRAMES = Path(__file__).with_name("frames.json")
 # It is as long as the endpoint's ids, so that one of those can take its place in a frame.
 RECORDED_ID = "cmpl-" + "0" * 32 + "_0"
 TOKENIZER = "tests.compat.support:Bytes"
+LARGE_TOKEN = "x" * 65536
 HELLO = [[72, 195], [169, 33], [256]]  # "Hé!" in three results, with "é" split and an end token
 
 
@@ -28,6 +29,15 @@ class Bytes:
 
     def decode(self, ids):
         return bytes(ids).decode(errors="replace")
+
+
+def large(request):
+    """An engine that never ends by itself, and says when a request does."""
+    try:
+        while True:
+            yield LARGE_TOKEN
+    finally:
+        print(request.prompt, "has ended", flush=True)
 
 
 def recorded(name, request_id=RECORDED_ID):

@@ -16,7 +16,7 @@ from ..support import (
     text_of,
     wait_until,
 )
-from .support import RECORDED_ID, Bytes, HandEngine, endpoints, recorded, result
+from .support import LARGE_TOKEN, RECORDED_ID, Bytes, HandEngine, endpoints, recorded, result
 
 ABORT_A = {"request_id": "a", "status": 5}
 
@@ -197,7 +197,7 @@ def test_a_dropped_request_link_fails_what_it_may_have_lost(engine, client):
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_stalled_reader_fails_alone_at_the_budget_and_its_outputs_go(engine, name, finished):
-    token = "x" * 65536
+    token = LARGE_TOKEN
     with Client(name, "per-query", cache_bytes=2**20, window=4, connections=1) as client:
         stalled = client.generate("hi", id="a")
         other = client.generate("hi", id="b")

@@ -13,7 +13,7 @@ from fdcomm.engine.ngram import NgramEngine
 
 from ..support import PATIENCE, total, wait_until
 from .contract import check_result
-from .support import RECORDED_ID, Bytes, endpoints, recorded, running, worker_endpoint
+from .support import LARGE_TOKEN, RECORDED_ID, Bytes, endpoints, recorded, running, worker_endpoint
 
 READERS = {
     "json": lambda frame: [json.loads(frame)],
@@ -252,7 +252,7 @@ def test_large_tokens_that_nobody_reads_fail_their_request_at_the_budget(sockets
         ask(sockets, server, "a", zmq_worker_pid=1)
 
         def step():
-            server.send([Output("a", "x" * 65536)] * 4)
+            server.send([Output("a", LARGE_TOKEN)] * 4)
             return server.cancelled()
 
         assert wait_until(step, timeout=10) == ["a"]

@@ -1,1 +1,6 @@
-from ..compat.conftest import _no_fastdeploy_settings_from_the_shell, name, place, sockets  # noqa: F401
+from ..compat.conftest import (  # noqa: F401
+    _no_fastdeploy_settings_from_the_shell,
+    name,
+    place,
+    sockets,
+)

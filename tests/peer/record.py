@@ -59,8 +59,8 @@ def with_logprobs():
 
 
 def requests_and_control(sockets):
-    address, fd = tcp_address(), peer.load()
-    sender = fd.ZmqTcpServer(int(address.rpartition(":")[2]), zmq.PUSH)
+    address = tcp_address()
+    sender = peer.load().ZmqTcpServer(int(address.rpartition(":")[2]), zmq.PUSH)
     reader = sockets.connect(zmq.PULL, address)
     sender.send_json(REQUEST)
     sender.send_pyobj({**REQUEST, "multimodal_inputs": multimodal()})
@@ -74,9 +74,8 @@ def requests_and_control(sockets):
         dealer = sockets.connect(zmq.DEALER, endpoints(address)[2])
         task_id = "control-" + "0" * 32
         engine.control.req_dict[task_id] = dealer_identity(dealer, engine.control.socket)
-        engine.control.response_for_control_cmd(
-            task_id, {"task_id": task_id, "result": {"block_size": 64}}
-        )
+        response = {"task_id": task_id, "result": {"block_size": 64}}
+        engine.control.response_for_control_cmd(task_id, response)
         return {**frames, "control": [dealer.recv_multipart()]}
 
 
@@ -95,31 +94,27 @@ def multimodal():
 def splitwise(sockets):
     router = sockets.bind(zmq.ROUTER, "tcp://127.0.0.1:*")
     port = peer.bound_port(router)
-    task = peer.Request.from_dict(
-        {**disaggregated(RECORDED_ID, port, port), "multimodal_inputs": multimodal()}
-    )
+    request = {**disaggregated(RECORDED_ID, port, port), "multimodal_inputs": multimodal()}
+    task = peer.Request.from_dict(request)
     with node() as theirs:
         theirs.connector.send_splitwise_tasks([task], 0)
         task.disaggregate_info["block_tables"] = [7, 8]
         theirs.connector.send_cache_info_to_prefill([task])
-        theirs.connector.send_first_token(
-            task.disaggregate_info, peer.output(RECORDED_ID, 72, finished=True)
-        )
+        first_token = peer.output(RECORDED_ID, 72, finished=True)
+        theirs.connector.send_first_token(task.disaggregate_info, first_token)
         return {kind: [router.recv_multipart()[1:]] for kind in ("prefill", "cache_sync", "decode")}
 
 
 def main():
     sockets = PlainSockets()
-    failure = peer.RequestOutput(
-        RECORDED_ID, finished=True, error_code=500, error_msg="out of memory"
-    )
+    fault = {"error_code": 500, "error_msg": "out of memory"}
+    failure = peer.RequestOutput(RECORDED_ID, finished=True, **fault)
+    frames = {}
     with picklable():
-        frames = {
-            mode: results(sockets, mode, [[each] for each in hello(RECORDED_ID)]) for mode in MODES
-        }
-        frames["aggregated"] = results(
-            sockets, "per-query", [hello(RECORDED_ID)], FD_USE_AGGREGATE_SEND=True
-        )
+        for mode in MODES:
+            frames[mode] = results(sockets, mode, [[each] for each in hello(RECORDED_ID)])
+        one_send = [hello(RECORDED_ID)]
+        frames["aggregated"] = results(sockets, "per-query", one_send, FD_USE_AGGREGATE_SEND=True)
         frames["error"] = results(sockets, "per-query", [[failure]])
         for mode in ("per-query", "per-worker"):
             frames[f"logprobs-{mode}"] = results(sockets, mode, with_logprobs())

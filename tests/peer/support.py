@@ -1,7 +1,6 @@
 """FastDeploy's own classes, from the folder that FDCOMM_PEER names."""
 
 import contextlib
-import importlib.util
 import os
 import sys
 import threading
@@ -20,9 +19,9 @@ from ..support import PATIENCE, wait_until
 def _load_peer():
     """Run from source, so that nothing is written in the folder."""
     path = Path(os.environ["FDCOMM_PEER"], "fastdeploy_peer.py")
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(
-        importlib.util.spec_from_file_location(path.stem, path)
-    )
+    module = types.ModuleType(path.stem)
+    module.__file__ = str(path)
+    sys.modules[path.stem] = module
     exec(compile(path.read_text(), str(path), "exec"), vars(module))
     return module
 
@@ -41,10 +40,8 @@ ImagePosition.__module__ = "fastdeploy.engine.request"
 
 def picklable():
     """While this is entered, pickle finds those two classes."""
-    modules = {
-        name: types.ModuleType(name)
-        for name in ("fastdeploy", "fastdeploy.worker", "fastdeploy.engine")
-    }
+    packages = ("fastdeploy", "fastdeploy.worker", "fastdeploy.engine")
+    modules = {name: types.ModuleType(name) for name in packages}
     for kind in (LogprobsLists, ImagePosition):
         modules[kind.__module__] = types.SimpleNamespace(**{kind.__name__: kind})
     return mock.patch.dict(sys.modules, modules)
@@ -58,22 +55,23 @@ class Engine:
     """FastDeploy's servers for one mode, with a test in place of the model."""
 
     def __init__(self, address, mode, **envs):
-        self.mode, self.listener, self.control = mode, None, None
-        fd = self.fd = peer.load(
+        self.mode = mode
+        self.listener = None
+        self.control = None
+        fd = peer.load(
             FD_ENABLE_INTERNAL_ADAPTER=mode == "per-step",
             ZMQ_SEND_BATCH_DATA=mode == "per-worker",
             **envs,
         )
         if mode == "per-step":
-            port, kinds = int(address.rpartition(":")[2]), (zmq.PULL, zmq.ROUTER, zmq.ROUTER)
-            self.requests, self.results, self.control = (
-                fd.ZmqTcpServer(port + at, kind) for at, kind in enumerate(kinds)
-            )
+            port = int(address.rpartition(":")[2])
+            self.requests = fd.ZmqTcpServer(port, zmq.PULL)
+            self.results = fd.ZmqTcpServer(port + 1, zmq.ROUTER)
+            self.control = fd.ZmqTcpServer(port + 2, zmq.ROUTER)
         else:
+            kind = zmq.PUSH if mode == "per-worker" else zmq.ROUTER
             self.requests = fd.ZmqIpcServer(address, zmq.PULL)
-            self.results = fd.ZmqIpcServer(
-                address, zmq.PUSH if mode == "per-worker" else zmq.ROUTER
-            )
+            self.results = fd.ZmqIpcServer(address, kind)
 
     def listen(self):
         """Start reading subscriptions."""
@@ -90,9 +88,8 @@ class Engine:
 
     def wait_for_subscriber(self, request_id):
         if self.mode != "per-worker":
-            wait_until(
-                lambda: request_id in self.results.req_dict or self.results.response_handle_per_step
-            )
+            results = self.results
+            wait_until(lambda: request_id in results.req_dict or results.response_handle_per_step)
 
     def send(self, request, *results):
         if self.mode == "per-query":
@@ -104,15 +101,15 @@ class Engine:
         return self
 
     def __exit__(self, *_):
-        # Its close() shuts a socket that the listener is reading, and waits for ever on an unsent message.
+        # Its close() shuts a socket that the listener is reading, and waits for ever on an unsent
+        # message.
         self.results.running = False
         if self.listener:
             self.listener.join(PATIENCE)
         self.results.running = True
         for server in filter(None, (self.requests, self.results, self.control)):
-            for socket in filter(
-                None, (server.socket, *getattr(server, "worker_push_sockets", {}).values())
-            ):
+            pushers = getattr(server, "worker_push_sockets", {}).values()
+            for socket in filter(None, (server.socket, *pushers)):
                 socket.linger = 0
             server.close()
 
