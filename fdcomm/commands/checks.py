@@ -29,7 +29,7 @@ def check_flags(args: Namespace) -> None:
     if args.command in ("serve", "engine"):
         _check_engine(args)
     if args.command in ("serve", "http"):
-        _warn_of_empty_values(args)
+        _check_endpoint(args)
     if args.retries or args.store is not None:
         layers.require("failover").check_combination(args)
     if args.dialect != "fastdeploy":
@@ -89,14 +89,16 @@ def _check_range(args: Namespace, name: str, least: float, most: float) -> None:
         raise ConfigError(f"{_flag(name)} must be {allowed}, not {value}")
 
 
-def _warn_of_empty_values(args: Namespace) -> None:
-    """A shell variable that is not set leaves an empty value, and these two then open the door."""
-    if args.host == "":
+def _check_endpoint(args: Namespace) -> None:
+    from ..web.access import Origins, read_api_key  # an engine doesn't load the web layer
+    from ..web.app import check_keepalive
+
+    read_api_key(args.api_key)
+    args.api_key = args.api_key or None  # or each worker would warn of an empty one again
+    Origins(args.allow_origin)
+    check_keepalive(args.keepalive)
+    if args.host == "":  # most likely a variable that is not set
         logger.warning("--host is empty, so the endpoint listens on every interface")
-    if args.api_key is not None and not args.api_key.strip():
-        args.api_key = None
-        if not os.environ.get("FDCOMM_API_KEY"):
-            logger.warning("--api-key is empty, so callers need no key")
 
 
 def _warn_of_unused_flags(args: Namespace, layer_name: str, switch: str) -> None:

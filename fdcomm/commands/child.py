@@ -63,8 +63,8 @@ class Child:
     def _start(self, command: str) -> None:
         self._black_box = black_box.make_file(self.args["directory"])
         descriptors = [self._black_box.fileno()]
-        if "listener" in self.args:
-            descriptors.append(self.args["listener"])
+        if command == "http":
+            descriptors += [self.args["listener"], self.args["ledger"]]
         environment = {**os.environ, "PYTHONPATH": _search_path()}
         if "replica" in self.args:
             environment["FDCOMM_REPLICA"] = str(self.args["replica"])

@@ -6,7 +6,6 @@ The main thread starts it, tends it and drains it. `WebServer` serves on threads
 from __future__ import annotations
 
 import contextlib
-import math
 import socket
 import threading
 import time
@@ -14,17 +13,16 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import Error
-from ..limits import Limits
 from ..metrics import Samples
 from ..web.pipeline import Pipeline
 from ..web.server import WebServer
-from ..web.workers import SharedMetrics
+from ..web.workers import join_workers
 from . import logs
 from .ends import make_backend, make_client
 from .flags import limits_in
 from .parent import Parent
 from .signals import Signals
-from .tuning import OneCore, collect_garbage_less
+from .tuning import OneCore, collect_garbage_less, share_freed_memory
 
 TEND_INTERVAL = 0.5  # seconds between looks at children and engines; each costs an idle server
 POLL_INTERVAL = 0.05  # the same, while something is about to happen: a start, or a drain's end
@@ -52,6 +50,7 @@ class Endpoint:
     """A context manager, which serves from its making and drains on leaving."""
 
     def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
+        share_freed_memory()  # before any thread of the endpoint starts
         self._args = args
         self._signals = signals
         self._clients: dict[str, Any] = {}  # by address
@@ -75,16 +74,21 @@ class Endpoint:
 
     def _make_web_server(self, listener: socket.socket) -> WebServer:
         args = self._args
-        share = math.ceil(Limits.of(limits_in(args)).max_concurrency / args.workers)
         pipeline = Pipeline(
             self._backend,
             model=args.model,
             ips=args.ips,
             chat_template=args.chat_template,
             trust_request_chat_template=args.trust_request_chat_template,
-            **{**limits_in(args), "max_concurrency": share},
+            **limits_in(args),
         )
-        server = WebServer(pipeline, api_key=args.api_key, listener=listener)
+        server = WebServer(
+            pipeline,
+            api_key=args.api_key,
+            listener=listener,
+            allow_origin=args.allow_origin,
+            keepalive=args.keepalive,
+        )
 
         def own_metrics() -> Samples:
             dropped = {"fdcomm_log_lines_dropped_total": logs.stderr.dropped}
@@ -92,8 +96,9 @@ class Endpoint:
 
         server.app.worker_metrics = own_metrics
         if args.workers > 1:
-            shared = SharedMetrics(args.directory, args.slot, own_metrics)
-            server.app.worker_metrics = shared.samples
+            join_workers(
+                server.app, args.directory, args.ledger, args.slot, args.workers, own_metrics
+            )
         return server
 
     def tend(self) -> None:

@@ -223,6 +223,19 @@ def _add_endpoint_flags(add: Add) -> None:
         action="store_true",
         help="let a request bring a template of its own",
     )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let pages from this origin call from a browser; may repeat, or be *",
+    )
+    add(
+        "--keepalive",
+        type=values.seconds,
+        metavar="S",
+        help="send a comment on a stream that has been silent for S seconds",
+    )
 
 
 def _add_log_flags(add: Add, parts: set[str]) -> None:

@@ -11,6 +11,7 @@ import logging
 import os
 import shlex
 import socket
+import tempfile
 from argparse import Namespace
 from typing import Any
 
@@ -71,8 +72,9 @@ class Supervisor:
                 endpoint = Endpoint(args, self._listener.dup(), self._signals)
                 self._endpoint = stack.enter_context(endpoint)
             else:
+                ledger = stack.enter_context(tempfile.TemporaryFile(dir=args.directory))
                 stack.callback(self._stop_workers)
-                self._start_workers()
+                self._start_workers(ledger.fileno())
             self._supervise()
             self._listener.close()  # or callers would queue at a port that nobody serves
 
@@ -180,9 +182,11 @@ class Supervisor:
 
     # Workers
 
-    def _start_workers(self) -> None:
+    def _start_workers(self, ledger: int) -> None:
+        """They share the listening socket, and the file in which they count their open calls."""
+        shared = {"listener": self._listener.fileno(), "ledger": ledger}
         for slot in range(self._args.workers):
-            args = {**vars(self._args), "listener": self._listener.fileno(), "slot": slot}
+            args = {**vars(self._args), **shared, "slot": slot}
             self._workers.append(Place("worker", "http", args, self._directory))
 
     def _stop_workers(self) -> None:

@@ -15,6 +15,7 @@ import threading
 import time
 
 DESCRIPTORS = 65536
+M_ARENA_MAX = -8  # from glibc's malloc.h
 LOOK_INTERVAL = 1.0  # seconds between looks at how busy the cores are
 WORTH_LOOKING = 0.05  # of a core's time: with less to do, one core is as good as another
 WORTH_MOVING = 0.3  # of a core's time
@@ -40,6 +41,22 @@ def collect_garbage_less() -> None:
     gc.set_threshold(20_000)
 
 
+def share_freed_memory() -> None:
+    """glibc gives threads separate heaps, and each keeps the large bodies that were freed in it.
+
+    Under the GIL the threads gain nothing from that.
+    """
+    if _has_gil() and sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):  # no ctypes, or not glibc
+            import ctypes
+
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
+
+
+def _has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 class OneCore:
     """Keeps an endpoint's threads together on one core, and moves them when another is freer.
 
@@ -49,9 +66,8 @@ class OneCore:
     """
 
     def __init__(self, wanted: bool) -> None:
-        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         self._cores: list[int] = []
-        if wanted and has_gil and sys.platform == "linux":
+        if wanted and _has_gil() and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a sandbox may refuse
                 self._cores = sorted(os.sched_getaffinity(0))
         self._looked_at = time.monotonic()

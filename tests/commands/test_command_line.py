@@ -1,6 +1,5 @@
 """The command line, as a user meets it."""
 
-import json
 import os
 import re
 import shlex
@@ -222,10 +221,15 @@ def test_prompts_are_not_logged_even_in_a_trace(served):
     assert "private" not in served
 
 
-def test_prompts_are_not_logged_when_the_engine_raises_with_one(tmp_path):
+def test_an_engine_that_keeps_raising_is_unhealthy_and_its_messages_are_not_logged(tmp_path):
     with serve(write_engine(tmp_path, OBEDIENT), "--trace") as process:
-        status, body = process.http().complete(prompt="raise my-private-words")
-        assert status == 500
-        assert "my-private-words" in json.dumps(body)
+        web = process.http()
+        for _ in range(25):
+            status, body = web.complete(prompt="raise my-private-words")
+            assert status == 500
+            assert "my-private-words" in body["error"]["message"]
+        wait_until(lambda: web.health() == 503, "/health to be 503")
+        assert web.complete(prompt="one success clears it")[0] == 200
+        web.wait_healthy()
         assert "RuntimeError" in process.output
         assert "private" not in process.output

@@ -64,9 +64,8 @@ def test_an_unhealthy_engine_is_replaced(served, illness):
     pid = engine_pids(process)[-1]
     before = len(process.output)
     if illness == "failing":
-        for _ in range(25):
+        for _ in range(20):
             assert answer(web, "raise") is None
-        wait_until(lambda: web.health() == 503, "/health to say so")
     elif illness == "stalled":
         assert answer(web, "block") is None
     else:
