@@ -1,13 +1,15 @@
 """What the commands' tests share."""
 
+import contextlib
 import re
 import textwrap
+import threading
 
 from fdcomm.commands import layers
 from fdcomm.commands.checks import check_flags
 from fdcomm.commands.flags import make_parser
 
-from ..support import Process
+from ..support import PATIENCE, Process, in_background
 
 PARSER = make_parser(layers.present())
 
@@ -61,6 +63,25 @@ def answer(web, prompt="hello"):
     """The text of a completion, or None if the call fails."""
     status, body = web.complete(prompt=prompt)
     return body["choices"][0]["text"] if status == 200 else None
+
+
+@contextlib.contextmanager
+def callers(web, count=2, pause=0.03):
+    """Keep calling meanwhile. No call may fail."""
+    done = threading.Event()
+
+    def call():
+        while not done.wait(pause):
+            status, body = web.complete(prompt="hello")
+            assert status == 200, body
+
+    futures = [in_background(call) for _ in range(count)]
+    try:
+        yield
+    finally:
+        done.set()
+    for future in futures:
+        future.result(PATIENCE)
 
 
 def engine_pids(process):

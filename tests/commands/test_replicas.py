@@ -1,34 +1,13 @@
 """`serve --replicas`, and replacing them with SIGHUP."""
 
-import contextlib
 import os
 import signal
-import threading
 
 import pytest
 
 from ..faults import proc
-from ..support import PATIENCE, events, in_background, streamed_text, wait_until
-from .support import OBEDIENT, answer, engine_pids, serve, write_engine
-
-
-@contextlib.contextmanager
-def callers(web, count=2, pause=0.03):
-    """Keep calling meanwhile. No call may fail."""
-    done = threading.Event()
-
-    def call():
-        while not done.wait(pause):
-            status, body = web.complete(prompt="hello")
-            assert status == 200, body
-
-    futures = [in_background(call) for _ in range(count)]
-    try:
-        yield
-    finally:
-        done.set()
-    for future in futures:
-        future.result(PATIENCE)
+from ..support import events, streamed_text, wait_until
+from .support import OBEDIENT, answer, callers, engine_pids, serve, write_engine
 
 
 def wait_for_answers(web, expected):

@@ -45,13 +45,13 @@ def deployment(tmp_path_factory):
     http_flags += ["--allow-origin", "HTTP://Page.test/", "--keepalive", "50ms"]
     env = {"HOME": str(home), "FDCOMM_SECRET": "hush\n", "PYTHONPATH": os.pathsep.join(sys.path)}
     http_env = {**env, "FDCOMM_SECRET": "hush\r\n", "FDCOMM_API_KEY": "sesame\n"}
-    with Process("engine", *engine_flags, env=env, cwd=home) as engine:
-        with Process("http", *http_flags, env=http_env, cwd=home) as http:
-            engine.ready()
-            web = http.http().wait_healthy()
-            web.home = home
-            web.address = address
-            yield web
+    engine = Process("engine", *engine_flags, env=env, cwd=home)
+    with engine, Process("http", *http_flags, env=http_env, cwd=home) as http:
+        engine.ready()
+        web = http.http().wait_healthy()
+        web.home = home
+        web.address = address
+        yield web
 
 
 def test_an_empty_api_key_leaves_the_variables_in_force(deployment):

@@ -42,9 +42,9 @@ def client_of(openai, web):
 @pytest.fixture(scope="module", params=MODES)
 def client(request, openai):
     flags = ["--mode", request.param, "--model", "tiny", "--api-key", "key"]
-    with Process("serve", "--port", 0, *flags) as process:
-        with client_of(openai, process.http()) as client:
-            yield client
+    process = Process("serve", "--port", 0, *flags)
+    with process, client_of(openai, process.http()) as client:
+        yield client
 
 
 def test_openai_gets_the_same_completions_whole_and_streamed(client):
