@@ -60,14 +60,16 @@ def test_an_engine_takes_no_more_clients_than_it_has_descriptors_for(rig):
     assert_serves(first)
 
     crowd = [rig.client() for _ in range(60)]
-    calls = [rig.background(assert_serves, client) for client in crowd]
-    errors = [call.exception(PATIENCE) for call in calls]
+    with rig.within(rig.limits.connect_timeout + 1, "60 clients are served or refused"):
+        calls = [rig.background(assert_serves, client) for client in crowd]
+        errors = [call.exception(PATIENCE) for call in calls]
     refusals = [error for error in errors if error is not None]
     assert engine.popen.poll() is None
     assert 0 < len(refusals) < 60
     for error in refusals:
         assert isinstance(error, (fdcomm.Overloaded, fdcomm.Unavailable)), error
     assert any(re.search(NAMES_THE_CAUSE, str(error)) for error in refusals)
+    engine.wait_for(NAMES_THE_CAUSE)
     assert_serves(first)
 
     for closing in [rig.background(client.close) for client in crowd]:

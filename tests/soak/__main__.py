@@ -41,7 +41,7 @@ IN_TURN = [
         ],
         6,
     ),
-    Group("volume", ["test_cut_links", "test_prefork", "volume"], 6),
+    Group("volume", ["test_cut_links", "test_deploys", "test_prefork", "volume"], 6),
     Group("the rest", [""], 1),  # so a new file runs alone, until it is listed above
 ]
 
