@@ -76,12 +76,13 @@ class Call:
     def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
         raise NotImplementedError
 
-    def around_text(self, index: int) -> tuple[str, str] | None:
-        """For an output of text alone: the JSON of `chunk_choice` before the text, and after it.
+    def before_text(self, index: int) -> str:
+        """For an output of text alone: the JSON of `chunk_choice`, up to the text."""
+        return ""
 
-        With `has_arrival_time`, the second has a `%` field for it. None if it takes more than that.
-        """
-        return None
+    def after_text(self) -> str:
+        """The rest of it, but for any arrival time and the last brace. Empty if it takes more."""
+        return ""
 
     def opening_choice(self, index: int, first: Output) -> Json | None:
         """What a stream says of a choice ahead of its first output."""

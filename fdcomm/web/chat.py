@@ -82,12 +82,11 @@ class Chat(Call):
             return "tool_calls"
         return output.finish_reason
 
-    def around_text(self, index: int) -> tuple[str, str] | None:
-        if self.return_token_ids:
-            return None
-        before = f'{{"index":{index},"delta":{{"content":'
-        after = '},"logprobs":null,"finish_reason":null}'
-        return before, after
+    def before_text(self, index: int) -> str:
+        return f'{{"index":{index},"delta":{{"content":'
+
+    def after_text(self) -> str:
+        return "" if self.return_token_ids else '},"logprobs":null,"finish_reason":null'
 
     def opening_choice(self, index: int, first: Output) -> Json:
         delta: Json = {"role": "assistant", "content": ""}

@@ -32,31 +32,31 @@ class ChunkStream(EventStream):
         super().__init__(call, requests, connected, visit)
         self.names_its_end = False  # the last event has DONE_ID
         # For each choice: 0 before its opening event, and then one more than the outputs sent.
+        # Only a resumable stream keeps them up to date.
         self._positions = [0] * call.choices
         self._usage_sent = False
+        # An event's id is the positions and the call's offsets.
+        numbers = ["%d"] * (call.choices + len(call.offsets))
+        self._id_format = f"id: {'-'.join(numbers)}\n" if call.resumable else ""
         self._held: list[list[Output]] = [[] for _ in range(call.choices)]
         self._held_bytes = [0] * call.choices
         # An event is the head, a choice and the tail.
         envelope = to_json(call.envelope(call.chunk_object))
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
-        self._templates = [self._template(index) for index in range(call.choices)]
-
-    def _template(self, index: int) -> tuple[str, str] | None:
-        """A choice's whole event before a bare output's text, and after it."""
-        around = self.call.around_text(index)
-        if around is None or self.call.tokens_per_event > 1:
-            return None
-        before, after = around
-        return self._head + before, after + self._tail
+        # For a bare output: each choice's event up to the text, and what follows the text in all.
+        is_one_event_each = call.tokens_per_event == 1
+        self._after_text = call.after_text() if is_one_event_each else ""
+        self._before_text = [self._head + call.before_text(each) for each in range(call.choices)]
+        self._has_arrival_time = call.has_arrival_time
+        self._end = "}" + self._tail
 
     # Event ids
 
     def _id_line(self) -> str:
-        if not self.call.resumable:
+        if not self._id_format:
             return ""
-        numbers = "-".join(map(str, self._positions + self.call.offsets))
-        return f"id: {numbers}{USAGE_SENT if self._usage_sent else ''}\n"
+        return self._id_format % (*self._positions, *self.call.offsets)
 
     def skip_past(self, event_id: str) -> None:
         """Go on after this event."""
@@ -73,23 +73,22 @@ class ChunkStream(EventStream):
 
     # Events
 
-    def _format(self, index: int, outputs: list[Output], now: float) -> None:
+    def _format(self, index: int, outputs: list[Output]) -> None:
         if not self._positions[index]:
             self._open(index, outputs[0])
-        call = self.call
-        template = self._templates[index]
+        after = self._after_text
+        if after and self._has_arrival_time:
+            after = f"{after}{time.monotonic() - self.began:.6f}"
         for output in outputs:
             self.tokens[index] += count_tokens(output)
-            if template is None or not is_bare(output):
+            if not (after and is_bare(output)):
                 self._hold(index, output)
                 continue
             # Nearly every output is bare, and this costs a fraction of encoding a dict.
-            before, after = template
-            if call.has_arrival_time:
-                after %= now - self.began
-            self._positions[index] = output.seq + output.count + 1
-            id_line = self._id_line() if call.resumable else ""
-            self._events.append(f"{id_line}{before}{quote(output.text)}{after}")
+            if self._id_format:
+                self._positions[index] = output.seq + output.count + 1
+                self._events.append(self._id_line())
+            self._events.append(f"{self._before_text[index]}{quote(output.text)}{after}{self._end}")
 
     def _open(self, index: int, first: Output) -> None:
         self._ensure_echo(index, first)
@@ -141,6 +140,6 @@ class ChunkStream(EventStream):
 
     def _add_usage(self) -> None:
         if self.call.include_usage and not self._usage_sent:
-            self._usage_sent = True
+            id_line = self._id_line().replace("\n", f"{USAGE_SENT}\n")
             usage = to_json(self.call.total_usage(self.usages))
-            self._events.append(f'{self._id_line()}{self._head}],"usage":{usage}}}\n\n')
+            self._events.append(f'{id_line}{self._head}],"usage":{usage}}}\n\n')

@@ -73,12 +73,13 @@ class Completion(Call):
             return max(offset - 1, 0)
         return offset
 
-    def around_text(self, index: int) -> tuple[str, str] | None:
+    def before_text(self, index: int) -> str:
+        return f'{{"index":{index},"text":'
+
+    def after_text(self) -> str:
         if self.offsets or self.return_token_ids:
-            return None
-        before = f'{{"index":{index},"text":'
-        after = ',"logprobs":null,"finish_reason":null,"arrival_time":%.6f}'
-        return before, after
+            return ""
+        return ',"logprobs":null,"finish_reason":null,"arrival_time":'
 
     def opening_choice(self, index: int, first: Output) -> Json | None:
         if not self.return_token_ids:

@@ -36,7 +36,7 @@ class EventStream(Reply):
         self._keepalive = visit.keepalive or math.inf
         self._wrote_at = self.began
 
-    def _format(self, index: int, outputs: list[Output], now: float) -> None:
+    def _format(self, index: int, outputs: list[Output]) -> None:
         """Add the events of these outputs to `_events`, and count their tokens."""
         raise NotImplementedError
 
@@ -44,24 +44,22 @@ class EventStream(Reply):
         """Add the last events, which tell of `error` if there is one."""
         raise NotImplementedError
 
-    def _take_events(self) -> bytes:
-        data = "".join(self._events).encode()
-        self._events.clear()
-        return data
-
     # The Client's thread
 
     def _take(self, index: int, outputs: list[Output]) -> None:
-        now = time.monotonic()
-        self._format(index, outputs, now)
+        self._format(index, outputs)
         if index in self._silent:  # only now, so that a bad first output still gets an HTTP status
             self._silent.remove(index)
             self._changed.notify()
-        if not self._events:
+        events = self._events
+        if not events:
             return
         if self._asleep and self.direct_write is not None:
-            self._wrote_at = now
-            if self.direct_write(self._take_events()):
+            data = "".join(events).encode()
+            events.clear()
+            if self.visit.keepalive:
+                self._wrote_at = time.monotonic()
+            if self.direct_write(data):
                 return
         # The call's thread has to write. Until it has, the engine keeps this choice's backlog.
         if index < len(self.streams):
@@ -93,7 +91,8 @@ class EventStream(Reply):
                 self.over = self._has_ended()
                 if self.over:
                     self._format_ending()
-                data = self._take_events()
+                data = "".join(self._events).encode()
+                self._events.clear()
             if self.over:
                 self.close()  # first, so that its slot is free when the client sees the end
                 yield data

@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from ..engines import counted
-from ..support import streamed_text
-from .rig import CHAT, HI, choices_of, refusal
+from ..support import choices_of, streamed_text
+from .rig import CHAT, HI, refusal
 
 
 def chat(web, **body):
@@ -38,8 +38,11 @@ def test_a_chat_stream_names_the_role_once_and_ends_with_an_empty_delta(web):
         CHAT, messages=HI, script=["a", "b", ""], stream_options={"include_usage": True}
     )
     assert [(choice["delta"], choice["finish_reason"]) for choice in choices_of(chunks)] == [
-        ({"role": "assistant", "content": ""}, None), ({"content": "a"}, None), ({"content": "b"}, None), ({}, "stop"),
-    ]  # fmt: skip
+        ({"role": "assistant", "content": ""}, None),
+        ({"content": "a"}, None),
+        ({"content": "b"}, None),
+        ({}, "stop"),
+    ]
     assert {chunk["object"] for chunk in chunks[:-1]} == {"chat.completion.chunk"}
 
 
@@ -59,15 +62,33 @@ def test_a_chat_has_no_length_limit_unless_given_and_the_newer_field_wins(web, p
 
 
 def test_messages_reach_the_engine_as_plain_text(web, puppet):
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    parts = [{"type": "text", "text": "12"}, {"type": "text", "text": "34"}]
     messages = [
         {"role": "developer", "content": parts, "name": "n"},
         {"role": "assistant", "content": None},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+        {"role": "function", "content": None, "name": "f"},
     ]
     assert chat(web, messages=messages, max_tokens=1)[0] == 200
     assert puppet.seen[0].messages == [
-        {"role": "developer", "content": "ab", "name": "n"}, {"role": "assistant", "content": ""},
-    ]  # fmt: skip
+        {"role": "developer", "content": "12\n34", "name": "n"},
+        {"role": "assistant", "content": ""},
+        {"role": "assistant", "content": "No."},
+        {"role": "function", "content": "", "name": "f"},
+    ]
+
+
+def test_token_ids_are_also_where_fastdeploys_clients_read_them(web):
+    script = [{"text": "a", "token_ids": [7]}, {"text": "b", "token_ids": [8]}]
+    body = {"prompt_token_ids": [5, 6], "return_token_ids": True, "script": script}
+    (choice,) = chat(web, **body)[1]["choices"]
+    for place in (choice, choice["message"]):
+        assert place["prompt_token_ids"] == [5, 6]
+        assert place["completion_token_ids"] == [7, 8]
+    opening, *tokens = choices_of(web.stream(CHAT, **body))
+    assert opening["prompt_token_ids"] == opening["delta"]["prompt_token_ids"] == [5, 6]
+    assert [token["delta"]["completion_token_ids"] for token in tokens] == [[7], [8]]
+    assert [token["token_ids"] for token in tokens] == [[7], [8]]
 
 
 def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
@@ -80,7 +101,8 @@ def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
         "ignore_eos": True,
     }
     (choice,) = chat(ngram, **body)[1]["choices"]
-    entries, chunks = choice["logprobs"]["content"], ngram.stream(CHAT, **body)
+    entries = choice["logprobs"]["content"]
+    chunks = ngram.stream(CHAT, **body)
     assert (
         b"".join(bytes(entry["bytes"]) for entry in entries).decode()
         == choice["message"]["content"]
@@ -148,23 +170,17 @@ def test_embeddings_come_in_input_order_with_usage(ngram):
     ]
     assert body["usage"] == {"prompt_tokens": 3, "total_tokens": 3}
     first, second = (item["embedding"] for item in body["data"])
-    assert (
-        first
-        != second
-        == embed(ngram, input=ngram.engine.encode(" dog"))[1]["data"][0]["embedding"]
-    )
+    assert first != second
+    assert second == embed(ngram, input=ngram.engine.encode(" dog"))[1]["data"][0]["embedding"]
 
 
 def test_a_base64_embedding_is_little_endian_float32(ngram):
-    floats, packed = (
-        embed(ngram, input=" the cat", encoding_format=kind)[1]["data"][0]["embedding"]
-        for kind in ("float", "base64")
-    )
+    floats = embed(ngram, input=" the cat")[1]["data"][0]["embedding"]
+    packed = embed(ngram, input=" the cat", encoding_format="base64")[1]["data"][0]["embedding"]
     assert struct.unpack(f"<{len(floats)}f", base64.b64decode(packed)) == pytest.approx(floats)
 
 
 def test_a_call_takes_2048_inputs_and_no_more(ngram):
-    assert [item["index"] for item in embed(ngram, input=[[1]] * 2048)[1]["data"]] == list(
-        range(2048)
-    )
+    data = embed(ngram, input=[[1]] * 2048)[1]["data"]
+    assert [item["index"] for item in data] == list(range(2048))
     assert refusal(embed(ngram, input=[[1]] * 2049))[:2] == (400, "input")

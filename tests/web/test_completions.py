@@ -8,14 +8,14 @@ import pytest
 import fdcomm
 
 from ..engines import counted, shout
-from ..support import running, streamed_text
-from .rig import choices_of, endpoint, refusal
+from ..support import choices_of, running, streamed_text
+from .rig import endpoint, refusal
 
 USAGE = {"include_usage": True}
 
 
 def both_ways(web, **body):
-    """The text, finish reason and token count, which must be the same whole and streamed."""
+    """The text, finish reason and token count, which must be equal whole and streamed."""
     status, whole = web.complete(**body)
     assert status == 200, whole
     chunks = web.stream(**body, stream_options=USAGE)
@@ -98,9 +98,8 @@ def test_each_token_is_one_event_and_all_share_an_envelope(web):
     assert {(chunk["object"], chunk["model"]) for chunk in chunks} == {
         ("text_completion", 'a "b"\n')
     }
-    assert (
-        len({tuple(choice) for choice in choices_of(chunks)}) == 1
-    )  # the fast path and the general one
+    shapes = {tuple(choice) for choice in choices_of(chunks)}
+    assert len(shapes) == 1  # of the short path, and of the general one
     arrivals = [choice["arrival_time"] for choice in choices_of(chunks)]
     assert arrivals == sorted(arrivals)
     assert done == "[DONE]"
@@ -194,25 +193,21 @@ def test_echo_with_no_tokens_scores_the_prompt_alone(ngram):
 
 
 def test_logprobs_zero_is_not_off(ngram):
-    logprobs = ngram.complete(prompt=" dog sat", logprobs=0, max_tokens=1)[1]["choices"][0][
-        "logprobs"
-    ]
+    _, body = ngram.complete(prompt=" dog sat", logprobs=0, max_tokens=1)
+    logprobs = body["choices"][0]["logprobs"]
     assert logprobs["top_logprobs"] == [{" on": logprobs["token_logprobs"][0]}]
 
 
 def test_an_overlong_prompt_is_a_400_even_when_streaming(ngram):
     answer = ngram.complete(prompt=[1] * 40000, stream=True)
     assert refusal(answer) == (400, "prompt", "context_length_exceeded")
-    assert (
-        "this model's maximum context length is" in answer[1]["error"]["message"]
-    )  # LiteLLM looks for it
+    what_litellm_looks_for = "this model's maximum context length is"
+    assert what_litellm_looks_for in answer[1]["error"]["message"]
 
 
 def test_ignore_eos_runs_to_max_tokens(ngram):
-    assert both_ways(ngram, prompt="the", ignore_eos=True, max_tokens=200, seed=1)[1:] == (
-        "length",
-        200,
-    )
+    _, reason, tokens = both_ways(ngram, prompt="the", ignore_eos=True, max_tokens=200, seed=1)
+    assert (reason, tokens) == ("length", 200)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +217,14 @@ def test_ignore_eos_runs_to_max_tokens(ngram):
 def test_tokens_can_be_merged_into_fewer_events(web, extras):
     chunks = web.stream(prompt="p", script=list("abcdefg"), **extras)
     assert [choice["text"] for choice in choices_of(chunks)] == ["abc", "def", "g"]
+
+
+def test_outputs_held_for_merging_are_bounded_in_bytes(web, monkeypatch):
+    monkeypatch.setattr("fdcomm.web.chunks.HELD_BYTES", 20_000)
+    body = {"prompt": "p", "n": 2, "script": ["x" * 4000] * 7}
+    chunks = web.stream(**body, max_streaming_response_tokens=65536)
+    for index in range(2):
+        assert [len(choice["text"]) for choice in choices_of(chunks, index)] == [12000, 12000, 4000]
 
 
 def test_text_held_for_merging_is_sent_ahead_of_an_error(web):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,8 @@ import pytest
 
 import fdcomm
 from fdcomm.web.admission import Admission
-from fdcomm.web.errors import Disconnected, Refused
+from fdcomm.web.call import Visit
+from fdcomm.web.errors import Disconnected, NotMaster, Refused
 
 from ..engines import count, counted
 from ..support import PATIENCE, events, running, streamed_text, wait_until
@@ -29,9 +31,8 @@ def assert_only_a_later_call_runs(web, puppet):
 
 
 def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, puppet):
-    web = start(
-        ips="192.0.2.7, 127.0.0.1", model="m"
-    )  # an address reserved for documentation; nothing is sent to it
+    # The address is reserved for documentation, and nothing is sent to it.
+    web = start(ips="192.0.2.7, 127.0.0.1", model="m")
     answer = web.complete(model="other", prompt=[])
     assert refusal(answer) == (421, None, "not_master")
     assert "192.0.2.7" in answer[1]["error"]["message"]
@@ -40,17 +41,39 @@ def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, puppet):
     assert_only_a_later_call_runs(web, puppet)
 
 
-def test_the_node_whose_address_comes_first_is_the_master(start):
-    assert start(ips=["127.0.0.1", "192.0.2.7"]).complete(**SHORT)[0] == 200
+@pytest.mark.parametrize(
+    "ips",
+    [
+        ["127.0.0.1", "192.0.2.7"],
+        "127.0.0.1:8000,192.0.2.7:8000",
+        " 127.0.0.1 192.0.2.7\n",
+        "http://127.0.0.1:8000/, http://192.0.2.7:8000/",
+        "localhost:8000",
+        "",
+    ],
+)
+def test_the_node_that_comes_first_is_the_master_however_it_is_written(web, ips):
+    fdcomm.Pipeline(web.pipeline.client, ips=ips).check_master()
+
+
+@pytest.mark.parametrize("node", ["192.0.2.7:8000", "2001:db8::7", "[2001:db8::7]:8000"])
+def test_another_master_is_named_as_it_was_written(web, node):
+    with pytest.raises(NotMaster, match=re.escape(node)):
+        fdcomm.Pipeline(web.pipeline.client, ips=node).check_master()
+
+
+@pytest.mark.parametrize("ips", [":8000", "[::1"])
+def test_ips_without_a_host_stop_the_start(web, ips):
+    with pytest.raises(fdcomm.ConfigError, match="ips"):
+        fdcomm.Pipeline(web.pipeline.client, ips=ips)
 
 
 def test_another_model_is_a_404_and_runs_nothing(start, puppet):
     web = start(model="m")
     assert refusal(web.complete(**SHORT, model="other")) == (404, "model", "model_not_found")
     assert_only_a_later_call_runs(web, puppet)
-    assert [web.complete(**SHORT, model=name)[1]["model"] for name in ("m", "default", None)] == [
-        "m"
-    ] * 3
+    for name in ("m", "default", None):
+        assert web.complete(**SHORT, model=name)[1]["model"] == "m"
     (model,) = web.call("GET", "/v1/models")[1]["data"]
     assert type(model.pop("created")) is int
     assert model == {"id": "m", "root": "m", "object": "model", "owned_by": "fdcomm"}
@@ -87,7 +110,9 @@ def test_waiting_calls_take_their_turns_in_order(start, puppet):
 
 
 def test_admission_holds_its_limit_while_waits_time_out_and_callers_leave():
-    admission, inside, most = Admission(3, 0.001), [], []
+    admission = Admission(3, 0.001)
+    inside = []
+    most = []
 
     def call(seed):
         dice = random.Random(seed)
@@ -125,9 +150,8 @@ def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot
     with running(engine, ipc, message_bytes=2000), endpoint(
         ipc, max_concurrency=1, max_waiting_time=0
     ) as web:
-        assert [refusal(web.complete(**body, logprobs=0, stream=stream))[0] for _ in range(3)] == [
-            status
-        ] * 3
+        for _ in range(3):
+            assert refusal(web.complete(**body, logprobs=0, stream=stream))[0] == status
         assert web.complete(**SHORT)[0] == 200
 
 
@@ -141,6 +165,60 @@ def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, puppet, st
     assert "0.3 s" in answer[1]["error"]["message"]
     assert gauge(web, "admitted_calls") == 0
     puppet.wait_running(0)
+
+
+@streamed_or_not
+def test_total_timeout_ends_a_call_whose_tokens_keep_coming(ipc, stream):
+    limits = {"total_timeout": 0.3, "sync_interval": 0.02}
+    with running(count, ipc, step_ms=5) as server, endpoint(ipc, client_limits=limits) as web:
+        body = {"prompt": "p", "max_tokens": 10**9, "stream": stream}
+        with web.wait_healthy().open("POST", "/v1/completions", body) as response:
+            last_line = response.read().strip().splitlines()[-1]
+        assert b'"code":"timeout"' in last_line
+        wait_until(lambda: server.metrics()["fdcomm_requests_aborted_total"] == 1)
+
+
+def test_the_engine_gets_the_tracing_headers_and_never_the_key(web, puppet):
+    tracing = {"X-Request-Id": "theirs", "traceparent": "00-ab-cd-01"}
+    others = {"Authorization": "Bearer key", "Cookie": "c", "tracestate": "x" * 513}
+    web.call("POST", "/v1/completions", {**SHORT, "n": 2}, {**tracing, **others})
+    web.pipeline.handle("completions", SHORT, headers=tracing)
+    web.complete(**SHORT, headers={"a": "b"})
+    expected = {"x-request-id": "theirs", "traceparent": "00-ab-cd-01"}
+    assert [request.headers for request in puppet.seen] == [expected, expected, expected, {}]
+    assert puppet.seen[-1].options == {"headers": {"a": "b"}}
+
+
+def test_a_visit_learns_the_id_the_tokens_and_the_error(web):
+    visit = Visit()
+    with pytest.raises(fdcomm.EngineError):
+        body = {"prompt": "p", "script": ["a", "b", {"raise": "boom"}]}
+        web.pipeline.handle("completions", body, visit=visit)
+    assert visit.id.startswith("cmpl-")
+    assert visit.usage["completion_tokens"] == 2
+    assert str(visit.error) == "boom"
+
+
+def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, puppet):
+    script = [{"wait": "first"}, "a", {"wait": "second"}, "b"]
+    body = {"prompt": "p", "stream": True, "script": script}
+    reply = web.pipeline.handle("completions", body, visit=Visit(keepalive=0.02))
+    with contextlib.closing(reply):
+        pieces = filter(None, reply)
+        assert [next(pieces), next(pieces)] == [b": keepalive\n\n"] * 2
+        puppet.gates.add("first")
+        assert any(b'"a"' in piece for piece in pieces)
+        assert next(pieces) == b": keepalive\n\n"
+        puppet.gates.add("second")
+        assert b"".join(pieces).endswith(b"data: [DONE]\n\n")
+
+
+def test_keepalive_leaves_a_prompt_refusal_its_status_and_a_busy_stream_alone(web):
+    body = {"prompt": "refuse", "stream": True, "max_tokens": 50}
+    with pytest.raises(fdcomm.InvalidRequest):
+        web.pipeline.handle("completions", body, visit=Visit(keepalive=PATIENCE))
+    reply = web.pipeline.handle("completions", {**body, "prompt": "p"}, visit=Visit(PATIENCE))
+    assert b"keepalive" not in b"".join(reply)
 
 
 def test_the_slot_is_free_by_the_time_a_client_sees_done(start):
@@ -263,7 +341,8 @@ def test_health_and_requests_follow_the_engine(ipc):
 
 
 def test_no_prompt_is_logged_or_put_in_a_header_or_a_metric(start, caplog):
-    web, secret = start(model="m"), "secret\r\nX-Evil: 1"
+    web = start(model="m")
+    secret = "secret\r\nX-Evil: 1"
     caplog.set_level(logging.DEBUG)
     seen = []
     for extra in (
@@ -349,15 +428,16 @@ def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):
 def test_the_api_key_guards_all_of_v1(start, puppet, header):
     web = start(api_key="key")
     for method, path in [
-        ("POST", "/v1/completions"), ("POST", "/v1/chat/completions/"), ("POST", "/v1/embeddings"),
-        ("GET", "/v1/models"), ("GET", "/v1/streams/x"), ("DELETE", "/v1/streams/x"), ("GET", "/v1/nope"),
-    ]:  # fmt: skip
-        assert refusal(web.call(method, path, SHORT, header and {"Authorization": header}))[
-            ::2
-        ] == (
-            401,
-            "invalid_api_key",
-        )
+        ("POST", "/v1/completions"),
+        ("POST", "/v1/chat/completions/"),
+        ("POST", "/v1/embeddings"),
+        ("GET", "/v1/models"),
+        ("GET", "/v1/streams/x"),
+        ("DELETE", "/v1/streams/x"),
+        ("GET", "/v1/nope"),
+    ]:
+        answer = web.call(method, path, SHORT, header and {"Authorization": header})
+        assert refusal(answer) == (401, None, "invalid_api_key")
     assert puppet.seen == []
 
 

@@ -1,9 +1,12 @@
 """Resumable streams: GET and DELETE /v1/streams/ID."""
 
+import os
+import signal
+
 import pytest
 
 from ..engines import count, counted
-from ..support import events, running, streamed_text, wait_until
+from ..support import Process, events, running, streamed_text, wait_until
 from .rig import CHAT, HI, NEVER, Puppet, Raw, endpoint, gauge, post, refusal
 
 RESUMABLE = {"stream": True, "resumable": True}
@@ -25,14 +28,15 @@ def read(response):
 
 
 def by_choice(stream):
-    """All that a stream says. Only the arrival times, and how its choices interleave, may differ on a replay."""
-    said = {}
+    """All that a stream says, but for its arrival times and how its choices interleave."""
+    said = {None: []}
     for _, chunk in stream:
-        for choice in [{}] if chunk == "[DONE]" else chunk["choices"] or [{}]:
-            steady = {name: value for name, value in choice.items() if name != "arrival_time"}
-            said.setdefault(choice.get("index"), []).append(
-                {**chunk, "choices": steady} if chunk != "[DONE]" else chunk
-            )
+        if chunk == "[DONE]" or not chunk["choices"]:
+            said[None].append(chunk)
+            continue
+        (choice,) = chunk["choices"]
+        steady = {**chunk, "choices": {**choice, "arrival_time": None}}
+        said.setdefault(choice["index"], []).append(steady)
     return said
 
 
@@ -76,14 +80,14 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_stream_cut_at_every_event_in_turn_goes_on_at_another_endpoint(ngram, call):
     uncut = read(begin(ngram, **CALLS[call]))
-    call_id, ids = uncut[0][1]["id"], [event_id for event_id, _ in uncut[:-1]]
+    call_id = uncut[0][1]["id"]
+    ids = [event_id for event_id, _ in uncut[:-1]]
     assert all(ids) and len(set(ids)) == len(ids) >= 5
     with endpoint(ngram.engine.address) as other:
         for cut, after in enumerate([None, *ids]):
-            assert by_choice(uncut[:cut] + read(resume(other, call_id, after))) == by_choice(
-                uncut
-            ), cut
-        # And with a new connection for every single event, so that a resumed stream's ids are used too.
+            rest = read(resume(other, call_id, after))
+            assert by_choice(uncut[:cut] + rest) == by_choice(uncut), cut
+        # And with a new connection for each event, so that a resumed stream's ids are used too.
         joined = [(None, None)]
         while joined[-1][1] != "[DONE]":
             with resume(other, call_id, joined[-1][0]) as response:
@@ -121,6 +125,60 @@ def test_a_failure_is_replayed_too(web):
     assert first[-1][1]["error"]["message"] == "boom"
 
 
+class FailsOnce(Puppet):
+    """Choice 1 fails at a gate, and the others never end."""
+
+    def add(self, request):
+        fails = request.id.endswith("-1")
+        request.options["script"] = ["a", {"wait": "fail"}, {"raise": "boom"} if fails else NEVER]
+        super().add(request)
+
+
+def test_when_one_choice_fails_the_others_stop_and_a_replay_tells_why(ipc):
+    engine = FailsOnce()
+    with running(engine, ipc), endpoint(ipc) as web:
+        response = begin(web, prompt="p", n=3)
+        engine.wait_running(3)
+        engine.gates.add("fail")
+        stream = read(response)
+        assert stream[-1][1]["error"]["message"] == "boom"
+        engine.wait_running(0)
+        assert read(resume(web, stream[0][1]["id"]))[-1] == stream[-1]
+
+
+def test_delete_while_the_engine_is_frozen_is_a_503_and_works_once_it_thaws(ipc):
+    flags = ["--bind", ipc, "--engine", "tests.engines:count", "--step-ms", 50]
+    limits = {"grace": 0.2, "sync_interval": 0.05, "stall_timeout": 2}
+    with Process("engine", *flags).ready() as engine, endpoint(ipc, client_limits=limits) as web:
+        with begin(web.wait_healthy(), prompt="p", max_tokens=10**9) as response:
+            path = "/v1/streams/" + next(events(response))[1]["id"]
+        engine.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, engine.pid, os.WSTOPPED)
+        assert refusal(web.call("DELETE", path)) == (503, None, "unavailable")
+        engine.signal(signal.SIGCONT)
+        assert web.wait_healthy().call("DELETE", path)[0] == 200
+
+
+@pytest.mark.parametrize("ending", ["b", {"raise": "boom"}], ids=["done", "failed"])
+def test_an_event_source_that_asks_for_it_gets_a_204_after_the_end(web, ending):
+    plain = read(begin(web, prompt="p", script=["a", ending]))
+    path = f"/v1/streams/{plain[0][1]['id']}"
+    assert read(web.open("GET", path))[-1][0] is None
+    last_id, last_data = read(web.open("GET", path + "?once=true"))[-1]
+    assert last_data == plain[-1][1]
+    with web.open("GET", path + "?once=true", headers={"Last-Event-ID": last_id}) as response:
+        assert (response.status, response.read()) == (204, b"")
+
+
+def test_the_meta_has_just_the_fields_that_the_first_release_knows(web):
+    shared = "model id created choices n stream include_usage resumable tokens_per_event"
+    shared = {*shared.split(), "return_token_ids", "offsets"}
+    for body, own in [({"prompt": "p"}, {"echo"}), ({"path": CHAT, "messages": HI}, set())]:
+        call_id = read(begin(web, max_tokens=1, **body))[0][1]["id"]
+        meta = web.pipeline.client.describe(f"{call_id}-0")["meta"]
+        assert set(meta["call"]) == shared | own
+
+
 def test_delete_aborts_every_choice_and_tells_the_reader(web, puppet):
     with begin(web, prompt="p", n=3, script=["a", NEVER]) as response:
         path = "/v1/streams/" + response.headers["X-Request-Id"]
@@ -138,7 +196,8 @@ def test_a_stream_is_a_404_after_result_ttl(ipc):
 
 
 def test_a_stream_that_outgrew_the_cache_is_a_404_and_not_worth_a_retry(ipc):
-    engine, script = Puppet(), ["a", {"wait": "go"}, *"b" * 500]
+    engine = Puppet()
+    script = ["a", {"wait": "go"}, *"b" * 500]
     with running(engine, ipc, cache_bytes=20_000), endpoint(ipc) as web:
         response = begin(web, prompt="p", max_tokens=999, script=script)
         engine.gates.add("go")
@@ -151,26 +210,21 @@ def test_an_ordinary_stream_has_no_event_ids_and_cannot_be_resumed(web):
         event_id, chunk = next(events(caller.response()))
         assert event_id is None
         assert web.call("GET", "/v1/streams/" + chunk["id"])[0] == 404
-        web.call(
-            "DELETE", "/v1/streams/" + chunk["id"]
-        )  # sooner than waiting for the disconnect to show
+        web.call("DELETE", "/v1/streams/" + chunk["id"])  # sooner than the disconnect shows
 
 
 @pytest.mark.parametrize("call_id", ["cmpl-0", "a/b", "x" * 250, "x" * 5000, "a#1", "%00"])
 def test_an_unknown_stream_is_a_404(web, call_id):
-    assert [
-        refusal(web.call(method, f"/v1/streams/{call_id}"))[0] for method in ("GET", "DELETE")
-    ] == [404, 404]
+    for method in ("GET", "DELETE"):
+        assert refusal(web.call(method, f"/v1/streams/{call_id}"))[0] == 404
 
 
 def test_a_malformed_event_id_is_a_400_and_takes_no_slot(start):
     web = start()
     path = "/v1/streams/" + read(begin(web, prompt="p", n=2))[0][1]["id"]
     for event_id in ("x", "1", "1-2-3", "1--2", "1-²", "1-" + "9" * 30):
-        assert refusal(web.call("GET", path, headers={"Last-Event-ID": event_id}))[:2] == (
-            400,
-            "Last-Event-ID",
-        )
+        answer = web.call("GET", path, headers={"Last-Event-ID": event_id})
+        assert refusal(answer)[:2] == (400, "Last-Event-ID")
     assert gauge(web, "admitted_calls") == 0
 
 

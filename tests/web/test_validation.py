@@ -7,7 +7,8 @@ import pytest
 
 from .rig import CHAT, HI, refusal
 
-COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
 LEAST = {
     COMPLETIONS: {"prompt": "the", "max_tokens": 2},
     CHAT: {"messages": HI, "max_tokens": 2},
@@ -31,6 +32,7 @@ BAD_ANYWHERE = {
     "max_streaming_response_tokens": [0, "2"],
     "return_token_ids": [1],
     "resumable": [True],
+    "prompt_token_ids": ["1", [-1], [[]], [1.5], 5],
     "chat_template_kwargs": ["x"],
     "best_of": [2],
     "tools": [[{"type": "function", "function": {"name": "f"}}]],
@@ -44,15 +46,37 @@ BAD_ANYWHERE = {
 BAD = {
     COMPLETIONS: {
         **BAD_ANYWHERE,
-        "prompt": [None, [], True, [True], [[]], 5, {"a": 1}, ["a", 1], [-1], [[1], "a"], [1.5], [10**30]],
+        "prompt": [
+            None,
+            [],
+            True,
+            [True],
+            [[]],
+            5,
+            {"a": 1},
+            ["a", 1],
+            [-1],
+            [[1], "a"],
+            [1.5],
+            [10**30],
+        ],
         "logprobs": [True, -1, 21],
         "echo": [1],
     },
     CHAT: {
         **BAD_ANYWHERE,
         "messages": [
-            None, [], "hi", ["hi"], [{"content": "hi"}], [{"role": "robot", "content": "hi"}], [{"role": "user"}],
-            *([{"role": "user", "content": content}] for content in (5, [], [IMAGE], [{}], [{"type": "text"}])),
+            None,
+            [],
+            "hi",
+            ["hi"],
+            [{"content": "hi"}],
+            [{"role": "robot", "content": "hi"}],
+            [{"role": "user"}],
+            *(
+                [{"role": "user", "content": content}]
+                for content in (5, [], [IMAGE], [{}], [{"type": "text"}])
+            ),
         ],
         "max_completion_tokens": [-1, "2"],
         "logprobs": [1],
@@ -65,7 +89,7 @@ BAD = {
         "dimensions": [8],
         "stream": [True],
     },
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("path", BAD)
@@ -85,29 +109,78 @@ def test_null_means_absent(ngram, path):
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 AS_CLIENTS_SEND = {
-    "lm-eval scoring": (COMPLETIONS, {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "max_tokens": 1, "seed": 1234}),
-    "lm-eval generation": (COMPLETIONS, {"prompt": ["a", "b"], "stop": [*"12345"], "seed": 1, "do_sample": False}),
-    "guidellm": (CHAT, {
-        "messages": PARTS, "max_completion_tokens": 3, "stop": None, "ignore_eos": True, "stream": True,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-    }),
-    "vllm bench": (COMPLETIONS, {"prompt": "a", "repetition_penalty": 1.0, "logprobs": None, **STREAMED}),
+    "lm-eval scoring": (
+        COMPLETIONS,
+        {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "max_tokens": 1, "seed": 1234},
+    ),
+    "lm-eval generation": (
+        COMPLETIONS,
+        {"prompt": ["a", "b"], "stop": [*"12345"], "seed": 1, "do_sample": False},
+    ),
+    "guidellm": (
+        CHAT,
+        {
+            "messages": PARTS,
+            "max_completion_tokens": 3,
+            "stop": None,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        },
+    ),
+    "vllm bench": (
+        COMPLETIONS,
+        {"prompt": "a", "repetition_penalty": 1.0, "logprobs": None, **STREAMED},
+    ),
     "aiperf": (CHAT, {"messages": [{**HI[0], "name": ""}], "max_completion_tokens": 3, **STREAMED}),
-    "LangChain OpenAI": (COMPLETIONS, {
-        "prompt": ["a"] * 20, "max_tokens": 256, "temperature": 0.7, "top_p": 1, "frequency_penalty": 0,
-        "presence_penalty": 0, "n": 1, "seed": None, "logprobs": None, "logit_bias": {}, "best_of": 1,
-    }),
-    "LangChain ChatOpenAI": (CHAT, {
-        "messages": [*HI, {"role": "assistant", "content": None, "tool_calls": []}, {"role": "tool", "content": "4"}],
-        "max_completion_tokens": 3, "stream": False,
-    }),
+    "LangChain OpenAI": (
+        COMPLETIONS,
+        {
+            "prompt": ["a"] * 20,
+            "max_tokens": 256,
+            "temperature": 0.7,
+            "top_p": 1,
+            "frequency_penalty": 0,
+            "presence_penalty": 0,
+            "n": 1,
+            "seed": None,
+            "logprobs": None,
+            "logit_bias": {},
+            "best_of": 1,
+        },
+    ),
+    "LangChain ChatOpenAI": (
+        CHAT,
+        {
+            "messages": [
+                *HI,
+                {"role": "assistant", "content": None, "tool_calls": []},
+                {"role": "tool", "content": "4"},
+            ],
+            "max_completion_tokens": 3,
+            "stream": False,
+        },
+    ),
     "LiteLLM": (EMBEDDINGS, {"input": ["a"], "encoding_format": None, "user": "u"}),
-    "neutral values": (CHAT, {
-        **LEAST[CHAT], "tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "top_k": -1, "n": 2,
-        "best_of": 2, "logprobs": False, "top_logprobs": 0, "stop": "", "suffix": "", "chat_template": "",
-        "stream_options": {"include_usage": None},
-    }),
-}  # fmt: skip
+    "neutral values": (
+        CHAT,
+        {
+            **LEAST[CHAT],
+            "tools": [],
+            "tool_choice": "none",
+            "response_format": {"type": "text"},
+            "top_k": -1,
+            "n": 2,
+            "best_of": 2,
+            "logprobs": False,
+            "top_logprobs": 0,
+            "stop": "",
+            "suffix": "",
+            "chat_template": "",
+            "stream_options": {"include_usage": None},
+        },
+    ),
+}
 
 
 @pytest.mark.parametrize("client", AS_CLIENTS_SEND)
@@ -177,13 +250,45 @@ def test_a_body_that_is_no_json_object_is_a_400(web, data):
 
 def test_a_whole_number_may_be_written_with_a_point(ngram):
     numbers = {"n": 2, "max_tokens": 3, "seed": 4, "logprobs": 1, "top_k": 2}
-    plain, pointed = (
-        ngram.complete(prompt="the", **{name: kind(value) for name, value in numbers.items()})[1][
-            "choices"
-        ]
-        for kind in (int, float)
-    )
-    assert [choice["logprobs"] for choice in pointed] == [choice["logprobs"] for choice in plain]
+    pointed = {name: float(value) for name, value in numbers.items()}
+
+    def scores(fields):
+        _, body = ngram.complete(prompt="the", **fields)
+        return [choice["logprobs"] for choice in body["choices"]]
+
+    assert scores(pointed) == scores(numbers)
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+@pytest.mark.parametrize("beside", [{}, {"prompt": ""}, {"prompt": "other", "messages": HI}])
+def test_prompt_token_ids_are_the_prompt(ngram, path, beside):
+    ids = ngram.engine.encode(" the dog sat")
+    body = {"prompt_token_ids": ids, "max_tokens": 1, "temperature": 0, **beside}
+    _, answer = ngram.call("POST", path, body)
+    (choice,) = answer["choices"]
+    assert choice.get("text", choice.get("message", {}).get("content")) == " on"
+    assert answer["usage"]["prompt_tokens"] == 3
+
+
+def test_several_lists_of_prompt_token_ids_are_several_prompts_and_none_is_absent(web, puppet):
+    web.complete(prompt="", prompt_token_ids=[[5], [6, 7]], max_tokens=1)
+    web.complete(prompt="p", prompt_token_ids=[], max_tokens=1)
+    assert [request.prompt_token_ids for request in puppet.seen] == [[5], [6, 7], None]
+    answer = web.call("POST", CHAT, {"prompt_token_ids": [[5], [6]]})
+    assert refusal(answer)[:2] == (400, "prompt_token_ids")
+
+
+def test_half_an_emoji_becomes_a_replacement_character(web, puppet, ngram):
+    cut = "😀 a \ud83d"
+    whole = "😀 a \ufffd"
+    web.complete(prompt=[cut], stop=cut, max_tokens=1)
+    message = {"role": "user", "content": [{"type": "text", "text": cut}], "name": cut}
+    web.call("POST", CHAT, {"messages": [message], "max_tokens": 1})
+    completion, chat = puppet.seen
+    assert (completion.prompt, completion.stop) == (whole, [whole])
+    assert chat.messages == [{"role": "user", "content": whole, "name": whole}]
+    assert ngram.complete(prompt=cut, echo=True, max_tokens=0)[1]["choices"][0]["text"] == whole
+    assert ngram.call("POST", EMBEDDINGS, {"input": cut})[0] == 200
 
 
 def test_a_number_too_large_for_json_is_a_400(web):
@@ -198,15 +303,10 @@ def test_a_number_too_large_for_json_is_a_400(web):
     ],
 )
 def test_deep_nesting_is_a_400_at_any_depth(web, shape):
-    for depth in (
-        70,
-        *range(960, 1001),
-        1490,
-        100_000,
-    ):  # near its limit, the parser leaves others no stack
-        assert web.call("POST", CHAT, (shape % ("[" * depth + "]" * depth)).encode())[0] == 400, (
-            depth
-        )
+    near_the_limit = range(960, 1001)  # where the parser leaves other code no stack
+    for depth in (70, *near_the_limit, 1490, 100_000):
+        nested = "[" * depth + "]" * depth
+        assert web.call("POST", CHAT, (shape % nested).encode())[0] == 400, depth
 
 
 def test_a_call_may_not_multiply_itself_beyond_bounds(start):
