@@ -1,0 +1,174 @@
+"""From the body of a response to that of a chat."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..messages import is_integer, is_list_of, require
+from ..web.body import Json, without_nulls
+
+_SEND_IT_ALL = "no conversation is stored, so send all of its items in input"
+_USE_CHAT = "it belongs to /v1/chat/completions"
+# Each field that is refused, with the values that ask for nothing and what to do instead.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "previous_response_id": ((), _SEND_IT_ALL),
+    "conversation": ((), _SEND_IT_ALL),
+    "prompt": ((), "no template is stored, so send its text as instructions or input"),
+    "truncation": (("disabled",), "shorten the input yourself"),
+    "context_management": (([],), "shorten the input yourself"),
+    "image": ((), "this endpoint makes only text and function calls"),
+    "top_logprobs": ((0,), _USE_CHAT),
+    "logprobs": ((False,), _USE_CHAT),
+    "n": ((1,), _USE_CHAT),
+    "messages": ((), "send them as input"),
+    "prompt_token_ids": (([],), _USE_CHAT),
+    "return_token_ids": ((False,), _USE_CHAT),
+    "max_streaming_response_tokens": ((1,), _USE_CHAT),
+    "suffix": (("",), "put any extra fields in the body itself"),
+    "resumable": ((False,), "use background"),
+}
+_TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_ROLES = ("user", "assistant", "system", "developer")
+
+
+def as_chat(body: Json) -> Json:
+    """A field that both APIs share, or that neither knows, stays as it is."""
+    chat = dict(body)
+    _refuse_unsupported(chat)
+    chat["messages"] = _instructions(chat.pop("instructions", "")) + _messages(
+        chat.pop("input", None)
+    )
+    if "max_output_tokens" in chat:
+        limit = chat.pop("max_output_tokens")
+        require(is_integer(limit, 0), "max_output_tokens", "an integer, 0 or more")
+        chat["max_tokens"] = limit
+    if is_list_of(chat.get("tools"), dict):
+        chat["tools"] = [_nested(tool, "tools") for tool in chat["tools"]]
+    if type(chat.get("tool_choice")) is dict:
+        chat["tool_choice"] = _nested(chat["tool_choice"], "tool_choice")
+    text = _take_object(chat, "text")
+    reasoning = _take_object(chat, "reasoning")
+    moved = {
+        "response_format": _response_format(text.get("format")),
+        "verbosity": text.get("verbosity"),
+        "reasoning_effort": reasoning.get("effort"),
+    }
+    return {**chat, **without_nulls(moved)}
+
+
+def _refuse_unsupported(body: Json) -> None:
+    for name, (neutral_values, advice) in _REFUSED.items():
+        if name in body and body.pop(name) not in neutral_values:
+            raise InvalidRequest(f"{name} is not supported: {advice}", name)
+    # All else that `include` can name belongs to hosted tools, images or hidden reasoning.
+    include = body.pop("include", [])
+    require(type(include) is list, "include", "a list")
+    if "message.output_text.logprobs" in include:
+        raise InvalidRequest(f"include can't give logprobs: {_USE_CHAT}", "include")
+
+
+def _take_object(body: Json, name: str) -> Json:
+    value: Json = body.pop(name, {})
+    require(type(value) is dict, name, "an object")
+    return value
+
+
+def _nested(tool: Json, param: str) -> Json:
+    """A function's fields stand beside its type here, and in an object of their own in a chat."""
+    function = without_nulls(tool)
+    kind = function.pop("type", None)
+    if kind != "function":
+        raise InvalidRequest(
+            f"{param} takes only the type function, not {kind!r:.40}: "
+            "offer the tool as a function, and run it yourself",
+            param,
+        )
+    return {"type": "function", "function": function}
+
+
+def _response_format(text_format: Any) -> Json | None:
+    if text_format is None:
+        return None
+    require(type(text_format) is dict, "text.format", "an object")
+    schema = without_nulls(text_format)
+    kind = schema.pop("type", None)
+    if kind == "json_schema":
+        return {"type": kind, "json_schema": schema}
+    require(kind in ("text", "json_object"), "text.format", "text, json_object or json_schema")
+    return {"type": kind}
+
+
+# The input
+
+
+def _instructions(text: object) -> list[Json]:
+    require(type(text) is str, "instructions", "a string")
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _messages(items: Any) -> list[Json]:
+    if type(items) is str:
+        return [{"role": "user", "content": items}]
+    require(is_list_of(items, dict), "input", "a string, or a list of at least one item")
+    messages: list[Json] = []
+    for item in items:
+        kind = _kind_of(item)
+        if kind == "message":
+            require(
+                item.get("role") in _ROLES, "input", f"messages from one of {', '.join(_ROLES)}"
+            )
+            messages.append({"role": item["role"], "content": _text(item.get("content"))})
+        elif kind == "function_call":
+            _add_call(messages, item)
+        elif kind == "function_call_output":
+            content = _text(item.get("output"))
+            call_id = _string(item, "call_id")
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        elif kind == "item_reference":
+            message = f"input can't hold an item_reference: {_SEND_IT_ALL}, with store false"
+            raise InvalidRequest(message, "input")
+        elif kind != "reasoning":  # an earlier turn's reasoning is no part of a chat's history
+            message = (
+                f"input takes only messages, function calls and their outputs, not {kind!r:.40}"
+            )
+            raise InvalidRequest(message, "input")
+    return messages
+
+
+def _kind_of(item: Json) -> object:
+    if item.get("type") is not None:
+        return item["type"]
+    is_only_an_id = "id" in item and "role" not in item
+    return "item_reference" if is_only_an_id else "message"
+
+
+def _add_call(messages: list[Json], item: Json) -> None:
+    """In a chat, one assistant's message holds a turn's text and all of its calls."""
+    function = {"name": _string(item, "name"), "arguments": _string(item, "arguments")}
+    tool_call = {"id": _string(item, "call_id"), "type": "function", "function": function}
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    messages[-1].setdefault("tool_calls", []).append(tool_call)
+
+
+def _text(content: Any) -> str:
+    if type(content) is str:
+        return content
+    has_parts = content == [] or is_list_of(content, dict)
+    require(has_parts, "input", "items whose content is a string or a list of text parts")
+    texts = []
+    for part in content:
+        kind = _string(part, "type")
+        if kind not in _TEXT_PARTS:
+            message = f"input takes only text parts, not {kind!r:.40}: send what it says as text"
+            raise InvalidRequest(message, "input")
+        texts.append(_string(part, _TEXT_PARTS[kind]))
+    return "\n".join(texts)
+
+
+def _string(item: Json, name: str) -> str:
+    value = item.get(name)
+    if type(value) is not str:
+        raise InvalidRequest(f"an item or a part of input needs a string as its {name}", "input")
+    return value

@@ -1,0 +1,179 @@
+"""From a request's outputs to a response object and its numbered events.
+
+The result depends only on the call and its outputs, never on a clock or on how the outputs were
+batched. That is why any worker can replay a response. The reply that owns it holds the lock.
+"""
+
+from __future__ import annotations
+
+import math
+from json.encoder import encode_basestring_ascii as quote
+from typing import TYPE_CHECKING
+
+from ..errors import Aborted, Error, InvalidRequest
+from ..messages import Output, Usage
+from ..transport.wire import to_json
+from ..web.body import Json
+from ..web.errors import describe
+from ..web.reply import too_large
+from ..web.tools import arguments_of, derived_id, is_new_call, opening_of
+from .items import Answer, Event, FunctionCall, Item, Prose, Reasoning
+
+if TYPE_CHECKING:
+    from .call import ResponseCall
+
+# About what Python spends beyond the text itself, in bytes.
+PIECE_BYTES = 64
+ITEM_BYTES = 1024
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class Transcript:
+    def __init__(
+        self, call: ResponseCall, largest: int, events: list[str], after: float = math.inf
+    ) -> None:
+        """Events with numbers above `after` are added to `events`: by default, none."""
+        self._call = call
+        self._largest = largest
+        self._events = events
+        self._after = after
+        self._number = -1  # of the latest event
+        self._size = 0
+        self._items: list[Item] = []
+        self._prose: Prose | None = None  # the answer or reasoning that is being written
+        self._tool_calls: list[FunctionCall] = []  # open to the end, as their deltas may interleave
+        self._finish_reason: str | None = None
+        begun = {"response": call.as_json("in_progress")}
+        self._emit([("created", begun), ("in_progress", begun)])
+
+    # Outputs
+
+    def add(self, output: Output) -> None:
+        if output.reasoning:
+            self._write(self._prose_of(Reasoning), output.reasoning)
+        if output.text:
+            self._write(self._prose_of(Answer), output.text)
+        if output.tool_calls:
+            for delta in output.tool_calls:
+                self._add_tool_delta(delta, output.request_id)
+        self._finish_reason = output.finish_reason
+        if self._size > self._largest:  # even a stream keeps its text, for its last events
+            raise too_large(self._largest, "ask for less, or stream a chat")
+
+    def _write(self, item: Item, piece: str) -> None:
+        item.pieces.append(piece)
+        self._size += PIECE_BYTES + len(piece)
+        self._number += 1
+        if self._number > self._after:
+            self._events.append(
+                f'{item.delta_head}{quote(piece)},"sequence_number":{self._number}}}\n\n'
+            )
+
+    def _prose_of(self, kind: type[Prose]) -> Prose:
+        prose = self._prose
+        if prose is None or type(prose) is not kind:
+            prose = kind(self._next_id(kind), len(self._items))
+            self._open(prose)
+            self._prose = prose
+        return prose
+
+    def _add_tool_delta(self, delta: Json, request_id: str) -> None:
+        piece = arguments_of(delta)
+        if is_new_call(delta, len(self._tool_calls)):
+            opening = opening_of(delta, request_id)
+            item_id = self._next_id(FunctionCall)
+            item = FunctionCall(
+                item_id, len(self._items), opening["id"], opening["function"]["name"]
+            )
+            self._open(item)
+            self._tool_calls.append(item)
+        if piece:
+            self._write(self._tool_calls[delta["index"]], piece)
+
+    def _next_id(self, kind: type[Item]) -> str:
+        return derived_id(kind.id_prefix, self._call.id, len(self._items))
+
+    def _open(self, item: Item) -> None:
+        if self._prose is not None:
+            self._close(self._prose, "completed")
+            self._prose = None
+        self._items.append(item)
+        self._size += ITEM_BYTES
+        self._emit(item.opening())
+
+    def _close(self, item: Item, status: str) -> None:
+        item.status = status
+        self._emit(item.closing())
+
+    # Endings. Each returns the response object.
+
+    def as_json(self, status: str) -> Json:
+        return {**self._call.as_json(status), "output": [item.as_json() for item in self._items]}
+
+    def finish(self, usage: Usage) -> Json:
+        reason = _INCOMPLETE_REASONS.get(self._finish_reason or "")
+        status = "completed" if reason is None else "incomplete"
+        for item in self._open_items():
+            self._close(item, status if item is self._items[-1] else "completed")
+        response = self.as_json(status)
+        response["usage"] = _usage(usage)
+        if reason is not None:
+            response["incomplete_details"] = {"reason": reason}
+        self._emit([(status, {"response": response})])
+        return response
+
+    def fail(self, error: Error) -> Json:
+        for item in self._open_items():
+            item.status = "incomplete"
+        if isinstance(error, Aborted):  # no event says "cancelled", so it is told as an error
+            self._emit_event("error", _error_fields(error))
+            return self.as_json("cancelled")
+        code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
+        response = self.as_json("failed")
+        response["error"] = {"code": code, "message": str(error)}
+        self._emit([("failed", {"response": response})])
+        return response
+
+    def interrupt(self, error: Error) -> None:
+        """This stream ends, but the response may go on.
+
+        So the event takes no new number: a caller that resumes after it misses nothing.
+        """
+        number = int(max(self._number, self._after))
+        self._events.append(_event("error", _error_fields(error), number))
+
+    def _open_items(self) -> list[Item]:
+        return [item for item in self._items if item.status == "in_progress"]
+
+    # Events
+
+    def _emit(self, events: list[Event]) -> None:
+        for kind, fields in events:
+            self._emit_event(f"response.{kind}", fields)
+
+    def _emit_event(self, kind: str, fields: Json) -> None:
+        self._number += 1
+        if self._number > self._after:
+            self._events.append(_event(kind, fields, self._number))
+
+
+def _event(kind: str, fields: Json, number: int) -> str:
+    data = to_json({"type": kind, **fields, "sequence_number": number})
+    return f"event: {kind}\ndata: {data}\n\n"
+
+
+def _error_fields(error: Error) -> Json:
+    """The API puts these in the event itself, but Python's SDK raises only on the nested object."""
+    _, body = describe(error)
+    nested = body["error"]
+    return {"code": nested["code"], "message": nested["message"], "param": nested["param"], **body}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
+    }
