@@ -13,6 +13,7 @@ from .errors import Refused
 
 PIECE_BYTES = 64 * KIB  # read, or searched, at a time
 VALUE_BYTES = 64  # about what Python spends on a parsed value, beside its text
+SHORT_CHARS = KIB  # a body no longer than this has too few values to be worth counting
 SHOWN_CHARS = 20  # of a body, from where it stops being JSON
 
 _KINDS: dict[type, str] = {list: "a list", str: "a string (was it encoded twice?)"}
@@ -59,12 +60,16 @@ class _Decoder(json.JSONDecoder):
 
     def decode(self, s: str, *_: Any) -> Any:
         self._data.clear()  # or a body that waits for room below would be held twice
-        values = count_values(s, self._most_values)
+        if len(s) > min(SHORT_CHARS, self._most_values):
+            self._make_room_for_values(s)
+        return super().decode(s.lstrip("\ufeff"))  # converting a file can double its BOM
+
+    def _make_room_for_values(self, text: str) -> None:
+        values = count_values(text, self._most_values)
         if values > self._most_values:
             reason = f"the body has more than {self._most_values} JSON values, which is body_values"
             raise Refused(413, reason, "body_too_large")
         self._share.grow(values * VALUE_BYTES)
-        return super().decode(s.lstrip("\ufeff"))  # converting a file can double its BOM
 
 
 def _refuse_constant(name: str) -> None:
