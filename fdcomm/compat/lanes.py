@@ -8,16 +8,18 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from typing import Callable, NamedTuple
+from typing import Callable, Container, NamedTuple
 
 import zmq
 
-from ..errors import ConfigError
-from ..limits import Limits
+from ..errors import ConfigError, InvalidRequest, Overloaded
+from ..limits import BATCH_BYTES, HEADROOM_BYTES, Limits
 from ..transport.addresses import Endpoint
 from ..transport.channel import Channel, Monitor, Watcher
-from ..transport.sockets import ALWAYS_HEARTBEAT, Options
+from ..transport.io_thread import IoThread
+from ..transport.sockets import ALWAYS_HEARTBEAT, Options, Sockets
 from ..transport.wire import Fields
+from . import packing
 from .frames import Wiring, has_dropped
 from .settings import Layout
 
@@ -59,6 +61,7 @@ class Lane:
 class Lanes:
     def __init__(self, wiring: Wiring, plan: Plan, now: float) -> None:
         self.wiring = wiring
+        self._plan = plan
         self.every: list[Lane] = []
         self.results: list[Lane] = []
         self.control: Lane | None = None
@@ -82,7 +85,7 @@ class Lanes:
     def subscribe(self, lane: Lane, wire_id: str) -> None:
         """Ask for a request's results to come by this lane."""
 
-    def stamp(self, message: Fields) -> Fields:
+    def _stamp(self, message: Fields) -> Fields:
         return message
 
     def _on_up(self, lane: Lane, now: float) -> None:
@@ -101,8 +104,42 @@ class Lanes:
         times = [lane.down_since for lane in self._dialed if lane is not self.control]
         return min((time for time in times if time is not None), default=None)
 
-    def watch(self, now: float) -> list[Lane]:
-        """Returns the lanes that have dropped since the last call."""
+    def frames(self, message: Fields, lane: Lane) -> list[bytes]:
+        if lane is self.control:
+            return [b"", packing.pack(message)]
+        return [self._plan.encode(self._stamp(message))]
+
+    def checked_frames(self, message: Fields, lane: Lane) -> list[bytes]:
+        try:
+            frames = self.frames(message, lane)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequest(f"the request can't be sent: {error}") from None
+        size = len(frames[-1])
+        largest = self._plan.limits.message_bytes
+        if size > largest:
+            raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
+        if sum(len(waiting[-1]) for waiting in lane.unsent) > largest:
+            raise Overloaded("the engine is not reading its requests")
+        return frames
+
+    def receive(
+        self, ready: Container[object], now: float
+    ) -> tuple[list[tuple[Lane, bytes]], list[Lane]]:
+        """The frames that have come, and the lanes that have dropped since the last call.
+
+        What came before a drop is good. What comes after one may lie beyond a gap, so is left out.
+        """
+        inlets = [lane for lane in self.inlets if lane.channel.socket in ready]
+        arrivals = [(lane, parts[-1]) for lane in inlets for parts in lane.channel.receive()]
+        dropped = self._watch(now)
+        for lane in [lane for lane in dropped if lane in self.inlets]:
+            while not lane.is_up and (more := lane.channel.receive()):
+                arrivals += [(lane, parts[-1]) for parts in more]
+                dropped += self._watch(now)
+        back_up = [lane for lane in dropped if lane.is_up]
+        return [(lane, frame) for lane, frame in arrivals if lane not in back_up], dropped
+
+    def _watch(self, now: float) -> list[Lane]:
         dropped = [lane for lane in self.every if has_dropped(lane.monitor)]
         for lane in dropped:
             lane.down_since = now
@@ -172,12 +209,30 @@ class WorkerLanes(Lanes):
                 return self.wiring.bind(zmq.PULL, layout.worker(pid))
         raise ConfigError(f"can't bind {layout.worker(os.getpid())}")
 
-    def stamp(self, message: Fields) -> Fields:
+    def _stamp(self, message: Fields) -> Fields:
         return {**message, "zmq_worker_pid": self._pid}
 
 
-LANES: dict[str, type[Lanes]] = {
+_LANES: dict[str, type[Lanes]] = {
     "per-query": QueryLanes,
     "per-step": StepLanes,
     "per-worker": WorkerLanes,
 }
+
+
+def open_lanes(plan: Plan, io: IoThread, now: float) -> Lanes:
+    largest = max(plan.limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES
+    sockets = Sockets("client", largest, "", False)
+    # libzmq's queue fills only while the I/O thread is held up, and then to about one budget.
+    queue_length = min(max(plan.limits.cache_bytes // BATCH_BYTES, 64), 100_000)
+    wiring = Wiring(sockets, {zmq.RCVHWM: queue_length}, plan.watcher)
+    try:
+        lanes = _LANES[plan.layout.mode](wiring, plan, now)
+    except BaseException:
+        sockets.close()
+        raise
+    for lane in lanes.every:
+        io.watch(lane.monitor.socket)
+    for lane in lanes.inlets:
+        io.watch(lane.channel.socket)
+    return lanes

@@ -125,11 +125,12 @@ class ResultWriter:
         finished = output.finish_reason is not None
         metrics = {
             "arrival_time": now,
-            "request_start_time": self.began,
             "inference_start_time": self.began,
             "first_token_time": now - self.began if is_first else None,
             "engine_recv_latest_token_time": now,
         }
+        if finished:
+            metrics["request_start_time"] = self.began
         result.update(
             finished=finished,
             outputs=outputs,

@@ -1,7 +1,7 @@
 """The engine's end of FastDeploy's wire. `BaseServer` has `receive`, `send` and `cancelled`.
 
-The I/O thread owns every socket, and does all the sending. `_lock` guards the ledger, its cache and
-the outlets, and nothing done under it blocks.
+The I/O thread does all the receiving and sending. `_lock` guards the ledger, its cache and the
+outlets, and nothing done under it blocks.
 """
 
 from __future__ import annotations

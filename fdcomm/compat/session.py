@@ -13,8 +13,6 @@ import threading
 import weakref
 from typing import Any
 
-import zmq
-
 from ..errors import (
     Closed,
     EngineError,
@@ -25,18 +23,17 @@ from ..errors import (
     Unavailable,
     copy_of,
 )
-from ..limits import BATCH_BYTES, FAILING_AFTER, HEADROOM_BYTES, Limits
+from ..limits import FAILING_AFTER
 from ..messages import Output, call_of, is_last
 from ..metrics import Samples
 from ..transport.caller_side.stream import Reader
 from ..transport.caller_side.timer import Progress
 from ..transport.clock import PatientClock
 from ..transport.io_thread import IoThread
-from ..transport.sockets import Sockets
 from ..transport.wire import Fields
-from . import frames, packing
+from . import frames
 from .backlog import Backlogs, Exchange
-from .lanes import LANES, Lane, Lanes, Plan
+from .lanes import Lane, Lanes, Plan, open_lanes
 
 RETRY = 0.01  # seconds between tries of a socket that is full
 # A closing engine's request link drops first, so its last results get this long to arrive.
@@ -78,7 +75,7 @@ class DialectSession:
             lanes = self._lanes_when_up(timeout)
             control = lanes.control if message is not None and "cmd" in message else None
             lane = control or lanes.requests
-            parts = [] if message is None else self._checked_frames(message, lane)
+            parts = [] if message is None else lanes.checked_frames(message, lane)
             if exchange is not None:
                 self._begin(exchange, control or min(lanes.results, key=lambda each: each.load))
             if parts:
@@ -173,25 +170,6 @@ class DialectSession:
             )
         return False
 
-    def _frames(self, message: Fields, lane: Lane) -> list[bytes]:
-        assert self._lanes
-        if lane is self._lanes.control:
-            return [b"", packing.pack(message)]
-        return [self._plan.encode(self._lanes.stamp(message))]
-
-    def _checked_frames(self, message: Fields, lane: Lane) -> list[bytes]:
-        try:
-            parts = self._frames(message, lane)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the request can't be sent: {error}") from None
-        size = len(parts[-1])
-        largest = self._limits.message_bytes
-        if size > largest:
-            raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
-        if sum(len(waiting[-1]) for waiting in lane.unsent) > largest:
-            raise Overloaded("the engine is not reading its requests")
-        return parts
-
     def _begin(self, exchange: Exchange, lane: Lane) -> None:
         assert self._lanes
         if exchange.key in self._open:
@@ -212,7 +190,8 @@ class DialectSession:
         exchange.lane.load -= 1
         exchange.ended = True
         if abort and exchange.abort is not None:
-            self._lanes.requests.unsent.append(self._frames(exchange.abort, self._lanes.requests))
+            requests = self._lanes.requests
+            requests.unsent.append(self._lanes.frames(exchange.abort, requests))
             self._io.wake()
 
     def _fail(self, exchange: Exchange, error: Error, abort: bool = True) -> None:
@@ -253,39 +232,17 @@ class DialectSession:
             exchange.deliver(outputs, self)
 
     def _make_lanes(self, now: float) -> Lanes | None:
-        plan = self._plan
-        largest = max(plan.limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES
-        sockets = Sockets("client", largest, "", False)
-        # libzmq's queue fills only while this thread is held up, and then to about one budget.
-        queue_length = min(max(plan.limits.cache_bytes // BATCH_BYTES, 64), 100_000)
-        wiring = frames.Wiring(sockets, {zmq.RCVHWM: queue_length}, plan.watcher)
         try:
-            self._lanes = LANES[plan.layout.mode](wiring, plan, now)
+            self._lanes = open_lanes(self._plan, self._io, now)
         except Error as error:
-            sockets.close()
             self._why_no_lanes = copy_of(error)
             self._changed.notify_all()
-            return None
-        for lane in self._lanes.every:
-            self._io.watch(lane.monitor.socket)
-        for lane in self._lanes.inlets:
-            self._io.watch(lane.channel.socket)
         return self._lanes
 
     def _read(self, lanes: Lanes, ready: dict[Any, int], now: float) -> None:
-        """What came before a drop is good. What comes after one may lie beyond a gap."""
-        inlets = [lane for lane in lanes.inlets if lane.channel.socket in ready]
-        messages = [(lane, parts) for lane in inlets for parts in lane.channel.receive()]
-        dropped = lanes.watch(now)
-        for lane in [lane for lane in dropped if lane in lanes.inlets]:
-            while not lane.is_up and (more := lane.channel.receive()):
-                messages += [(lane, parts) for parts in more]
-                dropped += lanes.watch(now)
-        for lane, parts in messages:
-            is_back_up = lane in dropped and lane.is_up
-            if not is_back_up:
-                id_key = "task_id" if lane is lanes.control else "request_id"
-                self._on_frame(lane, parts[-1], id_key)
+        arrivals, dropped = lanes.receive(ready, now)
+        for lane, frame in arrivals:
+            self._on_frame(lane, frame, "task_id" if lane is lanes.control else "request_id")
         if not dropped:
             return
         self.engine_is_fdcomm = False  # another may take its place

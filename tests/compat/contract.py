@@ -107,11 +107,11 @@ OUTPUTS = {
 }
 RESULT_METRICS = {
     "arrival_time": TIME,
-    "request_start_time": TIME,
     "inference_start_time": TIME,
     "engine_recv_latest_token_time": TIME,
     "first_token_time": or_none(number(0)),
 }
+LAST_RESULT_METRICS = {"request_start_time": TIME}
 
 
 def check(rules, fields):
@@ -145,5 +145,7 @@ def check_result(result):
         assert result["finished"]
         return result
     check(RESULT_METRICS, result["metrics"])
+    if result["finished"]:
+        check(LAST_RESULT_METRICS, result["metrics"])
     check({"data": of(list)} if "data" in result["outputs"] else OUTPUTS, result["outputs"])
     return result
