@@ -11,7 +11,7 @@ import contextlib
 import logging
 import math
 import os
-import select
+import selectors
 import socket
 import sys
 import threading
@@ -25,10 +25,6 @@ from ..errors import Closed, Overloaded
 logger = logging.getLogger(__name__)
 
 JOIN_WAIT = 1.9  # seconds, so that every close() returns within two
-
-
-class _Forked(BaseException):
-    """A greenlet, unlike a thread, lives on in a forked child, with its parent's sockets."""
 
 
 class IoThread:
@@ -118,7 +114,7 @@ class IoThread:
         return ready
 
     def _let_other_greenlets_run(self, seconds: float) -> None:
-        """libzmq's own wait would stop them all. The host's patched `select` does not."""
+        """libzmq's own wait would stop them all. The host's patched selector does not."""
         # A socket's descriptor signals only news, so look first for what has come already.
         if self._poller.poll(0):
             seconds = 0
@@ -127,11 +123,15 @@ class IoThread:
             for source, _ in self._poller.sockets
         ]
         if seconds:
-            select.select(descriptors, [], [], seconds)
+            with selectors.DefaultSelector() as selector:
+                for descriptor in descriptors:
+                    selector.register(descriptor, selectors.EVENT_READ)
+                selector.select(seconds)
         else:
             time.sleep(1e-6)  # a sleep of 0 would not let the others look at their sockets
-        if self.is_forked:
-            raise _Forked
+        # A greenlet, unlike a thread, lives on in a forked child. It must leave the sockets alone.
+        while self.is_forked:
+            time.sleep(3600)
 
     def _run(self) -> None:
         with self._starting:
@@ -142,16 +142,13 @@ class IoThread:
         self._poller.register(self._ear.fileno(), zmq.POLLIN)
         try:
             self._loop()
-        except _Forked:
-            pass
         except Exception:
             logger.exception("the thread %s failed", self._name)  # cleaning up tells every waiter
         finally:
-            if not self.is_forked:
-                self._clean_up()
-                self._ear.close()
-                self._bell.close()
-                atexit.unregister(self._close)
+            self._clean_up()
+            self._ear.close()
+            self._bell.close()
+            atexit.unregister(self._close)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
