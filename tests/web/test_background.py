@@ -3,13 +3,15 @@
 import contextlib
 import io
 import json
+import re
 from wsgiref.util import setup_testing_defaults
 
 import pytest
 
 import fdcomm
 
-from ..support import wait_until
+from ..engines import counted
+from ..support import ROOT, wait_until
 from .rig import NEVER, endpoint, gauge, outcomes, refusal
 from .tooling import CITY, FLAT_TOOLS, TWO_CALLS, ToolPuppet, sdk, served, typed_events
 
@@ -84,6 +86,16 @@ def test_cut_at_every_event_in_turn_it_resumes_on_another_worker_with_the_uncut_
         with other.responses.stream(response_id=response_id, starting_after=5) as helper:
             assert next(iter(helper)).sequence_number == 6
             assert helper.get_final_response().output_text == "So: Let me see."
+
+
+def test_the_manuals_example_runs(first, capsys):
+    pytest.importorskip("openai")
+    manual = (ROOT / "docs/responses.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    names = {}
+    exec(code.replace("http://127.0.0.1:8000", first.url), names)
+    names["client"].close()
+    assert capsys.readouterr().out == counted(first.engine.seen[-1].prompt, 32)
 
 
 def test_it_outlives_a_disconnect_and_goes_on_live(first, quick_looks):
