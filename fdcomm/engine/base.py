@@ -6,7 +6,7 @@ import logging
 from typing import Any, Collection, Iterable, Sequence
 
 from ..errors import EngineError, Error, InvalidRequest, as_error, log_failure
-from ..fields import FIELDS, NEEDS_CAPABILITY, check_options
+from ..fields import check_options
 from ..messages import Output, Prompt, Request, is_number, require, short_id
 from .text import plain_chat
 
@@ -114,12 +114,3 @@ def blame_engine(error: BaseException, *request_ids: str) -> Error:
             names.append(f"and {len(request_ids) - LOGGED_IDS} more")
         log_failure(logger, f"the engine failed on {', '.join(names) or 'a request'}:", error)
     return as_error(error)
-
-
-check_capabilities = prepare  # MOVED
-SHAPING_OPTIONS = {
-    name: field.neutral
-    for name, field in FIELDS.items()
-    if field.rule == NEEDS_CAPABILITY and not name.endswith(("_penalty", "top_k", "min_p"))
-    if name != "min_tokens"
-}

@@ -90,9 +90,3 @@ def close(tokens: Iterator[Any]) -> None:
     """Let a generator run its `finally` blocks."""
     if hasattr(tokens, "close"):
         tokens.close()
-
-
-def as_engine(engine: Any) -> Engine:  # MOVED
-    from . import functions
-
-    return functions.as_engine(engine)
