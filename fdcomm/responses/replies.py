@@ -14,7 +14,7 @@ from ..web.body import Json
 from ..web.call import Visit
 from ..web.reply import WholeReply
 from ..web.sse import EventStream
-from .transcript import Transcript
+from .builder import ResponseBuilder
 
 if TYPE_CHECKING:
     from .call import ResponseCall
@@ -35,22 +35,22 @@ class ResponseStream(EventStream):
     ) -> None:
         """A replay reads every output again, and sends the events numbered above `after`."""
         super().__init__(call, requests, connected, visit)
-        self._transcript = Transcript(call, largest, self._events, after)
+        self._builder = ResponseBuilder(call, largest, self._events, after)
 
     def _format(self, index: int, outputs: list[Output]) -> None:
         for output in outputs:
             if output.count > 1 and self.call.resumable:
                 raise EngineError("an older engine that aggregates can't stream in the background")
             self.tokens[index] += count_tokens(output)
-            self._transcript.add(output)
+            self._builder.add(output)
 
     def _format_ending(self) -> None:
         if self.error is None:
-            self._transcript.finish(self.usages[0])
+            self._builder.finish(self.usages[0])
         elif self.call.resumable and not self.failed_for_good:
-            self._transcript.interrupt(self.error)
+            self._builder.interrupt(self.error)
         else:
-            self._transcript.fail(self.error)
+            self._builder.fail(self.error)
 
     def wait_for_first_output(self) -> None:
         if not self.call.resumable:
@@ -72,7 +72,7 @@ class ResponseBody(WholeReply):
         largest: int,
     ) -> None:
         super().__init__(call, requests, connected, visit, largest)
-        self._transcript = Transcript(call, largest, events=[])
+        self._builder = ResponseBuilder(call, largest, events=[])
         self._outputs_read = 0
         self._outputs_wanted = math.inf
 
@@ -80,7 +80,7 @@ class ResponseBody(WholeReply):
         for output in outputs:
             self.tokens[index] += count_tokens(output)
             self._outputs_read += output.count
-            self._transcript.add(output)
+            self._builder.add(output)
         if self._has_enough():
             self._changed.notify()
 
@@ -92,7 +92,7 @@ class ResponseBody(WholeReply):
             self._wait(lambda: False)
             if self.error is not None:
                 raise self.error
-            return self._transcript.finish(self.usages[0])
+            return self._builder.finish(self.usages[0])
 
     def _leave_it_running(self) -> None:
         """This call has succeeded, whatever becomes of the response."""
@@ -112,7 +112,7 @@ class Started(ResponseBody):
                 raise self.error
             status = "in_progress" if self._has_enough() else "queued"
             self._leave_it_running()
-            return {**self._transcript.as_json(status), "output": []}
+            return {**self._builder.as_json(status), "output": []}
 
 
 class Retrieved(ResponseBody):
@@ -144,11 +144,11 @@ class Retrieved(ResponseBody):
         if self.error is not None:
             if not self.failed_for_good:
                 raise self.error
-            return self._transcript.fail(self.error)
+            return self._builder.fail(self.error)
         if not self.unfinished:
-            return self._transcript.finish(self.usages[0])
+            return self._builder.finish(self.usages[0])
         is_queued = self._description["state"] == "queued" and not self._outputs_read
-        return self._transcript.as_json("queued" if is_queued else "in_progress")
+        return self._builder.as_json("queued" if is_queued else "in_progress")
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -8,7 +8,7 @@ from ..errors import InvalidRequest
 from ..limits import Limits
 from ..messages import Logprob, Output, Request, is_integer, is_list_of, require
 from .body import Json, take_flag, take_id_prompts, take_integer, without_nulls
-from .call import Call, prompt_ids
+from .call import Call, choice_id, prompt_ids
 from .tools import arguments_of, check_tools, is_new_call, opening_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -57,9 +57,7 @@ class Chat(Call):
         if output.reasoning is not None:
             delta["reasoning_content"] = output.reasoning
         if output.tool_calls:
-            delta["tool_calls"] = [
-                self._tool_delta(index, each, output.request_id) for each in output.tool_calls
-            ]
+            delta["tool_calls"] = [self._tool_delta(index, each) for each in output.tool_calls]
         choice["finish_reason"] = self._finish_reason(index, output)
         if output.logprobs is not None:
             choice["logprobs"] = {"content": [_scored(entry) for entry in output.logprobs]}
@@ -68,13 +66,13 @@ class Chat(Call):
             delta["completion_token_ids"] = output.token_ids  # where FastDeploy's clients look
         return choice
 
-    def _tool_delta(self, index: int, delta: Json, request_id: str) -> Json:
+    def _tool_delta(self, index: int, delta: Json) -> Json:
         """Only a call's first delta has its id and name: clients join what is repeated."""
         if not self.offsets:  # the request offered no tools, so its calls are not counted
             return dict(delta)
         if is_new_call(delta, self.offsets[index]):
             self.offsets[index] += 1
-            return {"index": delta["index"], **opening_of(delta, request_id)}
+            return {"index": delta["index"], **opening_of(delta, choice_id(self.id, index))}
         return {"index": delta["index"], "function": {"arguments": arguments_of(delta)}}
 
     def _finish_reason(self, index: int, output: Output) -> str | None:

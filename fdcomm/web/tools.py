@@ -41,13 +41,13 @@ def _function_name(tool: Json, param: str) -> str:
     return name
 
 
-def opening_of(delta: Json, request_id: str) -> Json:
+def opening_of(delta: Json, owner_id: str) -> Json:
     """A call as its first delta gives it, with what clients need and an engine may leave out."""
     function = delta["function"]
     if type(function["name"]) is not str:
         raise TypeError("a tool call's first delta must have its function's name")
     return {
-        "id": delta.get("id") or derived_id("call", request_id, delta["index"]),
+        "id": delta.get("id") or derived_id("call", owner_id, delta["index"]),
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments_of(delta)},
     }
@@ -68,7 +68,7 @@ def is_new_call(delta: Json, calls_so_far: int) -> bool:
     return bool(delta["index"] == calls_so_far)
 
 
-def derived_id(prefix: str, request_id: str, number: int) -> str:
-    """The same in every replay. It is a hash because the request's own id is a secret."""
-    digest = hashlib.sha256(f"{request_id} {number}".encode()).hexdigest()
+def derived_id(prefix: str, owner_id: str, number: int) -> str:
+    """The same in every replay. It is a hash because the id of a call or a choice is a secret."""
+    digest = hashlib.sha256(f"{owner_id} {number}".encode()).hexdigest()
     return f"{prefix}_{digest[:24]}"

@@ -28,7 +28,7 @@ ITEM_BYTES = 1024
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class Transcript:
+class ResponseBuilder:
     def __init__(
         self, call: ResponseCall, largest: int, events: list[str], after: float = math.inf
     ) -> None:
@@ -55,7 +55,7 @@ class Transcript:
             self._write(self._prose_of(Answer), output.text)
         if output.tool_calls:
             for delta in output.tool_calls:
-                self._add_tool_delta(delta, output.request_id)
+                self._add_tool_delta(delta)
         self._finish_reason = output.finish_reason
         if self._size > self._largest:  # even a stream keeps its text, for its last events
             raise too_large(self._largest, "ask for less, or stream a chat")
@@ -77,10 +77,10 @@ class Transcript:
             self._prose = prose
         return prose
 
-    def _add_tool_delta(self, delta: Json, request_id: str) -> None:
+    def _add_tool_delta(self, delta: Json) -> None:
         piece = arguments_of(delta)
         if is_new_call(delta, len(self._tool_calls)):
-            opening = opening_of(delta, request_id)
+            opening = opening_of(delta, self._call.id)
             item_id = self._next_id(FunctionCall)
             item = FunctionCall(
                 item_id, len(self._items), opening["id"], opening["function"]["name"]

@@ -1,0 +1,71 @@
+"""Tool calls and responses through the store, a retry, and a prefill/decode pair."""
+
+import contextlib
+
+import fdcomm
+from fdcomm.failover import Nodes
+
+from ..support import Process, choices_of, events, running, serving, wait_until
+from .rig import CHAT, HI, endpoint
+from .tooling import CHAT_TOOLS, FLAT_TOOLS, TWO_CALLS, ToolPuppet, typed_events
+
+RESPONSES = "/v1/responses"
+
+
+def read(web, method, path, body=None):
+    with web.open(method, path, body) as response:
+        assert response.status == 200, response.read()
+        return response.headers["X-Request-Id"], response.read()
+
+
+def test_calls_replay_from_the_store_after_a_restart(ipc, tmp_path):
+    streamed = {"script": TWO_CALLS, "stream": True}
+    chat = {**streamed, "messages": HI, "tools": CHAT_TOOLS, "resumable": True}
+    response = {**streamed, "input": "hi", "tools": FLAT_TOOLS, "background": True}
+    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=True), endpoint(ipc) as web:
+        chat_id, _ = read(web, "POST", CHAT, chat)
+        chat_replay = read(web, "GET", f"/v1/streams/{chat_id}")
+        response_id, response_events = read(web, "POST", RESPONSES, response)
+    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=True), endpoint(ipc) as web:
+        assert read(web, "GET", f"/v1/streams/{chat_id}") == chat_replay
+        assert read(web, "GET", f"{RESPONSES}/{response_id}?stream=true")[1] == response_events
+    assert b"Oslo" in chat_replay[1]
+    assert b"Oslo" in response_events
+
+
+def test_a_call_cut_by_the_loss_of_its_engine_goes_on_at_the_next(ipc):
+    lost = ToolPuppet()
+    following = ToolPuppet()
+    lost.capabilities = ["tools", "retries"]
+    following.capabilities = ["tools", "retries"]
+    following.gates.add("never at first")
+    script = [*TWO_CALLS[:4], {"wait": "never at first"}, *TWO_CALLS[4:]]
+    body = {"messages": HI, "tools": CHAT_TOOLS, "script": script, "stream": True}
+    client = fdcomm.Client(ipc, sync_interval=0.05)
+    with Nodes([client], retries=1) as nodes, serving(fdcomm.Pipeline(nodes)) as web:
+        with running(lost, ipc):
+            response = web.open("POST", CHAT, body)
+            stream = (data for _, data in events(response))
+            chunks = [next(stream) for _ in range(5)]  # the role, and four tokens
+        with running(following, ipc), response:
+            chunks += stream
+    choices = choices_of(chunks)
+    deltas = [each for choice in choices for each in choice["delta"].get("tool_calls", [])]
+    first_call = [delta["function"] for delta in deltas if delta["index"] == 0]
+    assert [function.get("name") for function in first_call] == ["weather", None, None]
+    assert "".join(function["arguments"] for function in first_call) == '{"city":"Rome"}'
+    assert choices[-1]["finish_reason"] == "tool_calls"
+
+
+def test_a_background_response_on_a_prefill_decode_pair_is_replayed_and_cancelled():
+    body = {"input": "hi", "background": True, "ignore_eos": True, "max_output_tokens": 5000}
+    with Process("serve", "--port", 0, "--split", "--step-ms", 10) as server:
+        web = server.http().wait_healthy()
+        with contextlib.closing(web.open("POST", RESPONSES, {**body, "stream": True})) as response:
+            live = typed_events(response)
+            seen = [next(live) for _ in range(8)]
+        path = f"{RESPONSES}/{seen[0]['response']['id']}"
+        assert web.call("POST", path + "/cancel")[1]["status"] == "cancelled"
+        wait_until(lambda: web.metrics()["fdcomm_requests_running"] == 0)
+        _, replay = read(web, "GET", path + "?stream=true")
+        assert list(typed_events(replay.splitlines()))[:8] == seen
