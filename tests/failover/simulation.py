@@ -19,6 +19,13 @@ from fdcomm.metrics import Metrics
 
 WINDOW = 4
 PATIENCE = 40  # ticks
+CHANGES = {
+    "text": "other ",
+    "token_ids": [999],
+    "reasoning": "hm",
+    "extra": 7,
+    "tool_calls": [{"index": 0, "function": {"arguments": "{}"}}],
+}
 
 
 def say(request, variant, length):
@@ -28,8 +35,7 @@ def say(request, variant, length):
     for place in range(length):
         output = fdcomm.Output(request.id, f"{request.seed}:{place} ", [place], seq=place)
         if place >= differs_from:
-            changes = {"text": "other ", "token_ids": [999], "reasoning": "hm", "extra": place}
-            setattr(output, part, changes[part])
+            setattr(output, part, CHANGES[part])
         outputs.append(output)
     outputs[-1].finish_reason = "length"
     return outputs
@@ -41,8 +47,12 @@ def content(outputs):
         "".join(output.text for output in outputs),
         [token for output in outputs for token in output.token_ids],
         "".join(output.reasoning or "" for output in outputs),
-        [output.extra for output in outputs if output.extra is not None],
+        [(output.extra, output.tool_calls) for output in outputs if not aggregates(output)],
     )
+
+
+def aggregates(output):
+    return output.extra is None and output.tool_calls is None
 
 
 class Run:
@@ -70,7 +80,7 @@ class Run:
         groups = []
         for output in self.outputs[self.position : self.position + dice.randint(1, WINDOW)]:
             joins = groups and output.seq != self.seam and dice.random() < 0.5
-            if joins and output.extra is None and groups[-1][-1].extra is None:
+            if joins and aggregates(output) and aggregates(groups[-1][-1]):
                 groups[-1].append(output)
             else:
                 groups.append([output])
@@ -157,7 +167,7 @@ class Caller:
         variant = (math.inf, None)
         length = self.length
         if self.is_fickle:
-            part = self.dice.choice(["text", "token_ids", "reasoning", "extra"])
+            part = self.dice.choice(list(CHANGES))
             variant = (self.dice.randrange(2 * length), part)
             length = self.dice.choice([length, self.dice.randint(1, length)])
         self.run_ids.add(request.id)

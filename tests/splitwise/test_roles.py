@@ -56,6 +56,20 @@ def test_split_output_equals_a_single_engines(ipc, mode, cache_task):
         assert [list(stream) for stream in streams] == expected
 
 
+def test_an_echo_of_token_ids_with_no_new_tokens_is_answered_as_by_one_engine(ipc):
+    body = {"prompt": [300, 301], "echo": True, "logprobs": 1, "max_tokens": 0}
+    replies = []
+    with running(ngram(), ipc), fdcomm.Client(ipc) as single, split(ipc, ngram) as pair:
+        for client in (single, pair.client):
+            with serving(fdcomm.Pipeline(client)) as http:
+                status, reply = http.complete(**body)
+            assert status == 200
+            (choice,) = reply["choices"]
+            del choice["arrival_time"]
+            replies.append((choice, reply["usage"]))
+    assert replies[0] == replies[1]
+
+
 def test_only_prefill_computes_the_prompt_and_both_engines_learn_the_blocks(ipc):
     with split(ipc, block_size=2) as pair:
         assert text_of(pair.client.generate("a b c", id="r", max_tokens=4)) == counted("a b c", 4)
