@@ -4,6 +4,7 @@ PYTHON ?= python3
 ARGS ?=
 PIP = -m pip install --quiet --disable-pip-version-check
 DEV = .venv/bin
+DYNAMO = 1.6.1
 
 .PHONY: run course test lint soak lessons bench test-real test-hosts test-peer test-release test-matrix vendor clean
 
@@ -27,7 +28,7 @@ soak: .venv/.dev  ## the fault table with the real time limits, then long runs
 lessons: .venv/.run
 	@for lesson in docs/examples/lesson_*.py; do echo "== $$lesson"; $(DEV)/python $$lesson || exit 1; done
 
-bench: .venv-bench/.ready  ## PEER=folder adds the rows against FastDeploy's classes
+bench: .venv-bench/.dynamo  ## PEER=folder adds the rows against FastDeploy's classes
 	.venv-bench/bin/python -m tests.bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 test-real: .venv-real/.ready  ## a Hugging Face model, lm-eval, guidellm and LangChain
@@ -60,6 +61,12 @@ clean:
 
 .venv/.dev: .venv/.run
 	$(DEV)/python $(PIP) -e '.[dev]'
+	@touch $@
+
+# Its front end needs few of its dependencies. Where it won't install, its rows say so.
+.venv-bench/.dynamo: .venv-bench/.ready
+	-.venv-bench/bin/python $(PIP) ai-dynamo-runtime==$(DYNAMO) msgspec packaging pyyaml && \
+		.venv-bench/bin/python $(PIP) --no-deps ai-dynamo==$(DYNAMO)
 	@touch $@
 
 .venv-%/.ready: tests/%/requirements.txt setup.cfg

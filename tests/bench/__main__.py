@@ -10,8 +10,9 @@ import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
+from importlib.util import find_spec
 
-from . import chart, report, rows
+from . import chart, model_trials, report, rows
 from .processes import PATIENCE, ROOT
 from .work import Failed
 
@@ -56,51 +57,57 @@ def make_parser():
 
 
 def find_free_threaded(given):
-    """Its path, its version, and why it can't be used if it can't."""
+    """Its path and its version. Raises Failed if there is none that will do."""
     names = [given] if given else [f"python3.{minor}t" for minor in range(20, 12, -1)]
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
-        return (
-            None,
-            None,
-            f"can't run {given}"
-            if given
-            else "no python3.Nt is on PATH: give --free-threaded PATH",
-        )
-    path = os.path.abspath(path)
-    probe = subprocess.run(
-        [path, "-Ec", GIL_PROBE], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE
-    )
+        raise Failed(f"none of {', '.join(names)} can be run: give --free-threaded PATH")
+    command = [os.path.abspath(path), "-Ec", GIL_PROBE]
+    probe = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
     if probe.returncode:
-        return None, None, f"{path} won't do: " + probe.stderr.strip().rpartition("\n")[2]
-    return path, probe.stdout.strip(), None
+        raise Failed(f"{path} won't do: {probe.stderr.strip().splitlines()[-1]}")
+    return command[0], probe.stdout.strip()
+
+
+def find_missing(peer):
+    """Why each optional contender that can't run here can't."""
+    missing = {}
+    if peer is None:
+        missing["FastDeploy"] = "FastDeploy's classes need --peer"
+    if not (find_spec("dynamo") and find_spec("dynamo.frontend")):
+        missing["Dynamo"] = "Dynamo didn't install here"
+    if not model_trials.PYTHON.exists():
+        missing["served"] = "the model needs the environment that make test-real sets up"
+        missing["called directly"] = missing["served"]
+    return missing
 
 
 def measure(chosen, rounds):
-    """Each round runs every trial once, and every other round goes backwards, so that drift favours nobody."""
+    """Each round runs every trial once. Every other one goes backwards, against drift."""
     trials = {}
     for row in chosen:
         for trial in (row.ours, row.theirs):
             if not report.skip_reason(row) and not trial.skipped:
                 trials.setdefault(trial.key, (row, trial))
+    order = list(trials.values())
     runs = defaultdict(list)
     failures = {}
-    for turn in range(rounds):
-        for row, trial in list(trials.values())[:: -1 if turn % 2 else 1]:
+    for turn in range(1, rounds + 1):
+        for row, trial in order:
             if trial.key in failures:
                 continue
             start = time.monotonic()
             try:
                 figures = trial.function(**trial.arguments)
             except (Failed, OSError) as error:
-                said = failures[trial.key] = f"FAILED: {error}"
+                said = f"FAILED: {error}"
+                failures[trial.key] = said
             else:
                 runs[trial.key].append(figures)
                 said = " ".join(f"{name}={report.number(value)}" for name, value in figures.items())
-            print(
-                f"{turn + 1}/{rounds} {time.monotonic() - start:4.1f}s {row.name}, {trial.who}: {said}",
-                flush=True,
-            )
+            seconds = time.monotonic() - start
+            print(f"{turn}/{rounds} {seconds:4.1f}s {row.name}, {trial.who}: {said}", flush=True)
+        order.reverse()
     return runs, failures
 
 
@@ -115,69 +122,84 @@ def write(results, rounds, machine):
     report.rewrite(PAGE, "\n\n".join(parts))
 
 
-def main():
-    parser = make_parser()
+def parse(parser):
     args = parser.parse_args()
-    rounds = (1 if args.quick else 3) if args.rounds is None else args.rounds
-    if rounds < 1:
+    if args.rounds is None:
+        args.rounds = 1 if args.quick else 3
+    if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if args.write and (args.quick or args.only != "*"):
         parser.error("--write takes a whole run, without --quick or --only")
-    if args.peer and not os.path.isfile(os.path.join(args.peer, "fastdeploy_peer.py")):
-        parser.error(f"{args.peer} has no fastdeploy_peer.py")
+    if args.peer:
+        args.peer = os.path.abspath(args.peer)
+        if not os.path.isfile(os.path.join(args.peer, "fastdeploy_peer.py")):
+            parser.error(f"{args.peer} has no fastdeploy_peer.py")
     if sys.platform != "linux" or sys.version_info < (3, 10):
         parser.error("the benchmark needs Linux, and Python 3.10 or later")
-    python, python_version, no_python = find_free_threaded(args.free_threaded)
-    if args.free_threaded and no_python:
-        parser.error(no_python)
+    return args
 
-    peer, no_peer = (
-        (os.path.abspath(args.peer), None)
-        if args.peer
-        else (None, "FastDeploy's classes need --peer")
-    )
-    sections = rows.sections(args.quick, no_peer, peer, no_python, python)
-    every = [row for each in sections.values() for row in each]
+
+def choose(parser, sections, only):
+    """The sections, with only the rows that these patterns name."""
+    every = [row.name for each in sections.values() for row in each]
     names = set()
-    for pattern in args.only.split(","):
-        if not (found := fnmatch.filter([row.name for row in every], pattern)):
+    for pattern in only.split(","):
+        found = fnmatch.filter(every, pattern)
+        if not found:
             parser.error(f"no row is named {pattern!r}: see --list")
         names.update(found)
-    chosen = [row for row in every if row.name in names]
+    return {title: [row for row in each if row.name in names] for title, each in sections.items()}
+
+
+def summarise(chosen, results, seconds):
+    print(f"\n{report.as_text(results)}\n")
+    for row in chosen:
+        reason = row.ours.skipped or row.theirs.skipped
+        if reason:
+            what = row.name if report.skip_reason(row) else f"the peer of {row.name}"
+            print(f"Skipped {what}: {reason}")
+    verdicts = Counter(result.verdict for each in results.values() for result in each)
+    counts = [f"{count} {verdict or 'without a target'}" for verdict, count in verdicts.items()]
+    print(f"{', '.join(counts)} in {seconds:.0f} s")
+
+
+def main():
+    parser = make_parser()
+    args = parse(parser)
+    missing = find_missing(args.peer)
+    python = python_version = None
+    try:
+        python, python_version = find_free_threaded(args.free_threaded)
+    except Failed as error:
+        if args.free_threaded:
+            parser.error(str(error))
+        missing["free-threaded"] = str(error)
+    table = rows.Table(args.quick, args.peer, python, missing)
+    sections = choose(parser, table.sections(), args.only)
+    chosen = [row for each in sections.values() for row in each]
     if args.list:
-        print("\n".join(f"{row.name:20}{row.title}, against {row.theirs.who}" for row in chosen))
+        for row in chosen:
+            print(f"{row.name:22}{row.title}, {row.ours.who} against {row.theirs.who}")
         return 0
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no server is left
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))  # the servers inherit it
-    machine = report.machine(python_version)
-    start = time.monotonic()
+    machine = report.machine(python_version, with_dynamo="Dynamo" not in missing)
     print(f"{machine}\nLoad average at the start: {os.getloadavg()[0]:.2f}\n")
-    runs, failures = measure(chosen, rounds)
+    start = time.monotonic()
+    runs, failures = measure(chosen, args.rounds)
     results = {
-        heading: [report.Result(row, runs, failures) for row in each if row.name in names]
-        for heading, each in sections.items()
+        title: [report.Result(row, runs, failures) for row in each]
+        for title, each in sections.items()
     }
-    print(f"\n{report.as_text(results)}\n")
-    for row in chosen:
-        if reason := row.ours.skipped or row.theirs.skipped:
-            print(
-                f"Skipped {row.name if report.skip_reason(row) else f'the peer of {row.name}'}: {reason}"
-            )
-    verdicts = Counter(
-        result.verdict or "without a target" for each in results.values() for result in each
-    )
-    print(
-        ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()),
-        f"in {time.monotonic() - start:.0f} s",
-    )
+    summarise(chosen, results, time.monotonic() - start)
     if args.quick:
         print("--quick shows only that the rows run: its figures and marks mean nothing.")
     if args.write and failures:
         print("Nothing is written, because a trial failed.")
     elif args.write:
-        write(results, rounds, machine)
+        write(results, args.rounds, machine)
         print(f"Wrote {PAGE.relative_to(ROOT)} and {CHART.relative_to(ROOT)}.")
     return 1 if failures else 0
 

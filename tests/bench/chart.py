@@ -1,4 +1,4 @@
-"""One SVG: each row's lead over its peer as a bar from 1×, on a log scale, with its range and its target."""
+"""One SVG: each row's lead over its peer, on a log scale, with its range and its target."""
 
 import math
 from html import escape
@@ -39,7 +39,7 @@ def draw(results):
         _text(
             16,
             44,
-            "Bar: ratio of medians, orange if short. Thin line: range of the rounds. Black tick: target.",
+            "Bar: ratio of medians, orange if short. Line: range of the rounds. Tick: target.",
         ),
     ]
     for tick in (tick for tick in TICKS if low <= tick <= high):
@@ -56,13 +56,16 @@ def draw(results):
             _text(WIDTH - 16, y + 4, f"{number(result.ratio)}×", "end", 'font-weight="bold"'),
         ]
     size = f'width="{WIDTH}" height="{bottom + 32}" viewBox="0 0 {WIDTH} {bottom + 32}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Helvetica, Arial, sans-serif" font-size="12">'
+    font = 'font-family="Helvetica, Arial, sans-serif" font-size="12"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
     return "\n".join([head, *parts, "</svg>\n"])
 
 
 def _line(x1, y1, x2, y2, color, width=1):
-    return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}" stroke="{color}" stroke-width="{width}"/>'
+    ends = f'x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"'
+    return f'<line {ends} stroke="{color}" stroke-width="{width}"/>'
 
 
 def _text(x, y, text, anchor="start", extra=""):
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="#222" {extra}>{escape(text)}</text>'
+    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="#222" {extra}>{escape(text)}</text>'

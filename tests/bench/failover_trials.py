@@ -1,27 +1,21 @@
-"""What retries cost: the gap when an engine is killed, and the CPU per token while none is.
+"""The longest wait between two events of any stream, when one of two engines is killed."""
 
-Run it alone, on a quiet machine: python -m tests.bench.failover_trials
-"""
-
-import argparse
 import contextlib
 import os
 import signal
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fdcomm import Engine, Output
 
-from ..support import MODES, Http, events, free_port, streamed_text
-from . import http_trials
+from ..support import Http, events, free_port, streamed_text
+from .http_trials import DYNAMO, JSON, Command, serving
 from .processes import Process, wait_until
 from .work import WORDS, Failed, check_texts
 
-ENGINE = ("--engine", "tests.bench.failover_trials:Words")
-LONGEST_GAP_MS = 80
-LARGEST_CPU_RATIO = 1.1
+ENGINE = "tests.bench.failover_trials:Words"
+STEP_MS = 20
 
 
 class Words(Engine):
@@ -53,33 +47,22 @@ class Words(Engine):
         self._said.pop(request_id, None)
 
 
-def gap_after_fault(mode="per-worker", fault=signal.SIGKILL, streams=32, tokens=150, step_ms=20):
-    """The longest wait between two events of any stream, when one of two engines gets a signal."""
+def fdcomm_gap(mode, streams, tokens):
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp"))
-        engines = []
-        connect = []
+        http = Http(free_port())
+        endpoint_flags = ["--port", http.port, "--retries", 1, "--log-level", "warning"]
         for name in ("one", "other"):
             address = f"ipc://{directory}/{name}"
-            flags = ("--bind", address, "--mode", mode, "--step-ms", step_ms, *ENGINE)
-            engines.append(stack.enter_context(Process("fdcomm", "engine", *flags)))
-            connect += ["--connect", address]
-        http = Http(free_port())
-        stack.enter_context(
-            Process("fdcomm", "http", "--port", http.port, "--retries", 1, *connect)
-        )
+            flags = ("--bind", address, "--mode", mode, "--step-ms", STEP_MS, "--engine", ENGINE)
+            engine = stack.enter_context(Process("fdcomm", "engine", *flags))
+            endpoint_flags += ["--connect", address]
+        stack.enter_context(Process("fdcomm", "http", *endpoint_flags))
         wait_until(lambda: _engines_up(http) == 2, "both engines")
-        times = [[] for _ in range(streams)]
-        with ThreadPoolExecutor(streams) as threads:
-            texts = [threads.submit(_read, http, tokens, each) for each in times]
-            wait_until(lambda: min(map(len, times)) >= tokens // 3, "a third of the tokens")
-            os.kill(engines[0].pid, fault)
-            check_texts([text.result() for text in texts], streams, tokens)
-        moved = http.metrics()["fdcomm_retries_total"]
-        if not moved:
+        figures = _kill_in_mid_stream(http, engine.pid, streams, tokens)
+        if not http.metrics()["fdcomm_retries_total"]:
             raise Failed("the fault hit no stream")
-    gaps = [later - earlier for each in times for earlier, later in zip(each, each[1:])]
-    return {"longest_gap_ms": max(gaps) * 1e3, "moved": moved}
+        return figures
 
 
 def _engines_up(http):
@@ -88,48 +71,30 @@ def _engines_up(http):
     return 0
 
 
+def dynamo_gap(streams, tokens):
+    """It sends requests to its workers in turn, so the fault hits half of them."""
+    with serving(Command((*DYNAMO.arguments, "--workers", 2)), STEP_MS) as endpoint:
+        http = Http(endpoint.port)
+        wait_until(lambda: len(http.call("GET", "/health")[1]["instances"]) == 2, "both workers")
+        return _kill_in_mid_stream(http, endpoint.tree.pids[1], streams, tokens)
+
+
+def _kill_in_mid_stream(http, pid, streams, tokens):
+    times = [[] for _ in range(streams)]
+    with ThreadPoolExecutor(streams) as threads:
+        texts = [threads.submit(_read, http, tokens, each) for each in times]
+        wait_until(lambda: min(map(len, times)) >= tokens // 3, "a third of the tokens")
+        os.kill(pid, signal.SIGKILL)
+        check_texts([text.result() for text in texts], streams, tokens)
+    gaps = [later - earlier for each in times for earlier, later in zip(each, each[1:])]
+    return {"longest_gap_ms": max(gaps) * 1e3}
+
+
 def _read(http, tokens, times):
     chunks = []
-    body = {"prompt": "a", "max_tokens": tokens, "stream": True}
-    with http.open("POST", "/v1/completions", body) as response:
+    body = {"model": "default", "prompt": "a", "max_tokens": tokens, "stream": True}
+    with http.open("POST", "/v1/completions", body, JSON) as response:
         for _, chunk in events(response):
             times.append(time.perf_counter())
             chunks.append(chunk)
     return streamed_text(chunks)
-
-
-def cpu_with_retries(mode="per-worker", streams=256, tokens=200, step_ms=20):
-    """CPU per token of `serve --retries 1` with no fault, and its ratio to that of `serve`."""
-    cpu_us = []
-    for retries in (0, 1):
-        arguments = ("fdcomm", "serve", *ENGINE, "--mode", mode, "--retries", retries)
-        command = http_trials.Command(arguments)
-        cpu_us.append(http_trials.completions(command, streams, streams, tokens, step_ms)["cpu_us"])
-    plain, retrying = cpu_us
-    return {"plain_cpu_us": plain, "cpu_us": retrying, "cpu_ratio": retrying / plain}
-
-
-def _report(what, values, most):
-    median = statistics.median(values)
-    verdict = "within" if median <= most else "OVER"
-    print(f"{what}: {median:.2f} ({min(values):.2f} to {max(values):.2f}), {verdict} {most}")
-    return median <= most
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = range(parser.parse_args().rounds)
-    held = []
-    for mode in MODES:
-        gaps = [gap_after_fault(mode)["longest_gap_ms"] for _ in rounds]
-        held.append(_report(f"longest gap after kill -9, {mode}, ms", gaps, LONGEST_GAP_MS))
-    gaps = [gap_after_fault(fault=signal.SIGSTOP)["longest_gap_ms"] for _ in rounds]
-    held.append(_report("longest gap after SIGSTOP, ms", gaps, 4000))
-    ratios = [cpu_with_retries()["cpu_ratio"] for _ in rounds]
-    held.append(_report("CPU per token with retries, times", ratios, LARGEST_CPU_RATIO))
-    return 0 if all(held) else 1
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

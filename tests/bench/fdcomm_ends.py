@@ -1,13 +1,15 @@
 """fdcomm's ends of the link trials."""
 
+import contextlib
 import queue
+import tempfile
 
 import fdcomm
 from fdcomm.splitwise import Connector
 
 from .link_trials import Arrivals, kv_bytes, send_in_turn, time_attaches, time_outputs
-from .processes import PATIENCE, say_ready, wait_until
-from .work import WORDS
+from .processes import PATIENCE, Process, Tree, say_ready, wait_until
+from .work import WORDS, check_texts
 
 
 def engine(directory, mode, streams, **_):
@@ -58,6 +60,25 @@ def attach(directory, mode, streams, tokens, **_):
         return time_attaches(
             lambda request_id: (output.text for output in client.attach(request_id)), ids, tokens
         )
+
+
+def many_clients(clients, streams_each, tokens):
+    """The engine's CPU, while that many clients in this process each read a few paced streams."""
+    with contextlib.ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp"))
+        address = f"ipc://{directory}/engine"
+        flags = ("--bind", address, "--engine", "tests.bench.work:words", "--step-ms", 20)
+        process = stack.enter_context(Process("fdcomm", "engine", *flags))
+        pool = [stack.enter_context(fdcomm.Client(address)) for _ in range(clients)]
+        for client in pool:
+            client.check()
+        tree = Tree(process.pid)
+        before = sum(tree.cpu_seconds())
+        streams = [client.generate("a", max_tokens=tokens) for client in pool * streams_each]
+        texts = ["".join(output.text for output in stream) for stream in streams]
+        used = sum(tree.cpu_seconds()) - before
+    check_texts(texts, len(streams), tokens)
+    return {"cpu_us": used * 1e6 / (len(streams) * tokens)}
 
 
 def prefill(directory, ports, count, size, **_):

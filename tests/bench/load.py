@@ -1,4 +1,4 @@
-"""A cheap, bounded load generator for any OpenAI-style ``/v1/completions`` server.
+"""A cheap, bounded load generator for any OpenAI-style server.
 
 One thread and one selector drive N keep-alive connections in a closed loop. While the clock
 runs, bodies are de-chunked and scanned but never JSON-decoded, so the client costs less than
@@ -24,18 +24,22 @@ class Load(NamedTuple):
     bodies: list[bytes]
     seconds: float
     cpu_seconds: float  # of the generator itself
-    firsts: list[
-        float
-    ]  # from each request, connecting included, to its first event or its whole reply
+    firsts: list[float]  # from each request, connecting included, to its first event or reply
     gaps: list[float]  # between a stream's event-bearing reads
 
 
-def post(**fields: Any) -> bytes:
-    body = json.dumps(
-        {"model": "default", "prompt": "Once upon a time", "ignore_eos": True, **fields}
-    )
+def post(route: str = "completions", close: bool = False, **fields: Any) -> bytes:
+    prompt = fields.pop("prompt", "Once upon a time")
+    if route == "responses":
+        fields.update(input=prompt, max_output_tokens=fields.pop("max_tokens"))
+    elif route == "chat/completions":
+        fields.update(messages=[{"role": "user", "content": prompt}], ignore_eos=True)
+    else:
+        fields.update(prompt=prompt, ignore_eos=True)
+    body = json.dumps({"model": "default", **fields})
+    connection = "Connection: close\r\n" if close else ""
     return (
-        "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: */*\r\n"
+        f"POST /v1/{route} HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: */*\r\n{connection}"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     ).encode()
 
@@ -81,8 +85,10 @@ class _Response:
         self._remaining -= len(data)
         return self._remaining <= 0
 
-    def ends_with_done(self) -> bool:
-        return self._tail.rstrip().endswith((b"\ndata: [DONE]", b"\ndata:[DONE]"))
+    def ends_well(self) -> bool:
+        """A Responses stream has no [DONE]. It ends with the whole response."""
+        has_done = self._tail.rstrip().endswith((b"\ndata: [DONE]", b"\ndata:[DONE]"))
+        return has_done or b"event: response.incomplete" in b"".join(self.pieces[-4:])
 
     def _read_head(self, head: str) -> None:
         status, *lines = head.split("\r\n")
@@ -168,7 +174,7 @@ def run_load(
             now = time.perf_counter()
             (gaps if stream and seen else firsts).append(now - response.last_event)
             response.last_event = now
-        if finished and stream and not response.ends_with_done():
+        if finished and stream and not response.ends_well():
             raise ValueError("no [DONE]")
         return finished
 
@@ -203,7 +209,6 @@ def run_load(
             close(sock)
         selector.close()
     if len(done) < len(requests):
-        raise Failed(
-            f"{len(done)} of {len(requests)} requests ended well: {dict(errors) or 'the others timed out'}"
-        )
+        why = dict(errors) or "the others timed out"
+        raise Failed(f"{len(done)} of {len(requests)} requests ended well: {why}")
     return Load([b"".join(response.pieces) for response in done], elapsed, own_cpu, firsts, gaps)

@@ -33,7 +33,7 @@ class Process:
         self._directory = tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp")
         self._log = Path(self._directory.name, "log")
         # The shell's settings must not change the work, nor turn on a peer's telemetry.
-        settings = ("FDCOMM_", "FD_", "LIT_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
+        settings = ("FDCOMM_", "FD_", "LIT_", "DYN_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
         env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
         env.update(
             TMPDIR=self._directory.name, OTEL_SDK_DISABLED="true", FDCOMM_SECRET=secret or ""
@@ -51,11 +51,10 @@ class Process:
         self.pid = self._popen.pid
 
     @classmethod
-    def calling(cls, function, secret=None, **arguments):
+    def calling(cls, function, python=sys.executable, secret=None, **arguments):
         """Run a function of this package. `result` gives what it returned."""
-        return cls(
-            __name__, function.__module__, function.__name__, json.dumps(arguments), secret=secret
-        )
+        call = (function.__module__, function.__name__, json.dumps(arguments))
+        return cls(__name__, *call, python=python, secret=secret)
 
     def wait_until(self, condition, what):
         """As `wait_until`, but give up as soon as the process is gone."""
@@ -104,43 +103,39 @@ def say_ready():
 
 
 class Tree:
-    """A process and the descendants that it has now. Reading one that has died since raises OSError."""
+    """A process and its present descendants. Reading one that has died since raises OSError."""
 
     def __init__(self, root):
         parents = {}
         for path in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):  # exited since the listing
-                parents[int(path.name)] = int(
-                    (path / "stat").read_text().rpartition(")")[2].split()[1]
-                )
+                fields = (path / "stat").read_text().rpartition(")")[2].split()
+                parents[int(path.name)] = int(fields[1])
         self.pids = [root]
         for parent in self.pids:
             self.pids.extend(pid for pid in parents if parents[pid] == parent)
 
     def cpu_seconds(self):
         """User and system time of each process, the root first, ended threads included."""
-        # The clock id is clock_getcpuclockid(3)'s. /proc counts in 10 ms ticks, too coarse for an idle server.
+        # The id is clock_getcpuclockid(3)'s. /proc's 10 ms ticks are too coarse for an idle server.
         return [time.clock_gettime(~pid << 3 | 2) for pid in self.pids]
 
     def memory_mib(self):
         """RSS counts a shared page once in each process; PSS divides it among them."""
         text = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.pids)
-        return {
-            f"{name.lower()}_mib": sum(
-                map(int, re.findall(rf"^{name}: +(\d+) kB", text, re.MULTILINE))
-            )
-            / 1024
-            for name in ("Rss", "Pss")
-        }
+        sizes = {}
+        for name in ("Rss", "Pss"):
+            kibs = re.findall(rf"^{name}: +(\d+) kB", text, re.MULTILINE)
+            sizes[f"{name.lower()}_mib"] = sum(map(int, kibs)) / 1024
+        return sizes
 
     def idle(self, seconds):
         time.sleep(0.3)  # for what came before to finish
         before = sum(self.cpu_seconds())
         start = time.perf_counter()
         time.sleep(seconds)
-        return {
-            "idle_percent": 100 * (sum(self.cpu_seconds()) - before) / (time.perf_counter() - start)
-        }
+        used = sum(self.cpu_seconds()) - before
+        return {"idle_percent": 100 * used / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
@@ -148,8 +143,5 @@ if __name__ == "__main__":
 
     module, name, arguments = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    print(
-        "result",
-        json.dumps(getattr(importlib.import_module(module), name)(**json.loads(arguments))),
-        flush=True,
-    )
+    function = getattr(importlib.import_module(module), name)
+    print("result", json.dumps(function(**json.loads(arguments))), flush=True)

@@ -104,18 +104,22 @@ def as_markdown(sections):
     return "\n\n".join(parts)
 
 
-def machine(free_threaded_version):
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+def machine(free_threaded_version, with_dynamo):
+    found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = found[1] if found else platform.machine()
+    cores = len(os.sched_getaffinity(0))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    peers = ", ".join(
-        f"{name} {version(name)}"
-        for name in ("FastAPI", "uvicorn", "uvloop", "msgpack", "LitServe")
-    )
+    kernel = platform.release().partition("-")[0]
+    pythons = platform.python_version()
+    if free_threaded_version:
+        pythons += f" and free-threaded {free_threaded_version}"
+    peers = ["FastAPI", "uvicorn", "uvloop", "msgpack", "LitServe"]
+    if with_dynamo:
+        peers.append("ai-dynamo")
     return (
-        f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()}), {memory:.0f} GiB, "
-        f"Linux {platform.release().partition('-')[0]}; Python {platform.python_version()}"
-        + (f" and free-threaded {free_threaded_version}" if free_threaded_version else "")
-        + f", pyzmq {zmq.__version__}, libzmq {zmq.zmq_version()}; {peers}"
+        f"{cores} cores ({processor}), {memory:.0f} GiB, Linux {kernel}; "
+        f"Python {pythons}, pyzmq {zmq.__version__}, libzmq {zmq.zmq_version()}; "
+        + ", ".join(f"{name} {version(name)}" for name in peers)
     )
 
 

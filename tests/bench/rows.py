@@ -1,16 +1,29 @@
-"""The table: what is measured, against what, and the target. Rows that name the same trial share its runs."""
+"""The table: what is measured, against what, and the target. Rows may share a trial's runs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Callable, NamedTuple
 
 from ..support import MODES
-from . import fastdeploy_ends, fdcomm_ends, http_trials, link_trials, zmq_ends
-from .http_trials import ASYNCIO, LITSERVE, SOCKETS, STOPS, completions, fdcomm, replays
-from .link_trials import between
+from . import (
+    failover_trials,
+    fastdeploy_ends,
+    fdcomm_ends,
+    http_trials,
+    link_trials,
+    model_trials,
+    zmq_ends,
+)
+from .http_trials import ASYNCIO, DYNAMO, LITSERVE, SOCKETS, STOPS, completions, fdcomm, replays
 
 SECRET = "not a secret: it only turns CURVE on"
+
+CPU = "CPU per token, 256 streams, 20 ms steps"
+RATE = "Tokens/s, 256 streams, unpaced"
+REPLIES = "Whole one-token replies/s, 32 connections"
+OUTPUTS = "`Server` to `Client` outputs/s"
 
 
 class Trial(NamedTuple):
@@ -28,7 +41,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Row:
-    """The ratio is ours over theirs, or theirs over ours if it is said to be `less` or `sooner`."""
+    """The ratio is ours over theirs, or theirs over ours if its word is `less` or `sooner`."""
 
     name: str
     title: str
@@ -41,175 +54,221 @@ class Row:
     under: float | None = None  # of our figure, which then needs no peer
 
 
-def sections(quick, no_peer, peer, no_free_threaded, free_threaded):
-    """Rows by heading. `no_peer` and `no_free_threaded` say why those are missing, if they are."""
+class Table:
+    def __init__(self, quick, peer, free_threaded, missing):
+        """`missing` says, for each contender that can't run here, why not."""
+        self._quick = quick
+        self._peer = peer
+        self._free_threaded = free_threaded
+        self._missing = missing
+        self._streams = self.size(256, 8)
+        self._tokens = self.size(128, 8)
 
-    def size(full, tiny):
-        return tiny if quick else full
-
-    streams = size(256, 8)
-    tokens = size(128, 8)
-
-    def http(who, command, connections, waves, skipped=None, function=completions, **settings):
-        load = {"connections": connections, "requests": connections * waves, "tokens": tokens}
-        return Trial(who, function, {"command": command, **load, **settings}, skipped)
-
-    def paced(who, command, skipped=None):
-        return http(who, command, streams, 1, skipped, step_ms=20, memory=True)
-
-    def unpaced(who, command, waves=6, skipped=None):
-        return http(who, command, streams, waves, skipped)
-
-    def crowd(who, command, connections=1000):
-        return http(who, command, size(connections, connections // 50), 2, step_ms=20)
-
-    def first(who, command):
-        return http(who, command, 1, size(100, 5))
-
-    def replies(who, command):
-        return http(who, command, size(32, 4), size(200, 4), tokens=1, stream=False)
-
-    def long(length, **settings):
-        """The same number of tokens in all, whatever the length."""
-        waves = size(20_000, 10_000) // length
-        return http(
-            f"{length:,} tokens",
-            fdcomm(),
-            8,
-            waves,
-            tokens=size(length, length // 100),
-            stop=STOPS,
-            **settings,
-        )
-
-    def cached(count):
-        settings = {"function": http_trials.beside_cached, "cached": size(count, count // 100)}
-        return http(f"{count:,} cached", fdcomm(), size(64, 4), size(16, 1), **settings)
-
-    def link(who, source, reader, **settings):
-        if source.__module__ == fastdeploy_ends.__name__:
-            return Trial(
-                who,
-                between,
-                {"source": source, "reader": reader, "peer": peer, **settings},
-                no_peer,
-            )
-        return Trial(who, between, {"source": source, "reader": reader, **settings})
-
-    def outputs(who, ends, mode="per-worker", **settings):
-        return link(
-            who,
-            ends.engine,
-            ends.read_outputs,
-            mode=mode,
-            streams=streams,
-            tokens=size(512, 8),
-            **settings,
-        )
-
-    def attach(who, ends, **settings):
-        return link(
-            who,
-            ends.engine,
-            ends.attach,
-            mode="per-query",
-            streams=size(150, 5),
-            tokens=tokens,
-            **settings,
-        )
-
-    def messages(who, ends, count):
-        return link(who, ends.prefill, ends.decode, count=size(count, 20), size=0)
-
-    def kv(who, ends, **settings):
-        return link(
-            who, ends.prefill, ends.decode, count=size(64, 2), size=size(16, 2) * 2**20, **settings
-        )
-
-    def idle():
-        seconds = size(2, 0.3)
-        theirs = {
-            "source": fastdeploy_ends.engine,
-            "peer": peer,
-            "mode": "per-query",
-            "streams": 1,
-            "tokens": 1,
+    def sections(self):
+        return {
+            "Against the asyncio stacks": list(self.over_http()),
+            "Against Dynamo": list(self.against_dynamo()),
+            "Between processes": list(self.between_processes()),
+            "What a feature costs": list(self.features()),
+            "Growth": list(self.growth()),
+            "Floors": list(self.floors()),
         }
-        return (
-            Trial("fdcomm", http_trials.idle, {"command": fdcomm(), "seconds": seconds}),
-            Trial("FastDeploy", link_trials.idle, {**theirs, "seconds": seconds}, no_peer),
+
+    # The rows
+
+    def over_http(self):
+        ours = ("fdcomm", fdcomm())
+        theirs = ("asyncio", ASYNCIO)
+
+        def row(name, title, figure, load, word="", at_least=None):
+            return Row(name, title, figure, load(*ours), load(*theirs), word, at_least)
+
+        for mode, target in [("per-worker", 2.5), ("per-step", 2.5), ("per-query", 1.8)]:
+            flags = () if mode == "per-worker" else ("--mode", mode)
+            pair = (self.paced("fdcomm", fdcomm(*flags)), self.paced(*theirs))
+            yield Row(f"cpu-{mode}", f"{CPU}, {mode}", "cpu_us", *pair, "less", target)
+        title = "CPU per reply of 8 tokens on a new connection, 256 at once"
+        yield row("short-replies", title, "reply_cpu_us", self.short, "less", 1.4)
+        yield row("tokens-asyncio", RATE, "tokens_per_s", self.unpaced, at_least=3.5)
+        pair = (self.unpaced(*ours), self.unpaced("LitServe", LITSERVE, waves=1))
+        yield Row("tokens-litserve", RATE, "tokens_per_s", *pair, at_least=20)
+        yield row("gap", "p99 gap, 1,000 streams, 20 ms steps", "gap_p99_ms", self.crowd, "less", 4)
+        title = "First token, one stream, unpaced"
+        yield row("first-token", title, "first_ms", self.alone, "sooner", 1.5)
+        yield row("replies", REPLIES, "tokens_per_s", self.replies, at_least=1.3)
+        title = "Resident memory (RSS), 256 streams"
+        yield row("memory", title, "rss_mib", self.paced, "less", 1.7)
+        title = "Proportional memory (PSS), 256 streams"
+        yield row("memory-pss", title, "pss_mib", self.paced, "less")
+
+    def against_dynamo(self):
+        paced = (self.paced("fdcomm", fdcomm()), self.paced("Dynamo", DYNAMO))
+        unpaced = (self.unpaced("fdcomm", fdcomm()), self.unpaced("Dynamo", DYNAMO, waves=1))
+        yield Row("dynamo-cpu", CPU, "cpu_us", *paced, "less")
+        yield Row("dynamo-tokens", RATE, "tokens_per_s", *unpaced)
+        yield Row("dynamo-memory", "Resident memory (RSS), 256 streams", "rss_mib", *paced, "less")
+
+        load = {"streams": self.size(32, 4), "tokens": self.size(90, 30)}
+        theirs = self.trial("Dynamo", failover_trials.dynamo_gap, **load)
+        for mode in reversed(MODES):
+            ours = self.trial("fdcomm", failover_trials.fdcomm_gap, mode=mode, **load)
+            title = f"Longest gap when one of two engines is killed, {mode}"
+            yield Row(f"failover-{mode}", title, "longest_gap_ms", ours, theirs, "less", under=80)
+
+    def between_processes(self):
+        for mode in reversed(MODES):
+            ours = self.outputs("fdcomm", fdcomm_ends, mode)
+            theirs = self.outputs("FastDeploy", fastdeploy_ends, mode)
+            title = f"{OUTPUTS}, {mode}"
+            yield Row(f"outputs-{mode}", title, "outputs_per_s", ours, theirs, at_least=2)
+
+        ours = self.attach("fdcomm", fdcomm_ends)
+        theirs = self.attach("FastDeploy", fastdeploy_ends, cached=True)
+        yield Row(
+            "attach", "Attach to first replayed output", "attach_us", ours, theirs, "sooner", 2
         )
 
-    cpu = "CPU per token, 256 streams, 20 ms steps"
-    rate = "Tokens/s, 256 streams, unpaced"
-    curve = fdcomm(secret=SECRET)
-    free = fdcomm(python=free_threaded)
-    unpinned = fdcomm("per-worker", "--no-pin")
-    readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
-    # fmt: off
-    return {
-        "Over HTTP": [
-            *(Row(f"cpu-{mode}", f"{cpu}, {mode}", "cpu_us",
-                  paced("fdcomm", fdcomm(mode)), paced("asyncio", ASYNCIO), "less", at_least=target)
-              for mode, target in [("per-worker", 2.5), ("per-step", 2.5), ("per-query", 1.5)]),
-            Row("tokens-asyncio", rate, "tokens_per_s",
-                unpaced("fdcomm", fdcomm()), unpaced("asyncio", ASYNCIO), at_least=2.5),
-            Row("tokens-litserve", rate, "tokens_per_s",
-                unpaced("fdcomm", fdcomm()), unpaced("LitServe", LITSERVE, waves=1), at_least=20),
-            Row("gap", "p99 gap, 1,000 streams, 20 ms steps", "gap_p99_ms",
-                crowd("fdcomm", fdcomm()), crowd("asyncio", ASYNCIO), "less", at_least=4),
-            Row("first-token", "First token, one stream, unpaced", "first_ms",
-                first("fdcomm", fdcomm()), first("asyncio", ASYNCIO), "sooner", at_least=1.5),
-            Row("replies", "Whole one-token replies/s, 32 connections", "tokens_per_s",
-                replies("fdcomm", fdcomm()), replies("asyncio", ASYNCIO), at_least=1.1),
-            Row("memory", "Resident memory (RSS), 256 streams", "rss_mib",
-                paced("fdcomm", fdcomm()), paced("asyncio", ASYNCIO), "less", at_least=1.7),
-            Row("memory-pss", "Proportional memory (PSS), 256 streams", "pss_mib",
-                paced("fdcomm", fdcomm()), paced("asyncio", ASYNCIO), "less"),
-            Row("idle", "Idle CPU of `serve`", "idle_percent", *idle(), "less", under=0.5),
-        ],
-        "Between processes": [
-            *(Row(f"outputs-{mode}", f"`Server` to `Client` outputs/s, {mode}", "outputs_per_s",
-                  outputs("fdcomm", fdcomm_ends, mode), outputs("FastDeploy", fastdeploy_ends, mode), at_least=2)
-              for mode in reversed(MODES)),
-            Row("attach", "Attach to first replayed output", "attach_us",
-                attach("fdcomm", fdcomm_ends), attach("FastDeploy", fastdeploy_ends, cached=True),
-                "sooner", at_least=2),
-            Row("pd-messages", "Prefill/decode messages/s", "messages_per_s",
-                messages("fdcomm", fdcomm_ends, 20_000), messages("FastDeploy", fastdeploy_ends, 1000), at_least=10),
-            Row("pd-kv", "KV MiB/s, without CURVE", "kv_mib_per_s",
-                kv("fdcomm", fdcomm_ends), kv("raw pyzmq", zmq_ends), at_least=0.7),
-        ],
-        "Floors": [
-            Row("floor-sockets", cpu, "cpu_us", paced("fdcomm", fdcomm()), paced("plain sockets", SOCKETS)),
-            Row("floor-pyzmq", "`Server` to `Client` outputs/s", "outputs_per_s",
-                outputs("fdcomm", fdcomm_ends), outputs("raw pyzmq", zmq_ends)),
-        ],
-        "Growth": [
-            Row("growth-streams", "CPU per token, 20 ms steps", "cpu_us",
-                crowd("1,000 streams", fdcomm()), crowd("100 streams", fdcomm(), 100), at_most=1.3),
-            *(Row(f"growth-{how}", f"CPU per token, {how}, with stop strings", "cpu_us",
-                  long(10_000, **settings), long(1000, **settings), at_most=1.3)
-              for how, settings in readings.items()),
-            Row("growth-cached", "CPU per token, beside kept results", "cpu_us",
-                cached(10_000), cached(1000), at_most=1.3),
-        ],
-        "The worth of one core": [
-            Row("pin-replies", "Whole one-token replies/s, 32 connections", "tokens_per_s",
-                replies("fdcomm", fdcomm()), replies("--no-pin", unpinned)),
-            Row("pin-cpu", cpu, "cpu_us", paced("fdcomm", fdcomm()), paced("--no-pin", unpinned), "less"),
-        ],
-        "The cost of CURVE": [
-            Row("curve-cpu", cpu, "cpu_us", paced("CURVE", curve), paced("plain", fdcomm())),
-            Row("curve-outputs", "`Server` to `Client` outputs/s", "outputs_per_s",
-                outputs("CURVE", fdcomm_ends, secret=SECRET), outputs("plain", fdcomm_ends)),
-            Row("curve-kv", "KV MiB/s", "kv_mib_per_s",
-                kv("CURVE", fdcomm_ends, secret=SECRET), kv("plain", fdcomm_ends)),
-        ],
-        "Free-threaded Python": [
-            Row("nogil-cpu", cpu, "cpu_us", paced("free-threaded", free, no_free_threaded), paced("GIL", fdcomm())),
-            Row("nogil-tokens", rate, "tokens_per_s",
-                unpaced("free-threaded", free, skipped=no_free_threaded), unpaced("GIL", fdcomm())),
-        ],
-    }
-    # fmt: on
+        ours = self.messages("fdcomm", fdcomm_ends, 20_000)
+        theirs = self.messages("FastDeploy", fastdeploy_ends, 1000)
+        title = "Prefill/decode messages/s"
+        yield Row("pd-messages", title, "messages_per_s", ours, theirs, at_least=10)
+
+        pair = (self.kv("fdcomm", fdcomm_ends), self.kv("raw pyzmq", zmq_ends))
+        yield Row("pd-kv", "KV MiB/s, without CURVE", "kv_mib_per_s", *pair, at_least=0.7)
+
+        seconds = self.size(2, 0.3)
+        ours = self.trial("fdcomm", http_trials.idle, command=fdcomm(), seconds=seconds)
+        server = {"source": fastdeploy_ends.engine, "peer": self._peer, "mode": "per-query"}
+        load = {"streams": 1, "tokens": 1, "seconds": seconds}
+        theirs = self.trial("FastDeploy", link_trials.idle, **server, **load)
+        yield Row("idle", "Idle CPU of `serve`", "idle_percent", ours, theirs, "less", under=0.5)
+
+    def features(self):
+        plain = self.paced("plain", fdcomm())
+        chat = self.paced("chat", fdcomm(), route="chat/completions")
+        responses = self.paced("Responses", fdcomm(), route="responses")
+        kept = self.paced("kept", fdcomm(), resumable=True)
+        yield Row("chat", CPU, "cpu_us", chat, plain, at_most=1.3)
+        yield Row("kept", CPU, "cpu_us", kept, plain, at_most=1.3)
+        yield Row("responses", CPU, "cpu_us", responses, chat, at_most=1.3)
+
+        retrying = self.paced("--retries 1", fdcomm("--retries", 1, engine=failover_trials.ENGINE))
+        not_retrying = self.paced("plain", fdcomm(engine=failover_trials.ENGINE))
+        yield Row("retries", CPU, "cpu_us", retrying, not_retrying, at_most=1.1)
+
+        replies = self.replies("plain", fdcomm())
+        logged = self.replies("access log", fdcomm(log_level="info"))
+        unpinned = self.replies("--no-pin", fdcomm("--no-pin"))
+        yield Row("log", REPLIES, "tokens_per_s", logged, replies)
+        yield Row("no-pin", REPLIES, "tokens_per_s", unpinned, replies)
+
+        yield Row("curve-cpu", CPU, "cpu_us", self.paced("CURVE", fdcomm(secret=SECRET)), plain)
+        pair = (self.kv("CURVE", fdcomm_ends, secret=SECRET), self.kv("plain", fdcomm_ends))
+        yield Row("curve-kv", "KV MiB/s", "kv_mib_per_s", *pair)
+
+        free = ("free-threaded", fdcomm(python=self._free_threaded))
+        yield Row("nogil-cpu", CPU, "cpu_us", self.paced(*free), plain)
+        pair = (self.unpaced(*free), self.unpaced("plain", fdcomm()))
+        yield Row("nogil-tokens", RATE, "tokens_per_s", *pair)
+
+        load = {"streams": 8, "tokens": self.size(32, 4)}
+        served = self.trial("served", model_trials.served, **load)
+        direct = self.trial("called directly", model_trials.direct, **load)
+        yield Row("model", "Tokens/s of SmolLM2-135M, 8 streams", "tokens_per_s", served, direct)
+
+    def growth(self):
+        def row(name, title, load, small, figure="cpu_us"):
+            return Row(f"growth-{name}", title, figure, load(10 * small), load(small), at_most=1.3)
+
+        def streams(count):
+            return self.crowd(f"{count:,} streams", fdcomm(), count)
+
+        yield row("streams", "CPU per token, 20 ms steps", streams, 100)
+        readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
+        for how, settings in readings.items():
+            title = f"CPU per token, {how}, with stop strings"
+            yield row(how, title, partial(self.long, **settings), 1000)
+        yield row("cached", "CPU per token, beside kept results", self.beside_cached, 1000)
+        yield row("prompt", "CPU per word of a prompt", self.long_prompts, 3000, "word_cpu_us")
+        yield row("clients", "The engine's CPU per token, 20 ms steps", self.clients, 10)
+        yield row("idle", "CPU per token, beside idle connections", self.beside_idle, 400)
+
+    def floors(self):
+        pair = (self.paced("fdcomm", fdcomm()), self.paced("plain sockets", SOCKETS))
+        yield Row("floor-sockets", CPU, "cpu_us", *pair)
+        pair = (self.outputs("fdcomm", fdcomm_ends), self.outputs("raw pyzmq", zmq_ends))
+        yield Row("floor-pyzmq", OUTPUTS, "outputs_per_s", *pair)
+
+    # The loads over HTTP
+
+    def size(self, full, tiny):
+        return tiny if self._quick else full
+
+    def trial(self, who, function, **arguments):
+        return Trial(who, function, arguments, self._missing.get(who))
+
+    def http(self, who, command, connections, waves, function=completions, **settings):
+        load = {"connections": connections, "requests": connections * waves, "tokens": self._tokens}
+        return self.trial(who, function, command=command, **{**load, **settings})
+
+    def paced(self, who, command, **settings):
+        return self.http(who, command, self._streams, 1, step_ms=20, memory=True, **settings)
+
+    def unpaced(self, who, command, waves=6):
+        return self.http(who, command, self._streams, waves)
+
+    def short(self, who, command):
+        return self.http(who, command, self._streams, 8, step_ms=20, tokens=8, close=True)
+
+    def crowd(self, who, command, connections=1000):
+        return self.http(who, command, self.size(connections, connections // 50), 2, step_ms=20)
+
+    def alone(self, who, command):
+        return self.http(who, command, 1, self.size(100, 5))
+
+    def replies(self, who, command):
+        return self.http(who, command, self.size(32, 4), self.size(200, 4), tokens=1, stream=False)
+
+    def long(self, length, **settings):
+        """The same number of tokens in all, whatever the length."""
+        waves = self.size(20_000, 10_000) // length
+        settings.update(tokens=self.size(length, length // 100), stop=STOPS)
+        return self.http(f"{length:,} tokens", fdcomm(), 8, waves, **settings)
+
+    def beside_cached(self, count):
+        settings = {"function": http_trials.beside_cached, "cached": self.size(count, count // 100)}
+        return self.http(f"{count:,} cached", fdcomm(), 64, self.size(16, 1), **settings)
+
+    def beside_idle(self, count):
+        settings = {"function": http_trials.beside_idle, "idle": self.size(count, count // 100)}
+        return self.http(f"{count:,} idle", fdcomm(), 64, 1, **settings)
+
+    def long_prompts(self, words):
+        settings = {"function": http_trials.long_prompts, "words": words, "tokens": 1}
+        return self.http(f"{words:,} words", fdcomm(), 8, self.size(64, 1), **settings)
+
+    # The loads between processes
+
+    def link(self, who, source, reader, **settings):
+        if who == "FastDeploy":
+            settings["peer"] = self._peer
+        return self.trial(who, link_trials.between, source=source, reader=reader, **settings)
+
+    def outputs(self, who, ends, mode="per-worker"):
+        load = {"mode": mode, "streams": self._streams, "tokens": self.size(512, 8)}
+        return self.link(who, ends.engine, ends.read_outputs, **load)
+
+    def attach(self, who, ends, **settings):
+        load = {"mode": "per-query", "streams": self.size(150, 5), "tokens": self._tokens}
+        return self.link(who, ends.engine, ends.attach, **load, **settings)
+
+    def messages(self, who, ends, count):
+        return self.link(who, ends.prefill, ends.decode, count=self.size(count, 20), size=0)
+
+    def kv(self, who, ends, **settings):
+        load = {"count": self.size(64, 2), "size": self.size(16, 2) * 2**20}
+        return self.link(who, ends.prefill, ends.decode, **load, **settings)
+
+    def clients(self, count):
+        load = {"clients": count, "streams_each": 4, "tokens": self.size(64, 4)}
+        return self.trial(f"{count} clients", fdcomm_ends.many_clients, **load)

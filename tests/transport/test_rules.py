@@ -329,3 +329,14 @@ def test_a_long_message_goes_in_pieces_only_to_a_client_that_can_join_them(minor
     bench.engine.publish([Output("x", "t" * 100_000)], 0)
     assert bench.rows() == [["t" * 100_000, []]]
     assert bench.last_frames == frames
+
+
+def test_a_kept_choice_that_fails_stops_the_others_of_its_call_though_nobody_reads():
+    bench = Bench()
+    ids = [f"cmpl-{'0' * 32}-{number}" for number in range(3)]
+    for request_id in ids:
+        bench.start(request_id, keep=True, meta={"fdcomm_choices": 3})
+    bench.tell("bye")
+    bench.engine.publish([Output(ids[1], error=EngineError("why"))], 0)
+    assert list(bench.cache.queue.cancelled) == [ids[0], ids[2]]
+    assert [log.ending["error"]["message"] for log in bench.cache.logs.values()] == ["why"] * 3

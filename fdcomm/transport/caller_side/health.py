@@ -20,6 +20,7 @@ class Health:
         self._why_down = why_down
         self._limits = limits
         self.down_since: float | None = None  # of the link that has been down longest
+        self._dialing_since: float | None = None  # as a new client, however its links flap
         self.refusal: Error | None = None
         self.served = False  # a status has come, so the engine can reach this client
         self.asked_at: float | None = None  # when the oldest sync that has no answer left
@@ -45,11 +46,18 @@ class Health:
         self.capabilities = list(status.get("capabilities", ()))
         self._step_age = float(status.get("step_age", 0))
 
+    def on_new_links(self, down_since: float | None) -> None:
+        self.down_since = down_since
+        self.asked_at = None
+        if self._dialing_since is None:
+            self._dialing_since = down_since
+
     def start_over(self, refusal: Error | None = None) -> None:
         """Count as a new client: one that has just been refused, or one that may ask again."""
         self.refusal = refusal
         self.served = False
         self.asked_at = None
+        self._dialing_since = self.down_since
 
     def idle_sync_interval(self) -> float:
         """Long, unless the engine needs watching."""
@@ -62,10 +70,13 @@ class Health:
         """Why nothing can reach the engine or come back, once that has lasted too long."""
         if self.refusal is not None:
             return self.refusal
-        longest = self._limits.grace if self.served else self._limits.connect_timeout
-        if self.down_since is None or now - self.down_since <= longest:
+        if self.down_since is None:
             return None
-        return engine_lost(self._why_down())
+        if self.served or self._dialing_since is None:
+            is_too_long = now - self.down_since > self._limits.grace
+        else:
+            is_too_long = now - self._dialing_since > self._limits.connect_timeout
+        return engine_lost(self._why_down()) if is_too_long else None
 
     def unfit_for_work(self, now: float, status_is_current: bool) -> Error | None:
         """Why a new request would be in vain, though the open ones may yet finish."""

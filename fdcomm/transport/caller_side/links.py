@@ -181,12 +181,17 @@ class Links:
                 self.down[channel] = now
         return bool(changed)
 
+    def is_half_cut(self) -> bool:
+        monitors = self._monitors.values()
+        is_one_cut = any(monitor.down_at and not monitor.up for monitor in monitors)
+        return is_one_cut and any(monitor.up for monitor in monitors)
+
     def why_down(self) -> str:
         address = self._settings.address
         if any(monitor.handshake_failed for monitor in self._monitors.values()):
             return (
-                f"the handshake with {address} fails: the engine is frozen, or its secret "
-                "(FDCOMM_SECRET) is not the same as this client's"
+                f"the handshake with {address} fails: the engine is frozen or out of file "
+                "descriptors, or its secret (FDCOMM_SECRET) is not the same as this client's"
             )
         if any(_is_forbidden(channel.endpoint.file) for channel in self.down):
             return f"permission denied: this user may not open the socket files at {address}"

@@ -221,8 +221,6 @@ class Session:
     def _run(self) -> None:
         tick_at = 0.0
         while not (self._closed or self.abandoned):
-            if not self._links.is_open:
-                self._open_links()
             messages, news_of_links = self._links.wait(tick_at - self._clock.now())
             with self._lock:
                 receivers = list(self._receivers.values())  # a refusal may replace them
@@ -232,6 +230,8 @@ class Session:
                         self._handle(wire.decode(line, wire.DOWN), now)
                     except _DAMAGE as error:
                         channel.reject(wire.BadMessage(f"{error!r:.100}"))
+                if not self._links.is_open and self._health.refusal is None:
+                    self._open_links(now)
                 if news_of_links:
                     self._watch_links(now)
                 if now >= tick_at:
@@ -300,21 +300,21 @@ class Session:
         except Error as error:
             self._health.start_over(copy_of(error))
 
-    def _open_links(self) -> None:
-        with self._lock:
-            if self._health.refusal is not None:
-                return  # until a caller asks again
-            try:
-                self._links.open(self._clock.now())
-            except Error as error:
-                self._health.start_over(copy_of(error))
-            self._on_new_links()
+    def _open_links(self, now: float) -> None:
+        try:
+            self._links.open(now)
+        except Error as error:
+            self._health.start_over(copy_of(error))
+        self._on_new_links()
 
     def _watch_links(self, now: float) -> None:
         if self._links.update(now):
             if self._mode is not None and not self._links.down and self._links.inlet_file_is_gone():
                 self._adopt(self._mode, now)
             self._on_new_links()
+        # An engine that is short of descriptors cuts links. One that it left is of no use alone.
+        if not self._health.served and self._links.is_half_cut():
+            self._must_hang_up = True
 
     def _on_new_links(self) -> None:
         """Messages may have been lost, or the engine may be new. So wait for it to answer."""
@@ -326,8 +326,7 @@ class Session:
             receiver.set_route(self._mode.name if self._mode else None, self._reply_to)
         self._unanswered = set(self._receivers)
         self._uplink.in_pieces = False
-        self._health.down_since = min(self._links.down.values(), default=None)
-        self._health.asked_at = None
+        self._health.on_new_links(min(self._links.down.values(), default=None))
         self._sync_all()
         self._changed.notify_all()
 

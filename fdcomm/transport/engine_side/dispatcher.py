@@ -7,11 +7,11 @@ Rules only. The caller passes the time in, and holds the Server's lock.
 
 from __future__ import annotations
 
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable
 
 from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable
-from ...limits import FAILING_AFTER, META_BYTES, Limits
-from ...messages import Output, is_shallow, new_id
+from ...limits import FAILING_AFTER, META_BYTES, REMEMBERED_IDS, Limits
+from ...messages import Output, call_of, is_integer, is_shallow, new_id
 from ...metrics import Metrics
 from .. import wire
 from ..modes import Mode
@@ -186,12 +186,15 @@ class Dispatcher:
         self.cache.remove(log, Aborted("the request was aborted"))
         return True
 
-    def stop(self, request_id: str, error: Error, now: float) -> None:
-        """End a request with an error. Unlike an abort, that keeps what it has said so far."""
-        if request_id in self.queue or request_id in self.queue.running:
+    def stop(self, request_ids: list[str], error: Error, now: float) -> None:
+        """End requests with an error. Unlike an abort, that keeps what they have said so far."""
+        queue = self.queue
+        unfinished = [each for each in request_ids if each in queue or each in queue.running]
+        for request_id in unfinished:
             self.metrics.add(ABORTED)
-            self.queue.end(request_id, tell_engine=True)
-            self.publish([Output(request_id, error=error)], now)
+            queue.end(request_id, tell_engine=True)
+        if unfinished:
+            self.publish([Output(request_id, error=error) for request_id in unfinished], now)
 
     def expire(self, now: float) -> None:
         self.cache.expire(now)
@@ -209,6 +212,8 @@ class Dispatcher:
             cache.append(log, output, now)
             for cursor in log.cursors:
                 cursor.sender.ready[cursor] = None
+            if log.kept and output.error is not None:  # its call may have no reader to stop it
+                self.stop(_fellow_choices(log), output.error, now)
         cache.make_room()
         if self._is_failing() != was_failing:
             self.tell_everyone()
@@ -250,6 +255,14 @@ class Dispatcher:
                 for key, log in sender.attached_logs().items()
             }
         return fields
+
+
+def _fellow_choices(log: Log) -> list[str]:
+    """The ids of all the choices of its call, if the endpoint has said how many there are."""
+    choices: Any = log.meta.get("fdcomm_choices") if isinstance(log.meta, dict) else None
+    if not is_integer(choices, 2, REMEMBERED_IDS):
+        return []
+    return [f"{call_of(log.id)}-{number}" for number in range(choices)]
 
 
 def _size_of_meta(meta: object) -> int:

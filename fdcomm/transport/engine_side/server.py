@@ -145,7 +145,7 @@ class Server(BaseServer):
 
     def _stop_request(self, request_id: str, error: wire.Fields | None = None) -> None:
         reason = Aborted("the request was stopped") if error is None else from_dict(error)
-        self._dispatcher.stop(request_id, reason, self._clock.now())
+        self._dispatcher.stop([request_id], reason, self._clock.now())
 
     def _reply_to_command(self, reply: Output) -> None:
         with self._lock:  # a handler's own thread calls it too
