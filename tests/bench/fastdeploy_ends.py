@@ -1,7 +1,8 @@
 """FastDeploy's ends of the link trials, from the `fastdeploy_peer.py` in the folder `peer`.
 
-The engine's side is FastDeploy's own classes. Its clients are asyncio code that doesn't read what these
-servers write, so the reader here is the cheapest that can be: one blocking socket, a decode and a dict.
+The engine's side is FastDeploy's own classes. Its clients are asyncio code that doesn't read what
+these servers write. So the reader here is the cheapest that can be: one blocking socket, a decode
+and a dict.
 """
 
 import importlib
@@ -46,7 +47,7 @@ def _ids(streams):
 
 
 def engine(peer, directory, mode, streams, tokens, cached=False, **_):
-    """Take `streams` requests, step them together to their end, and again. Or else begin with them `cached`."""
+    """Take `streams` requests, step them to their end, and again. Or begin with them `cached`."""
     fd = _module(peer)
     name = Path(directory).name
     classes = fd.load(**ENVS[mode])
@@ -63,7 +64,7 @@ def engine(peer, directory, mode, streams, tokens, cached=False, **_):
             requests = [inbox.receive_json_once(block=True)[1] for _ in range(streams)]
             ids = [request["request_id"] for request in requests]
             tokens = requests[0]["max_tokens"]
-            # Spare it its slow path, which logs every id for each output that has no subscriber yet.
+            # Spare it its slow path, which logs every id for each output with no subscriber.
             while (mode == "per-query" and len(server.req_dict) < streams) or (
                 mode == "per-step" and server.response_handle_per_step is None
             ):

@@ -1,7 +1,7 @@
 """Trials of one link, with a fresh process at each end.
 
-The ends are functions in `fdcomm_ends`, `fastdeploy_ends` and `zmq_ends`. The source runs until it is
-stopped. The reader does the timing, checks what came and returns the figures.
+The ends are functions in `fdcomm_ends`, `fastdeploy_ends` and `zmq_ends`. The source runs until it
+is stopped. The reader does the timing, checks what came and returns the figures.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def idle(source, seconds, **settings):
 
 
 def time_outputs(generate, streams, tokens):
-    """`generate(tokens)` runs all the streams to their ends, and returns the texts that each got."""
+    """`generate(tokens)` runs all the streams to their ends, and returns the texts of each."""
     generate(2)  # connect, and warm up
     start = time.perf_counter()
     texts = generate(tokens)

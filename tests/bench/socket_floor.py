@@ -1,6 +1,6 @@
 """The floor for paced streams: bytes made in advance, and one `send` per token on plain sockets.
 
-One thread, no engine, no ZeroMQ and no checks. What it costs is the kernel's share, which every server pays.
+One thread, no engine, no ZeroMQ and no checks. It costs the kernel's share, as every server must.
 """
 
 import argparse
@@ -13,8 +13,9 @@ from .work import WORDS
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 EVENT = (
-    'data: {"id":"cmpl-00000000000000000000000000000000","object":"text_completion","created":1700000000,'
-    '"model":"default","choices":[{"index":0,"text":"%s","logprobs":null,"finish_reason":null}]}\n\n'
+    'data: {"id":"cmpl-00000000000000000000000000000000","object":"text_completion",'
+    '"created":1700000000,"model":"default",'
+    '"choices":[{"index":0,"text":"%s","logprobs":null,"finish_reason":null}]}\n\n'
 )
 
 

@@ -1,4 +1,4 @@
-"""The floor of the link trials: raw pyzmq, with no ordering, replay, liveness or limit of its own."""
+"""The floor of the link trials: raw pyzmq, with no ordering, replay, liveness or limit."""
 
 import json
 
