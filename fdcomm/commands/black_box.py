@@ -20,7 +20,8 @@ from ..messages import short_id
 
 SLOTS = 1024  # further running requests go unrecorded
 SLOT_BYTES = 48
-STACK_BYTES = 16 * 1024  # how much of the stacks is logged
+STACK_BYTES = 1024 * 1024  # how much of the stacks is read
+THREADS_SHOWN = 8  # the oldest, when none of them is the one that crashed
 
 _STACKS_AT = 1 + SLOTS * SLOT_BYTES
 
@@ -43,7 +44,14 @@ def read(file: IO[bytes]) -> Findings:
     slots = record[1:_STACKS_AT].decode(errors="replace")
     running = [name for name in slots.split("\0") if name]
     stacks = record[_STACKS_AT:].decode(errors="replace").strip()
-    return Findings(record[0] == 1, running, stacks)
+    return Findings(record[0] == 1, running, _telling_part(stacks))
+
+
+def _telling_part(stacks: str) -> str:
+    """The cause, and the thread that crashed. If that is no Python thread, any may be to blame."""
+    cause, *threads = stacks.split("\n\n")
+    crashed = [thread for thread in threads if thread.startswith("Current thread")]
+    return "\n".join([cause, *(crashed or threads[-THREADS_SHOWN:])])
 
 
 class Recorder:

@@ -122,7 +122,7 @@ class Supervisor:
             args.decode = [self._start_engine("decode node", "decode", role="decode")]
         elif args.replicas:
             args.connect = [
-                self._start_engine(f"replica {number}", f"engine{number}", replica=number)
+                self._start_engine(f"engine of replica {number}", f"engine{number}", replica=number)
                 for number in range(args.replicas)
             ]
         else:

@@ -44,6 +44,7 @@ def test_a_crash_logs_its_stack_and_the_requests_that_were_running(served):
     wait_for_new_engine(process, web, after=pid)
     log = process.output[before:]
     assert re.search(r'Segmentation fault.*model.py", line \d+ in crash_here', log, re.DOTALL)
+    assert "_stop_when_asked" not in log  # the other threads only hide it
     (running,) = re.findall(r"died with 1 running: (cmpl-\w{8})\b", log)
     assert running not in finished_id
     assert f"id={running}" in log  # as in the call's own line
