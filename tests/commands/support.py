@@ -4,12 +4,13 @@ import contextlib
 import re
 import textwrap
 import threading
+import time
 
 from fdcomm.commands import layers
 from fdcomm.commands.checks import check_flags
 from fdcomm.commands.flags import make_parser
 
-from ..support import PATIENCE, Process, in_background
+from ..support import PATIENCE, Process, in_background, wait_until
 
 PARSER = make_parser(layers.present())
 
@@ -65,8 +66,15 @@ def answer(web, prompt="hello"):
     return body["choices"][0]["text"] if status == 200 else None
 
 
+def answer_when_back(web):
+    def attempt():
+        return answer(web) or time.sleep(0.1)  # a call costs too much to make a hundred a second
+
+    return wait_until(attempt, "an engine to answer")
+
+
 @contextlib.contextmanager
-def callers(web, count=2, pause=0.03):
+def callers(web, count=2, pause=0.05):
     """Keep calling meanwhile. No call may fail."""
     done = threading.Event()
 

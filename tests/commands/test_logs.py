@@ -11,7 +11,7 @@ from fdcomm.commands import logs
 
 from ..faults import proc
 from ..support import PATIENCE, ROOT, Http, free_port, wait_until
-from .support import OBEDIENT, answer, serve, write_engine
+from .support import OBEDIENT, answer, answer_when_back, serve, write_engine
 
 
 def full_pipe():
@@ -51,7 +51,7 @@ def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
             assert answer(web, "raise") is None
             for death in ("crash", "complain"):
                 assert answer(web, death) is None
-                wait_until(lambda: answer(web), "a new engine")
+                answer_when_back(web)
             assert web.metrics()["fdcomm_log_lines_dropped_total"] == 0  # they wait, so far
             process.send_signal(signal.SIGTERM)
             assert process.wait(PATIENCE) == 0
@@ -65,7 +65,7 @@ def test_with_its_standard_streams_closed_it_serves_all_the_same(tmp_path):
     program = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "fdcomm"]
     with serve(write_engine(tmp_path, OBEDIENT), "--port", port, program=program) as process:
         wait_until(lambda: proc.listeners(process.pid), "the port to open")
-        assert wait_until(lambda: answer(Http(port))).startswith("one")
+        assert answer_when_back(Http(port)).startswith("one")
         assert os.readlink(f"/proc/{process.pid}/fd/2") == os.devnull
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ..faults import proc
 from ..support import events, streamed_text, wait_until
-from .support import OBEDIENT, answer, callers, engine_pids, serve, write_engine
+from .support import OBEDIENT, answer, answer_when_back, callers, engine_pids, serve, write_engine
 
 
 def wait_for_answers(web, expected):
@@ -27,7 +27,8 @@ def wait_for_answers(web, expected):
 )
 def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mode):
     engine = write_engine(tmp_path, OBEDIENT)
-    with serve(engine, "--replicas", replicas, "--workers", workers, "--mode", mode) as process:
+    flags = ["--replicas", replicas, "--workers", workers, "--mode", mode, "--grace", 2]
+    with serve(engine, *flags) as process:
         web = process.http()
         wait_for_answers(web, {f"one {number}" for number in range(replicas)})
         old = engine_pids(process)
@@ -36,6 +37,7 @@ def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mo
         with callers(web), web.open("POST", "/v1/completions", body) as long_stream:
             write_engine(tmp_path, OBEDIENT.replace('"one"', '"two"'))
             process.signal(signal.SIGHUP)
+            wait_until(lambda: len(engine_pids(process)) > replicas, "a new engine")
             wait_until(lambda: answer(web).startswith("two"), "the new code")
             gate.touch()
             chunks = [data for _, data in events(long_stream)]
@@ -49,7 +51,7 @@ def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mo
 
 
 def test_the_old_engine_stays_until_a_new_one_loads(tmp_path):
-    with serve(write_engine(tmp_path, OBEDIENT), "--replicas", 1) as process:
+    with serve(write_engine(tmp_path, OBEDIENT), "--replicas", 1, "--grace", 2) as process:
         web = process.http()
         before = answer(web)
         with callers(web, count=1):
@@ -71,4 +73,4 @@ def test_the_old_engine_stays_until_a_new_one_loads(tmp_path):
         # The new one is supervised in its turn.
         os.kill(engine_pids(process)[-1], signal.SIGKILL)
         wait_until(lambda: len(engine_pids(process)) == 3, "a restart")
-        assert wait_until(lambda: answer(web)) == f"two 0 {engine_pids(process)[-1]}"
+        assert answer_when_back(web) == f"two 0 {engine_pids(process)[-1]}"

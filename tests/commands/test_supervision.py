@@ -4,13 +4,16 @@ import os
 import re
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from fdcomm.commands.directory import PrivateDirectory
+
 from ..faults import proc
 from ..support import Process, wait_until
-from .support import OBEDIENT, answer, engine_pids, serve, write_engine
+from .support import OBEDIENT, answer, answer_when_back, engine_pids, serve, write_engine
 
 NEVER_ENDS = """
     import threading
@@ -22,7 +25,7 @@ def wait_for_new_engine(process, web, after):
     """Returns its process id, once it answers."""
     wait_until(lambda: engine_pids(process)[-1] != after, "a new engine")
     pid = engine_pids(process)[-1]
-    assert wait_until(lambda: answer(web), "an answer").endswith(f" {pid}")
+    assert answer_when_back(web).endswith(f" {pid}")
     return pid
 
 
@@ -91,6 +94,11 @@ def open_it_to_all(directory):
     directory.chmod(0o777)
 
 
+def put_a_link_in_its_place(directory):
+    directory.rename(directory.with_name("moved"))
+    directory.symlink_to("moved")
+
+
 def damage_and_restart(process, web, damage):
     def directory():
         return Path(re.findall(r"is ready at ipc://(\S+)/", process.output)[-1])
@@ -105,8 +113,18 @@ def damage_and_restart(process, web, damage):
 
 
 @pytest.mark.parametrize(
-    "damage", [shutil.rmtree, remove_its_sockets, put_a_file_in_the_way, open_it_to_all]
+    "damage", [shutil.rmtree, remove_its_sockets, open_it_to_all, put_a_link_in_its_place]
 )
+def test_damage_to_the_private_directory_is_noticed(monkeypatch, ipc_directory, damage):
+    monkeypatch.setattr(tempfile, "tempdir", ipc_directory)
+    directory = PrivateDirectory()
+    assert directory.is_intact()
+    damage(Path(directory.path))
+    assert not directory.is_intact()
+    directory.remove()
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, put_a_file_in_the_way])
 def test_a_restart_works_whatever_happened_to_the_private_directory(served, damage):
     damage_and_restart(*served, damage)
 
