@@ -11,13 +11,13 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import TYPE_CHECKING
 
 from ..errors import Aborted, Error, InvalidRequest
-from ..messages import Output, Usage
+from ..messages import Output, Usage, count_tokens
 from ..transport.wire import to_json
 from ..web.body import Json
 from ..web.errors import describe
 from ..web.reply import too_large
 from ..web.tools import arguments_of, derived_id, is_new_call, opening_of
-from .items import Answer, Event, FunctionCall, Item, Prose, Reasoning
+from .items import Answer, Event, FunctionCall, Item, Reasoning
 
 if TYPE_CHECKING:
     from .call import ResponseCall
@@ -40,7 +40,9 @@ class ResponseBuilder:
         self._number = -1  # of the latest event
         self._size = 0
         self._items: list[Item] = []
-        self._prose: Prose | None = None  # the answer or reasoning that is being written
+        # The reasoning or the answer that is being written. The next item closes it.
+        self._reasoning: Item | None = None
+        self._answer: Item | None = None
         self._tool_calls: list[FunctionCall] = []  # open to the end, as their deltas may interleave
         self._finish_reason: str | None = None
         begun = {"response": call.as_json("in_progress")}
@@ -48,17 +50,22 @@ class ResponseBuilder:
 
     # Outputs
 
-    def add(self, output: Output) -> None:
-        if output.reasoning:
-            self._write(self._prose_of(Reasoning), output.reasoning)
-        if output.text:
-            self._write(self._prose_of(Answer), output.text)
-        if output.tool_calls:
-            for delta in output.tool_calls:
-                self._add_tool_delta(delta)
-        self._finish_reason = output.finish_reason
-        if self._size > self._largest:  # even a stream keeps its text, for its last events
-            raise too_large(self._largest, "ask for less, or stream a chat")
+    def add(self, outputs: list[Output]) -> int:
+        """Returns how many tokens they hold."""
+        tokens = 0
+        for output in outputs:
+            tokens += count_tokens(output)
+            if output.reasoning:
+                self._write(self._reasoning or self._open_reasoning(), output.reasoning)
+            if output.text:
+                self._write(self._answer or self._open_answer(), output.text)
+            if output.tool_calls:
+                for delta in output.tool_calls:
+                    self._add_tool_delta(delta)
+            if self._size > self._largest:  # even a stream keeps its text, for its last events
+                raise too_large(self._largest, "ask for less, or stream a chat")
+        self._finish_reason = outputs[-1].finish_reason
+        return tokens
 
     def _write(self, item: Item, piece: str) -> None:
         item.pieces.append(piece)
@@ -69,13 +76,17 @@ class ResponseBuilder:
                 f'{item.delta_head}{quote(piece)},"sequence_number":{self._number}}}\n\n'
             )
 
-    def _prose_of(self, kind: type[Prose]) -> Prose:
-        prose = self._prose
-        if prose is None or type(prose) is not kind:
-            prose = kind(self._next_id(kind), len(self._items))
-            self._open(prose)
-            self._prose = prose
-        return prose
+    def _open_reasoning(self) -> Item:
+        reasoning = Reasoning(self._next_id(Reasoning), len(self._items))
+        self._open(reasoning)
+        self._reasoning = reasoning
+        return reasoning
+
+    def _open_answer(self) -> Item:
+        answer = Answer(self._next_id(Answer), len(self._items))
+        self._open(answer)
+        self._answer = answer
+        return answer
 
     def _add_tool_delta(self, delta: Json) -> None:
         piece = arguments_of(delta)
@@ -94,9 +105,11 @@ class ResponseBuilder:
         return derived_id(kind.id_prefix, self._call.id, len(self._items))
 
     def _open(self, item: Item) -> None:
-        if self._prose is not None:
-            self._close(self._prose, "completed")
-            self._prose = None
+        being_written = self._reasoning or self._answer
+        if being_written is not None:
+            self._close(being_written, "completed")
+        self._reasoning = None
+        self._answer = None
         self._items.append(item)
         self._size += ITEM_BYTES
         self._emit(item.opening())

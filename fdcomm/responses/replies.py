@@ -9,7 +9,7 @@ import math
 from typing import TYPE_CHECKING, Callable
 
 from ..errors import Aborted, EngineError
-from ..messages import Output, Request, count_tokens
+from ..messages import Output, Request
 from ..web.body import Json
 from ..web.call import Visit
 from ..web.reply import WholeReply
@@ -38,11 +38,11 @@ class ResponseStream(EventStream):
         self._builder = ResponseBuilder(call, largest, self._events, after)
 
     def _format(self, index: int, outputs: list[Output]) -> None:
-        for output in outputs:
-            if output.count > 1 and self.call.resumable:
-                raise EngineError("an older engine that aggregates can't stream in the background")
-            self.tokens[index] += count_tokens(output)
-            self._builder.add(output)
+        last = outputs[-1]
+        were_merged = last.seq + last.count - outputs[0].seq > len(outputs)
+        if were_merged and self.call.resumable:
+            raise EngineError("an older engine that aggregates can't stream in the background")
+        self.tokens[index] += self._builder.add(outputs)
 
     def _format_ending(self) -> None:
         if self.error is None:
@@ -77,10 +77,8 @@ class ResponseBody(WholeReply):
         self._outputs_wanted = math.inf
 
     def _take(self, index: int, outputs: list[Output]) -> None:
-        for output in outputs:
-            self.tokens[index] += count_tokens(output)
-            self._outputs_read += output.count
-            self._builder.add(output)
+        self.tokens[index] += self._builder.add(outputs)
+        self._outputs_read = outputs[-1].seq + outputs[-1].count
         if self._has_enough():
             self._changed.notify()
 

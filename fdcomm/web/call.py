@@ -111,7 +111,11 @@ class Call:
 
     def meta(self) -> Json:
         """What the engine keeps beside each choice of a resumable call."""
-        return {"route": self.route, "call": {**vars(self), "offsets": list(self.offsets)}}
+        return {
+            "route": self.route,
+            "call": {**vars(self), "offsets": list(self.offsets)},
+            "fdcomm_choices": self.choices,  # so that the engine stops them all if one fails
+        }
 
     # Reading
 

@@ -12,7 +12,7 @@ from typing import Callable
 
 from ..errors import InvalidRequest
 from ..limits import MIB
-from ..messages import Output, Request, count_tokens, is_bare, merge, size_of
+from ..messages import Output, Request, count_tokens, merge, size_of
 from ..transport.wire import to_json
 from .body import Json
 from .call import Call, Visit
@@ -44,7 +44,7 @@ class ChunkStream(EventStream):
         envelope = to_json(call.envelope(call.chunk_object))
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
-        # For a bare output: each choice's event up to the text, and what follows the text in all.
+        # For text alone: each choice's event up to the text, and what follows the text in all.
         is_one_event_each = call.tokens_per_event == 1
         self._after_text = call.after_text() if is_one_event_each else ""
         self._before_text = [self._head + call.before_text(each) for each in range(call.choices)]
@@ -76,19 +76,28 @@ class ChunkStream(EventStream):
     def _format(self, index: int, outputs: list[Output]) -> None:
         if not self._positions[index]:
             self._open(index, outputs[0])
+        before = self._before_text[index]
         after = self._after_text
-        if after and self._has_arrival_time:
-            after = f"{after}{time.monotonic() - self.began:.6f}"
+        end = self._end
+        stamp = f"{time.monotonic() - self.began:.6f}" if self._has_arrival_time else ""
         for output in outputs:
             self.tokens[index] += count_tokens(output)
-            if not (after and is_bare(output)):
+            # These are the parts that an event shows. `is_bare` would double this loop's cost.
+            shows_only_text = (
+                output.finish_reason is None
+                and output.logprobs is None
+                and output.reasoning is None
+                and output.tool_calls is None
+                and output.prompt is None
+            )
+            if not (shows_only_text and after):
                 self._hold(index, output)
                 continue
-            # Nearly every output is bare, and this costs a fraction of encoding a dict.
+            # Nearly every output comes this way, which costs a fraction of encoding a dict.
             if self._id_format:
                 self._positions[index] = output.seq + output.count + 1
                 self._events.append(self._id_line())
-            self._events.append(f"{self._before_text[index]}{quote(output.text)}{after}{self._end}")
+            self._events.append(f"{before}{quote(output.text)}{after}{stamp}{end}")
 
     def _open(self, index: int, first: Output) -> None:
         self._ensure_echo(index, first)

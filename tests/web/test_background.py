@@ -9,6 +9,9 @@ from wsgiref.util import setup_testing_defaults
 import pytest
 
 import fdcomm
+from fdcomm.responses.call import ResponseCall
+from fdcomm.responses.replies import ResponseStream
+from fdcomm.web.call import Visit
 
 from ..engines import counted
 from ..support import ROOT, wait_until
@@ -185,6 +188,14 @@ def test_a_worker_that_stops_takes_no_event_number_and_stops_nothing(first):
     first.engine.gates.add("go")
     rest = replay(first, path, error["sequence_number"])
     assert (rest[0]["delta"], rest[-1]["type"]) == ("b", "response.completed")
+
+
+def test_outputs_that_an_older_engine_merged_are_never_given_numbers():
+    call = ResponseCall("m", resumable=True)
+    stream = ResponseStream(call, [], lambda: True, Visit(), largest=10_000)
+    stream.on_outputs(0, [fdcomm.Output("id", "ab", count=2)])
+    last = list(typed_events(b"".join(stream).splitlines()))[-1]
+    assert "aggregates" in last["response"]["error"]["message"]
 
 
 def test_one_longer_than_a_window_is_retrieved_whole(first):

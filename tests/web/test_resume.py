@@ -134,16 +134,25 @@ class FailsOnce(Puppet):
         super().add(request)
 
 
-def test_when_one_choice_fails_the_others_stop_and_a_replay_tells_why(ipc):
+def test_when_one_choice_fails_the_others_stop_and_a_replay_tells_why(ipc, quick_looks):
     engine = FailsOnce()
     with running(engine, ipc), endpoint(ipc) as web:
-        response = begin(web, prompt="p", n=3)
+        with begin(web, prompt="p", n=3) as response:
+            call_id = next(events(response))[1]["id"]
         engine.wait_running(3)
+        wait_until(lambda: gauge(web, "admitted_calls") == 0)
         engine.gates.add("fail")
-        stream = read(response)
-        assert stream[-1][1]["error"]["message"] == "boom"
         engine.wait_running(0)
-        assert read(resume(web, stream[0][1]["id"]))[-1] == stream[-1]
+        assert read(resume(web, call_id))[-1][1]["error"]["message"] == "boom"
+
+
+def test_a_failure_that_only_the_endpoint_sees_stops_every_choice(web, puppet):
+    script = ["a", {"wait": "go"}, {"logprobs": [5]}, NEVER]
+    response = begin(web, path=CHAT, messages=HI, n=3, script=script)
+    puppet.wait_running(3)
+    puppet.gates.add("go")
+    assert "bad output" in read(response)[-1][1]["error"]["message"]
+    puppet.wait_running(0)
 
 
 def test_delete_while_the_engine_is_frozen_is_a_503_and_works_once_it_thaws(ipc):
