@@ -5,6 +5,7 @@ The threads and the lock are those of `reply`.
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from json.encoder import encode_basestring_ascii as quote
@@ -140,7 +141,8 @@ class ChunkStream(EventStream):
             last_data = "[DONE]"
         else:
             for index in range(self.call.choices):
-                self._release_held(index)
+                with contextlib.suppress(Exception):  # a bad output must not hide the error
+                    self._release_held(index)
             _, body = describe(self.error)
             last_data = to_json(body)
         if self.names_its_end and (self.error is None or self.failed_for_good):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fdcomm import Output
+from fdcomm import EngineError, Output
 from fdcomm.messages import PARTS
 from fdcomm.web.call import Visit
 from fdcomm.web.chat import Chat
@@ -34,3 +34,10 @@ def test_no_part_of_an_output_is_lost_on_the_short_path(call, part):
     (sent,) = json.loads(last_event[len("data: ") :])["choices"]
     general = call.chunk_choice(0, output, elapsed=sent.get("arrival_time", 0))
     assert sent == general
+
+
+def test_a_bad_output_that_was_held_does_not_hide_the_error():
+    stream = ChunkStream(Chat("m", tokens_per_event=2, offsets=[0]), [], lambda: True, Visit())
+    nameless = Output("id", tool_calls=[{"index": 0}])
+    stream.on_outputs(0, [nameless, Output("id", error=EngineError("boom"))])
+    assert b"boom" in b"".join(stream)
