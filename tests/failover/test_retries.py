@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fdcomm
-from fdcomm.failover import Nodes
+from fdcomm.commands.flags import make_parser
+from fdcomm.failover import Nodes, command
 
 from ..engines import count
 from ..faults.proc import children
@@ -267,7 +268,6 @@ def test_a_slow_reader_holds_two_windows_at_most_and_loses_nothing(stack, ipc):
     ],
 )
 def test_flags_that_cannot_work_are_refused_at_the_start(flags, words):
-    with Process("serve", "--port", 0, *flags) as process:
-        assert process.wait() != 0
-        assert words in process.output
-        assert "Traceback" not in process.output
+    args = make_parser([command]).parse_args(["serve", *map(str, flags)])
+    with pytest.raises(fdcomm.ConfigError, match=words):
+        command.check_combination(args)

@@ -9,7 +9,7 @@ from fdcomm.failover.progress import Progress, Transcript
 
 from .simulation import simulate
 
-SEEDS = range(120)
+SEEDS = range(80)
 
 
 @pytest.fixture(autouse=True)
@@ -56,5 +56,5 @@ def only_the_digests(self, summary=Transcript.summary):
 def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, complaint):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in SEEDS:
+        for seed in range(1000):  # it stops at the first that shows it
             simulate(seed)

@@ -127,9 +127,8 @@ def test_a_transfer_survives_connections_that_are_cut(node):
     def relay():
         while allowances:
             near, _ = listener.accept()
-            with near, socket.create_connection(
-                ("127.0.0.1", channel_of(receiver.address, "nodes").port)
-            ) as far:
+            port = channel_of(receiver.address, "nodes").port
+            with near, socket.create_connection(("127.0.0.1", port)) as far:
                 threading.Thread(target=pump, args=[far, near, float("inf")], daemon=True).start()
                 pump(near, far, allowances.pop(0))
 

@@ -14,7 +14,16 @@ from fdcomm.splitwise import SplitNodes
 
 from ..engines import counted
 from ..faults.proc import peak_memory
-from ..support import PATIENCE, Process, events, streamed_text, text_of, wait_until
+from ..support import (
+    PATIENCE,
+    Process,
+    events,
+    in_background,
+    streamed_text,
+    text_of,
+    total,
+    wait_until,
+)
 
 ENGINE = ("--engine", "tests.splitwise.support:Counting")
 
@@ -88,15 +97,14 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
     with contextlib.ExitStack() as stack:
 
         def start(name):
-            return stack.enter_context(
-                node(name[:-1], ipc + name, "--step-ms", 10, "--kv-blocks", 6)
-            )
+            role = name[:-1]
+            return stack.enter_context(node(role, ipc + name, "--step-ms", 20, "--kv-blocks", 6))
 
         processes = {name: start(name) for name in names}
         clients = {name: Recording(ipc + name) for name in names}
-        nodes = stack.enter_context(
-            SplitNodes(*([clients[name] for name in names[at::2]] for at in (0, 1)))
-        )
+        prefill = [clients["prefill0"], clients["prefill1"]]
+        decode = [clients["decode0"], clients["decode1"]]
+        nodes = stack.enter_context(SplitNodes(prefill, decode))
         numbers = itertools.count()
         stop = threading.Event()
         failed = set()
@@ -105,9 +113,8 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
             while not stop.is_set():
                 prompt = f"{next(numbers)}:"
                 try:
-                    assert text_of(
-                        nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)
-                    ) == counted(prompt, 5)
+                    stream = nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)
+                    assert text_of(stream) == counted(prompt, 5)
                 except fdcomm.Unavailable:
                     failed.add(prompt)
 
@@ -146,8 +153,8 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
                 "the blocks to be free",
             )
         assert failures, "no kill hit a request"
-        for role in (0, 1):
-            assert not clients[names[role]].sent & clients[names[role + 2]].sent
+        for one, other in (prefill, decode):
+            assert not one.sent & other.sent
 
 
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
@@ -160,11 +167,8 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
         }
         for process in processes.values():
             process.ready()
-        http = (
-            stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses))
-            .http()
-            .wait_healthy()
-        )
+        front_end = stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses))
+        http = front_end.http().wait_healthy()
         reply = stack.enter_context(ThreadPoolExecutor(1)).submit(http.complete, prompt="a")
         wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 2)
         processes[victim].signal(signal.SIGKILL)
@@ -179,38 +183,25 @@ def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_bl
 )
 def test_a_256_mib_hand_off_takes_little_extra_memory_and_holds_up_no_tokens(ipc):
     size = 256 * 2**20
-    with node("prefill", ipc + "p") as prefill, node("decode", ipc + "d", "--step-ms", 1) as decode:
-        prefill.ready()
-        decode.ready()
-        with SplitNodes([fdcomm.Client(ipc + "p")], [fdcomm.Client(ipc + "d")]) as nodes:
-            assert text_of(nodes.generate("warm", max_tokens=2)) == counted("warm", 2)
-            before = [peak_memory(process.pid) for process in (prefill, decode)]
-            tokens = []
+    with contextlib.ExitStack() as stack:
+        prefill = stack.enter_context(node("prefill", ipc + "p"))
+        decode = stack.enter_context(node("decode", ipc + "d", "--step-ms", 1))
+        processes = [prefill.ready(), decode.ready()]
+        nodes = SplitNodes([fdcomm.Client(ipc + "p")], [fdcomm.Client(ipc + "d")])
+        stack.enter_context(nodes)
+        assert text_of(nodes.generate("warm", max_tokens=2)) == counted("warm", 2)
+        peaks_before = [peak_memory(process.pid) for process in processes]
 
-            def note(outputs):
-                tokens.append(outputs[-1].seq)
-
-            def progress():
-                samples = nodes.control("get_node_metrics")
-                return sum(
-                    value for name, value in samples.items() if "bytes_received" in name
-                ), tokens[-1]
-
-            with nodes.generate("other", max_tokens=10**6, on_outputs=note), ThreadPoolExecutor(
-                1
-            ) as pool:
-                wait_until(lambda: tokens)
-                large = pool.submit(
-                    lambda: text_of(nodes.generate("large", max_tokens=2, ballast=size))
-                )
-                looks = []
-                while not large.done():
-                    looks.append(progress())
-                assert large.result() == counted("large", 2)
-            assert len({token for received, token in looks if 2**20 < received < size}) > 1, (
-                "no token came meanwhile"
-            )
-            growth = [
-                peak_memory(process.pid) - peak for process, peak in zip((prefill, decode), before)
-            ]
-            assert all(0.9 * size < each < 1.5 * size for each in growth), growth
+        others = []
+        stack.enter_context(nodes.generate("other", max_tokens=10**6, on_outputs=others.extend))
+        wait_until(lambda: others)
+        large = in_background(text_of, nodes.generate("large", max_tokens=2, ballast=size))
+        counts_meanwhile = set()
+        while not large.done():
+            received = total(nodes.control("get_node_metrics"), "fdcomm_bytes_received_total")
+            if 2**20 < received < size:
+                counts_meanwhile.add(len(others))
+        assert large.result() == counted("large", 2)
+        assert len(counts_meanwhile) > 1, "no token came meanwhile"
+        for process, before in zip(processes, peaks_before):
+            assert 0.9 * size < peak_memory(process.pid) - before < 1.5 * size

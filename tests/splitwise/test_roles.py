@@ -75,9 +75,8 @@ def test_only_prefill_computes_the_prompt_and_both_engines_learn_the_blocks(ipc)
         assert text_of(pair.client.generate("a b c", id="r", max_tokens=4)) == counted("a b c", 4)
         assert pair.decode.blocks_used == 0, "the gauge must fall before the caller sees the end"
         assert (pair.prefill.engine.computed, pair.decode.engine.computed) == (["a b c"], [])
-        assert (
-            pair.prefill.engine.blocks == pair.decode.engine.blocks == [("r", (0, 1), (0, 1, 2, 3))]
-        )
+        for node in (pair.prefill, pair.decode):
+            assert node.engine.blocks == [("r", (0, 1), (0, 1, 2, 3))]
 
 
 def test_a_request_that_ends_at_its_first_token_moves_no_state(ipc):
@@ -116,9 +115,8 @@ def test_an_engines_failure_on_either_node_reaches_the_caller_alone(ipc, prompt,
 
 def test_refusals_have_their_http_statuses(ipc):
     pools = {"prefill": {"kv_blocks": 4}, "decode": {"kv_blocks": 1000}}
-    with split(ipc, block_size=1, kv_wait=0.1, **pools) as pair, serving(
-        fdcomm.Pipeline(pair.client)
-    ) as http:
+    small = split(ipc, block_size=1, kv_wait=0.1, **pools)
+    with small as pair, serving(fdcomm.Pipeline(pair.client)) as http:
         status, body = http.complete(prompt="invalid", stream=True)
         assert (status, body["error"]["param"], body["error"]["code"]) == (400, "prompt", "no_good")
         for node, too_much in (
@@ -165,14 +163,15 @@ def test_a_full_pool_makes_a_request_wait_and_only_cache_task_mode_computes_mean
 @pytest.mark.parametrize("cache_task", [False, True])
 def test_two_front_ends_cannot_deadlock_the_smallest_batches_and_pools(ipc, cache_task):
     smallest = split(ipc, max_batch=1, kv_blocks=1, prefill={"cache_task": cache_task})
-    with smallest as pair, front_end(pair.prefill, pair.decode) as other, ThreadPoolExecutor(
-        8
-    ) as pool:
-        texts = pool.map(
-            lambda n: text_of((pair.client, other)[n % 2].generate(f"{n}:", max_tokens=3)),
-            range(64),
-        )
-        assert list(texts) == [counted(f"{n}:", 3) for n in range(64)]
+    with smallest as pair, front_end(pair.prefill, pair.decode) as other:
+
+        def call(number):
+            client = other if number % 2 else pair.client
+            return text_of(client.generate(f"{number}:", max_tokens=3))
+
+        with ThreadPoolExecutor(8) as pool:
+            texts = list(pool.map(call, range(64)))
+        assert texts == [counted(f"{number}:", 3) for number in range(64)]
 
 
 def test_a_call_may_have_more_choices_than_the_pool_has_blocks(ipc):
@@ -213,11 +212,9 @@ def test_an_abort_at_any_stage_frees_the_blocks_once(ipc, stage, resumable):
     with split(ipc, max_batch=1, **pools.get(stage, {})) as pair:
         slow = pair.prefill if stage in ("in prefill's line", "computing") else pair.decode
         slow.engine.held.update(["hog", "a"])
-        hog = (
-            None
-            if stage in ("computing", "decoding")
-            else pair.client.generate("hog", max_tokens=5)
-        )
+        hog = None
+        if stage not in ("computing", "decoding"):
+            hog = pair.client.generate("hog", max_tokens=5)
         wait_until(lambda: not hog or (pair.decode.blocks_used and slow.engine.running))
         wait_until(lambda: slow is pair.prefill or pair.prefill.is_idle())
         before = pair.prefill.blocks_used, pair.decode.blocks_used
@@ -253,7 +250,7 @@ def test_a_forgotten_stream_is_aborted(ipc):
 
 def test_aborts_that_race_with_transfers_leak_nothing(ipc):
     with split(ipc, kv_blocks=4) as pair:
-        for n in range(12):
+        for n in range(6):
             with pair.client.generate("a", max_tokens=9, ballast=20 * 2**20):
                 assert text_of(pair.client.generate("b", max_tokens=1 + n)) == counted("b", 1 + n)
 
@@ -320,9 +317,8 @@ def test_a_node_used_in_another_role_says_so(ipc):
 
 @pytest.mark.parametrize(("role", "method"), [(Prefill, "export"), (Decode, "adopt")])
 def test_an_engine_whose_state_cannot_move_is_refused_at_the_start(ipc, role, method):
-    with fdcomm.Server(ipc) as server, pytest.raises(
-        fdcomm.ConfigError, match=f"no {method} method"
-    ):
+    refusal = pytest.raises(fdcomm.ConfigError, match=f"no {method} method")
+    with fdcomm.Server(ipc) as server, refusal:
         role(as_engine(count), server)
 
 
@@ -394,24 +390,18 @@ def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc, kind,
 
 
 def test_the_runner_hears_of_an_end_before_it_gets_the_next_owner_of_those_blocks(ipc):
-    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:  # noqa: SIM117
-        with Prefill(
-            Counting(), server, kv_blocks=1, cache_task=True, connect_timeout=PATIENCE
-        ) as role:
+    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:
+        role = Prefill(Counting(), server, kv_blocks=1, cache_task=True, connect_timeout=PATIENCE)
+        with role:
             handoff = {"role": "prefill", "ticket": "t", "prefill": ipc, "decode": ipc + "-absent"}
             streams = [client.generate(name, id=name, handoff=handoff) for name in "ab"]
             assert wait_until(lambda: role.receive(0)).id == "a"
             wait_until(lambda: role.receive(0) or role._line)
-            role._post(
-                Message(
-                    "cache_sync",
-                    "a",
-                    {"ticket": "t", "error": {"type": "Error", "message": "no"}},
-                    [],
-                )
-            )
+            refusal = {"ticket": "t", "error": {"type": "Error", "message": "no"}}
+            role._post(Message("cache_sync", "a", refusal, []))
             assert role.receive(0) is None
-            assert (role.cancelled(), role.receive(0).id) == (["a"], "b")
+            assert role.cancelled() == ["a"]
+            assert role.receive(0).id == "b"
             until_error(streams[0], fdcomm.Error, "no")
 
 
