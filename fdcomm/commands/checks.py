@@ -75,6 +75,9 @@ def _check_serve(args: Namespace) -> None:
 
 
 def _check_engine(args: Namespace) -> None:
+    for name in ("engine", "corpus", "store"):
+        if getattr(args, name) == "":  # as a path, it would mean the working directory
+            raise ConfigError(f"{_flag(name)} is empty")
     hour = 3_600_000
     _check_range(args, "max_batch", 1, 2**63)
     _check_range(args, "threads", 1, 2**63)

@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from fdcomm.commands import logs
 
 from ..faults import proc
-from ..support import PATIENCE, ROOT, Http, free_port, wait_until
+from ..support import PATIENCE, ROOT, Http, Process, free_port, wait_until
 from .support import OBEDIENT, answer, answer_when_back, serve, write_engine
 
 
@@ -58,6 +60,15 @@ def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
         finally:
             process.kill()
             process.communicate()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+def test_the_endpoints_dropped_lines_are_a_metric(tcp):
+    program = ["sh", "-c", 'exec "$@" 2>/dev/full', "sh", sys.executable, "-m", "fdcomm"]
+    with Process("http", "--port", 0, "--connect", tcp, program=program) as process:
+        web = process.http()
+        assert web.call("POST", "/v1/completions", b"not JSON")[0] == 400
+        wait_until(lambda: web.metrics()["fdcomm_log_lines_dropped_total"], "the call's line")
 
 
 def test_with_its_standard_streams_closed_it_serves_all_the_same(tmp_path):

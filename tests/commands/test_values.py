@@ -103,6 +103,8 @@ def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
         ("serve --step-ms nan", "--step-ms"),
         ("serve --batch-wait-ms -1", "--batch-wait-ms"),
         ("serve --corpus /dev/null", "must be a file"),
+        ("serve --corpus=", "--corpus is empty"),
+        ("serve --store=", "--store is empty"),
         ("serve --keepalive 0", "keepalive"),
         ("serve --allow-origin example.com", "https://example.com"),
         ("serve --allow-origin http://a.test,http://b.test", "one origin"),
