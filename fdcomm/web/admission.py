@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .workers import Ledger
 
 LOOK_INTERVAL = 1.0  # seconds between looks at whether a waiting caller is still there
+MOST_LOOKS = 256  # in one such interval by the whole line, or looking would be all that we do
 LEDGER_INTERVAL = 0.01  # seconds between looks for a slot that another worker has freed
 
 
@@ -76,8 +77,9 @@ class Admission:
                 if watches_ledger:
                     self._let_in()
                 waiter.woken.clear()
+                look_interval = LOOK_INTERVAL * max(len(self.line) / MOST_LOOKS, 1)
             if not waiter.has_slot:
-                interval = LEDGER_INTERVAL if watches_ledger else LOOK_INTERVAL
+                interval = LEDGER_INTERVAL if watches_ledger else look_interval
                 waiter.woken.wait(min(deadline - time.monotonic(), interval))
             if not connected():
                 raise Disconnected("the client left while it waited")

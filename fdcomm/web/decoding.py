@@ -39,7 +39,9 @@ def read_json(
         share.grow(len(piece))
         data += piece
     try:
-        body = json.loads(data, cls=_Decoder, data=data, share=share, most_values=limits.body_values)
+        body = json.loads(
+            data, cls=_Decoder, data=data, share=share, most_values=limits.body_values
+        )
     except (ValueError, RecursionError) as error:
         reason = _cause(error, headers)
         raise InvalidRequest(f"the body is not valid JSON: {reason}", code="invalid_json") from None

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .server import WebServer
 
 STAY_SECONDS = 0.02  # a thread waits so long for the next request, before it leaves the connection
+CROWD = 64  # with more threads at work, a connection queues again for each request
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 _LAST_CHUNK = b"0\r\n\r\n"
@@ -31,17 +32,19 @@ class Handler(BaseHTTPRequestHandler):
     def setup(self) -> None:
         self.http = HttpConnection(self.request, self.server.limits)
         self.left_idle = False  # the connection stays open, and is no longer this thread's
+        self._has_served = False
 
     def finish(self) -> None:
         self.http.finish()
 
     def handle_one_request(self) -> None:
         self.close_connection = True
-        if self.http.is_quiet(STAY_SECONDS) and self.server.idle.add(self.request):
+        if self._should_leave() and self.server.idle.add(self.request):
             self.left_idle = True
             return
         if not self.http.wait_for_request():
             return
+        self._has_served = True
         is_welcome = self.server.mark(self.request, busy=True)
         try:
             self._answer(is_welcome)
@@ -50,6 +53,13 @@ class Handler(BaseHTTPRequestHandler):
         finally:
             if not self.server.mark(self.request, busy=False):
                 self.close_connection = True
+
+    def _should_leave(self) -> bool:
+        if self.http.holds_input():
+            return False
+        if self._has_served and self.server.pool.working > CROWD:
+            return True
+        return not self.http.is_readable(STAY_SECONDS)
 
     def _answer(self, is_welcome: bool) -> None:
         app = self.server.app

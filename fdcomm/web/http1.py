@@ -107,9 +107,12 @@ class HttpConnection:
 
     # Reading
 
-    def is_quiet(self, seconds: float) -> bool:
-        """Whether nothing comes for so long. If so, we hold nothing of the next request."""
-        return not self._input and not self._poll(select.POLLIN, seconds)
+    def holds_input(self) -> bool:
+        """If not, another HttpConnection can go on with the socket."""
+        return bool(self._input)
+
+    def is_readable(self, seconds: float) -> bool:
+        return self._poll(select.POLLIN, seconds)
 
     def wait_for_request(self) -> bool:
         """False if the client closes, or stays idle too long."""

@@ -1,7 +1,7 @@
 """The endpoint on `http.server`: it accepts connections, gives them threads, and drains.
 
-The thread in `serve_forever` accepts, and owns `_turned_away`. A connection is with one of
-`threads` while it has a request, and in `idle` between requests. `_changed` guards whether we
+The thread in `serve_forever` accepts, and owns `_turned_away`. A connection has a thread of
+`pool` while it has a request, and is in `idle` between requests. `_changed` guards whether we
 accept, the table of connections, and which of them are in the middle of a request.
 """
 
@@ -65,7 +65,7 @@ class WebServer(ThreadingHTTPServer):
         self.limits = pipeline.limits
         self.draining = False
         self.idle = IdleConnections(self.limits.idle_timeout, self._serve, self.shutdown_request)
-        self._pool = Threads("fdcomm-http")
+        self.pool = Threads("fdcomm-http")
         self._accepting = False
         self._turned_away: deque[tuple[float, socket.socket]] = deque()
         self._changed = threading.Condition()
@@ -151,7 +151,7 @@ class WebServer(ThreadingHTTPServer):
     def _serve(self, connection: socket.socket) -> None:
         with self._changed:
             address = self._addresses[connection]
-        self._pool.submit(partial(self.process_request_thread, connection, address))
+        self.pool.submit(partial(self.process_request_thread, connection, address))
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
         left_idle = False
@@ -174,7 +174,7 @@ class WebServer(ThreadingHTTPServer):
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
-        self._pool.wake_one()
+        self.pool.wake_one()
         while self._turned_away:
             close_at, connection = self._turned_away[0]
             if len(self._turned_away) <= MOST_TURNED_AWAY and time.monotonic() < close_at:
@@ -185,4 +185,4 @@ class WebServer(ThreadingHTTPServer):
     def server_close(self) -> None:
         super().server_close()
         self.idle.close()
-        self._pool.close()
+        self.pool.close()

@@ -2,10 +2,10 @@
 
 A thousand threads that wake at once spend their time fighting for the GIL, and starve the thread
 that carries every stream's tokens. So jobs wait in a queue, and only one thread at a time is on its
-way to it. That thread takes a job and wakes the next. The busier the process, the slower this chain
-runs, while a job that blocks holds up nobody.
+way to it. That thread takes one job and wakes the next thread. The busier the process, the longer a
+thread takes to arrive and the slower jobs start, while a job that blocks holds up nobody.
 
-Any thread may submit. `_lock` guards the queue, the sleepers and both flags.
+Any thread may submit. `_lock` guards everything but `_start_failed`, which only quietens the log.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class Threads:
         self._one_is_waking = False
         self._closed = False
         self._start_failed = False
+        self.working = 0
 
     def submit(self, job: Callable[[], None]) -> None:
         """The job must not raise."""
@@ -37,7 +38,7 @@ class Threads:
         self.wake_one()
 
     def wake_one(self) -> None:
-        """If a job waits. Call it now and then too, in case the system had no thread to give."""
+        """If a job needs one. Call it now and then too, in case the system had none to give."""
         with self._lock:
             if self._one_is_waking or not self._jobs:
                 return
@@ -56,7 +57,7 @@ class Threads:
                 self._one_is_waking = False
 
     def close(self) -> None:
-        """From now on a thread ends as soon as it finds no job."""
+        """From now on a thread ends after its job."""
         with self._lock:
             self._closed = True
             while self._sleepers:
@@ -65,29 +66,36 @@ class Threads:
     def _work(self) -> None:
         alarm = threading.Lock()
         alarm.acquire()
-        while True:
-            with self._lock:
-                self._one_is_waking = False
-            while self._run_next_job(alarm):
-                pass
-            if not self._sleep(alarm):
-                return
+        self._run_one_job()
+        while self._sleep(alarm):
+            self._run_one_job()
 
-    def _run_next_job(self, alarm: threading.Lock) -> bool:
-        """Or else join the sleepers, under the same lock, so that the next job finds us there."""
+    def _run_one_job(self) -> None:
         with self._lock:
-            if not self._jobs:
-                if not self._closed:
-                    self._sleepers.append(alarm)
-                return False
+            self._one_is_waking = False
+            if not self._jobs:  # `close` woke us
+                return
             job = self._jobs.popleft()
+            self.working += 1
         self.wake_one()
-        job()
-        return True
+        try:
+            job()
+        finally:
+            with self._lock:
+                self.working -= 1
 
     def _sleep(self, alarm: threading.Lock) -> bool:
-        """Returns whether we were woken, rather than left spare."""
-        if alarm.acquire(timeout=0 if self._closed else SPARE_SECONDS):
+        """Returns False when it is time to end.
+
+        We sleep even if jobs wait. If we went straight on to one, the number of threads at work
+        could only grow until the queue was empty.
+        """
+        with self._lock:
+            if self._closed:
+                return False
+            self._sleepers.append(alarm)
+        self.wake_one()  # perhaps this very thread
+        if alarm.acquire(timeout=SPARE_SECONDS):
             return True
         with self._lock:
             if alarm in self._sleepers:

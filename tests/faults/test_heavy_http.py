@@ -52,6 +52,22 @@ def test_open_connections_that_all_call_at_once_are_answered_and_stall_no_stream
     assert texts == [counted(f"{number}:", 5) for number in range(count)]
 
 
+def test_callers_that_come_straight_back_stall_no_stream_either(rig):
+    count = rig.size(100, 4000)
+    allow_descriptors(count + 500)
+    web = rig.serve()
+    call = raw_post({"prompt": "p", "max_tokens": 5})
+    with contextlib.ExitStack() as stack, beside_a_stream(rig, web, "callers that come back"):
+        connections = [stack.enter_context(connect(web)) for _ in range(count)]
+        for connection in connections:
+            connection.sendall(call)
+        for calls_left in (2, 1, 0):
+            for connection in connections:
+                assert text_of_reply(connection) == counted("p", 5)
+                if calls_left:
+                    connection.sendall(call)
+
+
 def test_many_large_bodies_at_once_stay_within_one_budget(rig):
     rig.shrink(bodies_bytes=4 * MIB)
     size = rig.size(1_000_000, 15_000_000)

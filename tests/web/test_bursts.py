@@ -2,10 +2,13 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import pytest
 
 import fdcomm
+from fdcomm.web.admission import Admission, Waiter
+from fdcomm.web.errors import Disconnected
 from fdcomm.web.threads import Threads
 
 from ..engines import counted
@@ -59,6 +62,38 @@ def test_a_request_that_meets_its_connection_changing_hands_is_not_lost(start, m
             assert caller.answer()[0] == 200
 
 
+def test_in_a_crowd_each_request_queues_again_and_pipelined_ones_are_kept(start, monkeypatch):
+    monkeypatch.setattr("fdcomm.web.handler.CROWD", 0)
+    monkeypatch.setattr("fdcomm.web.handler.STAY_SECONDS", PATIENCE)
+    jobs = []
+    submit = Threads.submit
+
+    def noting(pool, job):
+        jobs.append(job)
+        submit(pool, job)
+
+    monkeypatch.setattr(Threads, "submit", noting)
+    with Raw(start()) as caller:
+        for _ in range(5):
+            caller.send(GET_HEALTH * 2)
+            assert caller.answer()[0] == 200
+            assert caller.answer()[0] == 200
+        assert len(jobs) == 5
+
+
+@pytest.mark.parametrize(("ahead", "seconds"), [(0, 1), (255, 1), (1023, 4)])
+def test_the_longer_the_line_the_less_often_each_looks_for_its_caller(monkeypatch, ahead, seconds):
+    admission = Admission(1, -1)
+    admission.enter(lambda: True)
+    admission.line.extend(Waiter() for _ in range(ahead))
+    last = Waiter()
+    last.woken = mock.Mock()
+    monkeypatch.setattr("fdcomm.web.admission.Waiter", lambda: last)
+    with pytest.raises(Disconnected):
+        admission.enter(lambda: False)
+    last.woken.wait.assert_called_once_with(seconds)
+
+
 @pytest.fixture
 def threads():
     pool = Threads("pooled")
@@ -86,6 +121,22 @@ def test_no_second_thread_is_woken_until_the_first_has_arrived(threads, monkeypa
     assert len(on_their_way) == 1
     on_their_way[0].start()
     wait_until(lambda: sorted(done) == list(range(1000)))
+
+
+def test_a_thread_that_ends_a_job_takes_no_other_while_one_is_on_its_way(threads, monkeypatch):
+    may_end = threading.Event()
+    second_ran = threading.Event()
+    on_their_way = []
+    threads.submit(may_end.wait)
+    wait_until(lambda: threads.working)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda thread: on_their_way.append(thread))
+        threads.submit(second_ran.set)
+    may_end.set()
+    wait_until(lambda: not threads.working)
+    assert not second_ran.is_set()
+    on_their_way[0].start()
+    assert second_ran.wait(PATIENCE)
 
 
 def test_no_job_is_lost_to_a_thread_that_is_just_ending(threads, monkeypatch):

@@ -175,16 +175,12 @@ def test_a_second_host_header_is_refused_wherever_it_stands():
         assert parse(b"GET / HTTP/1.1\r\n" + b"\r\n".join(lines) + b"\r\n\r\n", dice) == [400], seed
 
 
-def test_a_connection_is_quiet_only_when_it_holds_nothing_of_the_next_request():
-    class NothingComes(HttpConnection):
-        def _poll(self, events, seconds):
-            return False
-
+def test_a_connection_knows_when_it_holds_any_of_the_next_request():
     request = b"GET / HTTP/1.1\r\n\r\n"
     for rest in (b"", b"\r", b"\r\n", b"G"):
-        connection = NothingComes(Pieces(request + rest, None), LIMITS)
+        connection = NeverWaits(Pieces(request + rest, None), LIMITS)
         connection.read_head()
-        assert connection.is_quiet(0) == (rest == b"")
+        assert connection.holds_input() == bool(rest)
 
 
 def test_the_time_that_a_body_waits_for_memory_is_not_held_against_its_sender(monkeypatch):

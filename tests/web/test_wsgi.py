@@ -181,6 +181,8 @@ def test_the_manuals_subclass_runs_mounted_in_flask(puppet):
     manual = (ROOT / "docs" / "http.md").read_text()
     for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(code.replace("tcp://127.0.0.1:5555", puppet.address), names)
+    mount = pytest.importorskip("werkzeug.middleware.dispatcher").DispatcherMiddleware
+    site.wsgi_app = mount(site.wsgi_app, {"/llm": fdcomm.WsgiApp(names["pipeline"])})
     with names["pipeline"].client:
         post = site.test_client().post
         reply = post("/llm/v1/completions", json={"prompt": "p", "max_tokens": 999})
