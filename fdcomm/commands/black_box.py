@@ -48,10 +48,11 @@ def read(file: IO[bytes]) -> Findings:
 
 
 def _telling_part(stacks: str) -> str:
-    """The cause, and the thread that crashed. If that is no Python thread, any may be to blame."""
-    cause, *threads = stacks.split("\n\n")
-    crashed = [thread for thread in threads if thread.startswith("Current thread")]
-    return "\n".join([cause, *(crashed or threads[-THREADS_SHOWN:])])
+    """Leave out the threads that didn't crash, unless the one that did is no Python thread."""
+    paragraphs = stacks.split("\n\n")
+    others = [paragraph for paragraph in paragraphs if paragraph.startswith("Thread 0x")]
+    hidden = others if "Current thread 0x" in stacks else others[:-THREADS_SHOWN]
+    return "\n".join(paragraph for paragraph in paragraphs if paragraph not in hidden)
 
 
 class Recorder:
