@@ -44,7 +44,7 @@ class Limits:
     )
     window: int = _limit(256, "client", "outputs of one request sent ahead of its reader")
 
-    max_concurrency: int = _limit(1024, "http", "API calls served at once")
+    max_concurrency: int = _limit(1024, "http", "API calls served at once, by all workers")
     max_waiting_time: float = _limit(
         60.0, "http", "seconds a call waits for its turn; 0 refuses at once, negative never does"
     )
@@ -55,7 +55,9 @@ class Limits:
     max_connections: int = _limit(4096, "http", "open HTTP connections in a worker")
     body_bytes: int = _limit(16 * MIB, "http", "bytes in a request body")
     header_bytes: int = _limit(64 * KIB, "http", "bytes in a request line and its headers")
-    reply_bytes: int = _limit(256 * MIB, "http", "bytes of memory for a reply that is not streamed")
+    reply_bytes: int = _limit(
+        256 * MIB, "http", "bytes of memory for a whole reply, or for a response's text"
+    )
     request_timeout: float = _limit(30.0, "http", "seconds for a whole HTTP request to arrive")
     idle_timeout: float = _limit(
         75.0, "http", "seconds a connection may idle; proxies often wait 60"

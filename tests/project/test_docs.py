@@ -16,6 +16,7 @@ import pytest
 import zmq
 
 import fdcomm
+from fdcomm.commands import layers
 from fdcomm.commands.flags import make_parser
 from fdcomm.splitwise import link
 from fdcomm.transport import wire
@@ -170,9 +171,7 @@ def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
     text = "".join(
         path.read_text("utf-8") for path in [*PAGES.values(), *EXAMPLES.glob("lesson_*.py")]
     )
-    pattern = (
-        r"[`\"](?:fdcomm/)?((?:transport|engine|web|splitwise|compat)/\w+\.py)(?::([\w.]+))?[`\"]"
-    )
+    pattern = r"[`\"](?:fdcomm/)?((?:transport|engine|web|failover|splitwise|compat)/[\w/]+\.py)(?::([\w.]+))?[`\"]"
     places = {(ROOT / "fdcomm" / file, name) for file, name in re.findall(pattern, text)}
     assert len(places) > 20
     assert [
@@ -183,7 +182,7 @@ def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
 def test_the_design_names_every_thread():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "fdcomm").rglob("*.py"))
     in_design = re.findall(r"`(fdcomm-\w[\w-]*)`", (DOCS / "design.md").read_text("utf-8"))
-    assert set(re.findall(r'name="(fdcomm-[\w-]+)"', source)) == set(in_design)
+    assert set(re.findall(r'"(fdcomm-[a-z]+)"', source)) == set(in_design)
 
 
 # The reference
@@ -207,11 +206,18 @@ def spelled(name, function):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
     kind = getattr(fdcomm, name)
+    if inspect.isfunction(kind):
+        assert spelled(name, kind) in section_of(name)
+        return
     if issubclass(kind, fdcomm.Error):
         assert (spelled(name, kind) if kind is fdcomm.Error else f"| `{name}` |") in API
         return
     section = section_of(name)
-    members = {member: getattr(kind, member) for member in vars(kind) if not member.startswith("_")}
+    if name == "Engine":
+        section = (DOCS / "engines.md").read_text("utf-8")
+    if name == "Pipeline":  # its steps are on the page about HTTP
+        section += (DOCS / "http.md").read_text("utf-8")
+    members = {member: getattr(kind, member) for member in dir(kind) if not member.startswith("_")}
     if dataclasses.is_dataclass(kind):
         members.update({field.name: None for field in dataclasses.fields(kind)})
     elif name == "WebServer":  # the rest are http.server's hooks
@@ -228,7 +234,7 @@ def test_the_reference_has_each_public_name_with_its_members_as_they_are(name):
 @pytest.mark.parametrize("layer", ["splitwise", "compat"])
 def test_the_reference_has_each_class_of_an_optional_layer(layer):
     package = importlib.import_module(f"fdcomm.{layer}")
-    section = section_of(layer)
+    section = section_of(layer) + section_of("failover")
     expected = [spelled(name, getattr(package, name)) for name in package._LAZY]
     expected += [
         spelled(name, method) for name, method in vars(package.Connector).items() if name[0] != "_"
@@ -237,9 +243,7 @@ def test_the_reference_has_each_class_of_an_optional_layer(layer):
 
 
 def test_the_reference_has_every_command_and_flag_and_no_others():
-    parser = make_parser(
-        [importlib.import_module(f"fdcomm.{layer}.command") for layer in ("splitwise", "compat")]
-    )
+    parser = make_parser(layers.present())
     (commands,) = [
         action.choices
         for action in parser._actions
