@@ -23,7 +23,6 @@ MINOR = 1  # the additions to this version that we know. Each is used only if th
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON can't hold
 
 Fields = Dict[str, Any]
-Message = Fields
 Shapes = Dict[str, Dict[str, type]]
 
 

@@ -16,7 +16,16 @@ from fdcomm.compat.settings import layout_of
 from fdcomm.engine.ngram import NgramEngine
 
 from .. import engines, support
-from ..support import PATIENCE, Process, in_background, python, serving, text_of, wait_until
+from ..support import (
+    PATIENCE,
+    Process,
+    in_background,
+    python,
+    serving,
+    text_of,
+    until_error,
+    wait_until,
+)
 from .support import TOKENIZER, HandEngine, files_of, result, running
 
 
@@ -282,3 +291,45 @@ assert os.path.exists(f"/dev/shm/{sys.argv[1]}.socket")
 def test_a_forked_child_cannot_use_a_server_and_one_left_open_leaves_no_file(name):
     assert python("-c", LEFT_OPEN, name).stdout.count("in a forked child") == 4
     assert not files_of(name)
+
+
+def test_the_endpoint_refuses_tools_as_it_cannot_learn_that_the_engine_has_them(name):
+    body = {
+        "messages": [{"role": "user", "content": "hi"}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    with Server(name), Client(name) as client, serving(fdcomm.Pipeline(client)) as http:
+        status, reply = http.call("POST", "/v1/chat/completions", body)
+    assert status == 400
+    assert reply["error"]["param"] == "tools"
+
+
+def test_an_engine_whose_last_20_requests_raised_is_failing(name):
+    def divide(request):
+        yield str(1 / int(request.prompt))
+
+    with running(divide, name, "per-worker"), Client(name) as client:
+        for _ in range(20):
+            assert not client.vitals()["failing"]
+            until_error(client.generate("0"), fdcomm.EngineError)
+        assert client.vitals()["failing"]
+        client.generate("1").wait()
+        assert not client.vitals()["failing"]
+
+
+def test_a_total_timeout_stops_a_request_that_makes_progress(name):
+    client = Client(name, total_timeout=0.5)
+    with running(engines.count, name, "per-worker", step_ms=2) as server, client:
+        client.check()
+        until_error(client.generate("a"), fdcomm.Timeout, "total_timeout")
+        wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
+
+
+def test_requests_are_listed_but_have_no_status(name):
+    with Server(name) as server, Client(name) as client, client.generate("hi", id="a"):
+        server.receive(PATIENCE)
+        [listed] = client.control("list_requests")
+        assert listed["id"] == "a"
+        assert listed["state"] == "running"
+        with pytest.raises(fdcomm.UnknownRequest, match="dialect"):
+            client.status("a")

@@ -88,6 +88,6 @@ def test_native_protocol_has_no_way_to_unpickle():
         names = set()
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             names.update(getattr(node, part, None) for part in ("name", "module", "attr", "id"))
-        if path.name == "request_queue.py":  # it unpacks only what it packed, in memory
-            names.discard("marshal")
+        if path.name == "loading.py":  # it runs the engine's file, which the operator named
+            names.discard("exec")
         assert not names & {"pickle", "marshal", "shelve", "recv_pyobj", "eval", "exec"}, path

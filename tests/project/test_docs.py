@@ -63,7 +63,7 @@ def test_the_python_of_a_page_runs(page, ipc_directory):
 
 @contextlib.contextmanager
 def following(page, directory):
-    """Type a page's commands. Yields each server's process and what the page's curl line got from it."""
+    """Type a page's commands. Yields each server's process and what its curl line got."""
     if not (shutil.which("make") and shutil.which("curl")):
         pytest.skip("this needs make and curl")
     text = PAGES[page].read_text("utf-8")
@@ -171,7 +171,8 @@ def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
     text = "".join(
         path.read_text("utf-8") for path in [*PAGES.values(), *EXAMPLES.glob("lesson_*.py")]
     )
-    pattern = r"[`\"](?:fdcomm/)?((?:transport|engine|web|failover|splitwise|compat)/[\w/]+\.py)(?::([\w.]+))?[`\"]"
+    layers = "transport|engine|web|failover|splitwise|compat"
+    pattern = rf"[`\"](?:fdcomm/)?((?:{layers})/[\w/]+\.py)(?::([\w.]+))?[`\"]"
     places = {(ROOT / "fdcomm" / file, name) for file, name in re.findall(pattern, text)}
     assert len(places) > 20
     assert [

@@ -1,4 +1,4 @@
-"""Imports point down, are relative, and reach nothing outside but the standard library and pyzmq."""
+"""Imports point down, are relative, and reach out only to the standard library and pyzmq."""
 
 import ast
 import importlib.util
