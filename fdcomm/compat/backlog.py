@@ -1,4 +1,4 @@
-"""Outputs that have arrived, and that their readers have no room for yet.
+"""Outputs that have arrived, and that their readers have no room for yet or no longer want.
 
 The engine can't be told to wait. So a reader is handed a window at a time, as on the native wire,
 and the rest waits here under one budget. Rules only: the caller holds the session's lock.
@@ -7,9 +7,10 @@ and the rest waits here under one budget. Rules only: the caller holds the sessi
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import OrderedDict, deque
 
 from ..errors import EngineError, Error
+from ..limits import REMEMBERED_IDS
 from ..messages import Output, size_of
 from ..transport.caller_side.stream import Callback, Reader
 from ..transport.caller_side.timer import Timer
@@ -39,6 +40,10 @@ class Exchange(Reader):
     @property
     def needs_room(self) -> bool:
         return bool(self.backlog) and self.consumed + self.window // 2 >= self.limit
+
+    def check_timer(self, seconds: float) -> Error | None:
+        self.move_limit()  # or a callback that has read a whole window would seem held back
+        return super().check_timer(seconds)
 
     def read(self, result: Fields) -> list[Output]:
         """Raises an `Error` if the result is one, or can't be read."""
@@ -111,3 +116,30 @@ class Backlogs:
             self.discard(largest)
             losers.append(largest)
         return losers
+
+
+class GivenUp:
+    """Ids whose results may still come. A new request with such an id would take them as its own.
+
+    An engine may never answer an abort, so an id is also free after `patience` seconds of silence.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._free_at: OrderedDict[str, float] = OrderedDict()
+
+    def add(self, wire_id: str, now: float) -> None:
+        self._free_at[wire_id] = now + self._patience
+        if len(self._free_at) > REMEMBERED_IDS:
+            self._free_at.popitem(last=False)
+
+    def note_result(self, wire_id: str, is_last: bool, now: float) -> None:
+        was_held = self._free_at.pop(wire_id, None) is not None
+        if was_held and not is_last:
+            self.add(wire_id, now)
+
+    def holds(self, wire_id: str, now: float) -> bool:
+        return now < self._free_at.get(wire_id, -math.inf)
+
+    def clear(self) -> None:
+        self._free_at.clear()

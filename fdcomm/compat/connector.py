@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import zmq
 
@@ -72,7 +72,7 @@ class Connector:
             try:
                 info = {**request["disaggregate_info"], "role": "decode"}
                 self._send(peer, "prefill", {**request, "disaggregate_info": info})
-                self._changed.wait_for(lambda: self._closed or self._answers[request_id], timeout)
+                self._wait_for(lambda: self._answers[request_id], timeout)
             finally:
                 answer = self._answers.pop(request_id)
             self._check_open()
@@ -92,7 +92,7 @@ class Connector:
         """The next ("prefill", request) or ("decode", result), or None after `timeout`."""
         self._check_open()
         with self._lock:
-            self._changed.wait_for(lambda: self._closed or self._arrived, timeout)
+            self._wait_for(lambda: self._arrived, timeout)
             self._check_open()
             if not self._arrived:
                 return None
@@ -133,6 +133,11 @@ class Connector:
         self._io.check_process("Connector")
         if self._closed:
             raise Closed("the connector is closed")
+
+    def _wait_for(self, has_come: Callable[[], object], timeout: float | None) -> None:
+        if timeout is not None:
+            timeout = min(timeout, threading.TIMEOUT_MAX / 2)
+        self._changed.wait_for(lambda: self._closed or has_come(), timeout)
 
     def _send(self, peer: Endpoint, kind: str, item: Fields) -> None:
         self._check_open()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .outlets import Outlet
 
 MESSAGES_AT_ONCE = 1024  # to one recipient, before the others get their turn
+RESULT_BYTES = 400  # about what a result has beyond its row: its keys and its times
 
 Batch = List[List[wire.Fields]]  # for each request, its results
 
@@ -53,6 +54,7 @@ class Ledger:
         self.cache = ResultCache(limits, self.metrics, queue, self._owe_error)
         self.owed: dict[Any, dict[Log, None]] = {}  # for each recipient, an ordered set
         self._just_ended: list[Log] = []
+        self._full: set[Recipient] = set()  # those whose sockets refused the latest message
 
     # From the engine
 
@@ -136,6 +138,7 @@ class Ledger:
 
     def flush(self) -> bool:
         """Give each recipient a turn. Returns whether anything was sent."""
+        self._full.intersection_update(self.owed)
         sent = False
         for recipient in list(self.owed):
             outlet = recipient.outlet
@@ -153,11 +156,15 @@ class Ledger:
     def _send(self, recipient: Recipient, most_logs: int) -> bool:
         """Send a message's worth. If the socket won't take it, it all stays."""
         owed = self.owed[recipient]
-        taken = _take(islice(owed, most_logs), recipient.outlet.most_results)
+        if recipient in self._full:  # writing is slow and holds the lock, so risk only one result
+            taken = _take(islice(owed, 1), 1)
+        else:
+            taken = _take(islice(owed, most_logs), recipient.outlet.most_results)
         writers = {log: copy(log.meta.writer) for log in taken}  # as writing counts tokens
         try:
             batch = [self._results(log, rows, writers[log]) for log, rows in taken.items()]
             if batch and not recipient.outlet.send(recipient.name, batch):
+                self._full.add(recipient)
                 return False
         except (ValueError, TypeError, LookupError) as error:  # such as an integer of 70 bits
             if len(taken) > 1:  # halve the batch until the one at fault stands alone
@@ -166,6 +173,7 @@ class Ledger:
             self.fail(log, EngineError(f"an output can't be sent: {error!r}"))
             return True
 
+        self._full.discard(recipient)
         for log, rows in taken.items():
             log.meta.writer = writers[log]
             log.meta.sent += len(rows)
@@ -198,7 +206,7 @@ def _take(logs: Iterable[Log], most_rows: int) -> dict[Log, list[str]]:
             if size >= BATCH_BYTES:
                 return taken
             taken.setdefault(log, []).append(row)
-            size += len(row)
+            size += len(row) + RESULT_BYTES
         if not log.meta.sent or log.ending is not None:  # a first or last result has the prompt
             size += log.meta.writer.prompt_bytes
     return taken

@@ -45,7 +45,7 @@ class Setup(NamedTuple):
 class Outlet:
     router: Channel | None = None
     most_requests = REMEMBERED_IDS  # in one message
-    most_results = 64  # of one request in one message; a result is some twenty times its row's size
+    most_results = 64  # of one request in one message, so that requests take turns
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup

@@ -54,6 +54,7 @@ _GUIDES = (
     "structural_tag",
 )
 _PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
+_TIMES = ("arrival_time", "preprocess_start_time", "preprocess_end_time")
 
 
 class Written(NamedTuple):
@@ -111,8 +112,7 @@ class RequestWriter:
         as_made = {name: message.get(name) for name in changes}
         message.update(changes)
 
-        now = time.time()
-        times = {"arrival_time": now, "preprocess_start_time": now, "preprocess_end_time": now}
+        times = dict.fromkeys(_TIMES, time.time())
         message.update(times)  # early revisions look for them here, and later ones in `metrics`
         message.update(
             metrics=times,
@@ -233,7 +233,8 @@ def _thinking(message: Fields, options: Fields) -> Fields:
 # These steer the message, or FastDeploy's API server acts on them itself.
 _NOT_OPTIONS = {
     *_SHARED,
-    *("request_id", "zmq_worker_pid", "metrics", "arrival_time", "pooling_params", OURS),
+    *_TIMES,
+    *("request_id", "zmq_worker_pid", "metrics", "pooling_params", OURS),
     *("prompt", "prompt_token_ids_len", "stop_seqs_len"),
     *("n", "echo", "stream", "suffix", "top_logprobs"),
 }

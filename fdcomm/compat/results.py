@@ -49,7 +49,9 @@ def error_in(result: Fields) -> Error | None:
     if code == 200 and "incomplete" not in str(text):  # FastDeploy cuts replies short under 200
         return None
     kind = _ERRORS.get(code, EngineError)
-    return kind(str(text or f"the engine gave error {code}")[: errors.LONGEST_TEXT])
+    message = str(text or f"the engine gave error {code}")[: errors.LONGEST_TEXT]
+    details = result.get(OURS) or {}
+    return kind(message, details.get("param"), details.get("code"))
 
 
 def _unwrapped(value: Any) -> Any:
@@ -83,10 +85,11 @@ class ReplyWriter:
 
 @dataclass
 class ResultWriter:
-    """Writes one request's results. It adds no top-level key, as FastDeploy refuses those."""
+    """Writes one request's results. FastDeploy refuses a top-level key that it doesn't know."""
 
     id: str
     tokenizer: Tokenizer | None = None
+    for_fdcomm: bool = False  # the request came from fdcomm's client
     prompt: str = ""
     prompt_ids: array[int] = field(default_factory=lambda: array("q"))  # a list is 5 times this
     began: float = field(default_factory=time.time)
@@ -102,7 +105,7 @@ class ResultWriter:
 
     def without_prompt(self) -> ResultWriter:
         """Enough to write an error, and small enough to wait outside the budget."""
-        return ResultWriter(self.id)
+        return ResultWriter(self.id, for_fdcomm=self.for_fdcomm)
 
     def write(self, output: Output) -> Fields:
         result: Fields = {
@@ -114,6 +117,8 @@ class ResultWriter:
             "error_msg": output.error and str(output.error),
         }
         if output.error is not None:
+            if self.for_fdcomm:
+                result[OURS] = errors.to_dict(output.error)
             return result
 
         is_pooled = output.embedding is not None
@@ -202,7 +207,9 @@ class ResultReader:
         self._tokenizer = model.tokenizer
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
         self._filter = TextFilter(request.stop)
-        self._stop_ids = {*model.eos_token_ids, *(request.options.get("stop_token_ids") or ())}
+        self._end_ids = model.eos_token_ids
+        self._stop_ids = set(request.options.get("stop_token_ids") or ())
+        self._min_tokens = request.options.get("min_tokens") or 0
         self._owes_prompt = bool(request.echo or request.options.get("return_token_ids"))
         self._lacks_text = needs_text and model.tokenizer is None
         self._held: list[Output] = []  # until some text shows that there will be any
@@ -240,11 +247,12 @@ class ResultReader:
 
     def _complete(self, output: Output, parts: Fields, finished: bool) -> None:
         ids = output.token_ids
-        stop_at = next((at for at, token in enumerate(ids) if token in self._stop_ids), None)
+        stop_at = self._first_stop(ids)
         finished = finished or stop_at is not None
         if self._detokenizer is not None and (ids or self._detokenizer.undecoded):
             output.text = self._detokenizer.feed(ids[:stop_at], finished)
-        output.text = self._filter.feed(output.text, finished)
+        may_stop = self._tokens_read >= self._min_tokens
+        output.text = self._filter.feed(output.text, finished, may_stop)
 
         if self._request.logprobs is not None and ids:
             triple = parts.get("top_logprobs")
@@ -269,6 +277,15 @@ class ResultReader:
             output.finish_reason = "length" if ran_out and not met_a_stop else "stop"
             prompt_tokens = len(self._prompt_ids) or self._request.count_prompt()
             output.usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
+
+    def _first_stop(self, ids: list[int]) -> int | None:
+        """Where in the latest result's ids the reply ends, if it does."""
+        earlier = self._ids_read - len(ids)
+        for at, token in enumerate(ids):
+            may_stop = earlier + at + 1 >= self._min_tokens
+            if token in self._end_ids or (may_stop and token in self._stop_ids):
+                return at
+        return None
 
     def _release(self, output: Output, parts: Fields, finished: bool) -> list[Output]:
         """Ids alone must not pass for an empty answer."""

@@ -1,7 +1,7 @@
 """The engine's end of FastDeploy's wire. `BaseServer` has `receive`, `send` and `cancelled`.
 
 The I/O thread does all the receiving and sending. `_lock` guards the ledger, its cache and the
-outlets, and nothing done under it blocks.
+outlets, and nothing done under it blocks, unless the user's tokenizer does.
 """
 
 from __future__ import annotations
@@ -170,7 +170,7 @@ class Server(BaseServer):
             self._start_command(log, message["method"], message.get("args") or {})
 
     def _queue(self, request_id: str, recipient: Recipient | None, message: Fields) -> None:
-        writer = ResultWriter(request_id, self._tokenizer)
+        writer = ResultWriter(request_id, self._tokenizer, for_fdcomm=OURS in message)
         log = Log(request_id, recipient, meta=Account(writer))
         now = self._clock.now()
         try:

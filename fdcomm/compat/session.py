@@ -2,7 +2,7 @@
 
 The I/O thread makes and owns every socket. Other threads add to a lane's unsent messages, and wake
 it. `_lock` guards those messages, the exchanges and their backlogs. Deliveries, and so callbacks,
-run on the I/O thread outside it.
+run on the I/O thread outside it. The tokenizer's `decode` runs there too, but under it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from ..transport.clock import PatientClock
 from ..transport.io_thread import IoThread
 from ..transport.wire import Fields
 from . import frames
-from .backlog import Backlogs, Exchange
+from .backlog import Backlogs, Exchange, GivenUp
 from .lanes import Lane, Lanes, Plan, open_lanes
 
 RETRY = 0.01  # seconds between tries of a socket that is full
@@ -53,6 +53,7 @@ class DialectSession:
         self._why_no_lanes: Error | None = None
         self._open: dict[str, Exchange] = {}  # by the id on the wire
         self._backlogs = Backlogs()
+        self._given_up = GivenUp(plan.limits.stall_timeout)
         self._calls: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
         self._dropped = Unavailable(f"the link to {self._address} dropped, so outputs may be lost")
         self._failures_in_a_row = 0
@@ -77,6 +78,7 @@ class DialectSession:
             lane = control or lanes.requests
             parts = [] if message is None else lanes.checked_frames(message, lane)
             if exchange is not None:
+                exchange.attaching = message is None
                 self._begin(exchange, control or min(lanes.results, key=lambda each: each.load))
             if parts:
                 lane.unsent.append(parts)
@@ -88,6 +90,7 @@ class DialectSession:
             exchange = self._open.get(wire_id)
             if exchange is not None:
                 self._fail(exchange, error, abort=False)
+                self._hold_id(exchange)
                 self._io.wake()
             return exchange is not None
 
@@ -172,7 +175,8 @@ class DialectSession:
 
     def _begin(self, exchange: Exchange, lane: Lane) -> None:
         assert self._lanes
-        if exchange.key in self._open:
+        is_held = not exchange.attaching and self._given_up.holds(exchange.key, self._clock.now())
+        if is_held or exchange.key in self._open:
             raise InvalidRequest(f"request id {exchange.key!r} is already in use", "id")
         call = call_of(exchange.request_id)
         exchange.timer.progress = self._calls.setdefault(call, exchange.timer.progress)
@@ -189,10 +193,18 @@ class DialectSession:
         del self._open[exchange.key]
         exchange.lane.load -= 1
         exchange.ended = True
-        if abort and exchange.abort is not None:
+        if not abort:
+            return
+        self._hold_id(exchange)
+        if exchange.abort is not None:
             requests = self._lanes.requests
             requests.unsent.append(self._lanes.frames(exchange.abort, requests))
             self._io.wake()
+
+    def _hold_id(self, exchange: Exchange) -> None:
+        link_dropped = exchange.fails_at < math.inf
+        if not (exchange.attaching or link_dropped):
+            self._given_up.add(exchange.key, self._clock.now())
 
     def _fail(self, exchange: Exchange, error: Error, abort: bool = True) -> None:
         exchange.failure = copy_of(error)
@@ -252,13 +264,17 @@ class DialectSession:
                 self._fail(exchange, self._dropped)
             elif requests_dropped:
                 exchange.fails_at = min(exchange.fails_at, now + LAST_RESULTS)
+        self._given_up.clear()  # their last results may be lost
 
     def _on_frame(self, lane: Lane, frame: bytes, id_key: str) -> None:
         try:
             for result in frames.results_in(frames.decode(frame)):
                 exchange = self._open.get(result[id_key])
-                if exchange is not None:
-                    self._on_result(exchange, result)
+                finished = bool(result.get("finished", True))
+                if exchange is None:
+                    self._given_up.note_result(result[id_key], finished, self._clock.now())
+                else:
+                    self._on_result(exchange, result, runs_on=not finished)
         except (ValueError, TypeError, LookupError) as error:
             lane.channel.reject(ValueError(f"{error!r:.200}"))
             unreadable = EngineError(f"the engine sent a frame that can't be read: {error}")
@@ -267,8 +283,7 @@ class DialectSession:
                 if wire_id.encode() in frame:
                     self._fail(exchange, unreadable)
 
-    def _on_result(self, exchange: Exchange, result: Fields) -> None:
-        runs_on = not result.get("finished", True)
+    def _on_result(self, exchange: Exchange, result: Fields, runs_on: bool) -> None:
         try:
             outputs = exchange.read(result)
         except Error as error:

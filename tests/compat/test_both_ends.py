@@ -55,6 +55,7 @@ CALLS = [
     ("chat/completions", {"messages": [{"role": "user", "content": "the"}], "seed": 3}),
     ("embeddings", {"input": ["the cat", "a dog"]}),
     ("completions", {"prompt": "the", "logit_bias": {"1": 1}}),
+    ("completions", {"prompt": "the", "max_tokens": 10**6}),
 ]
 
 
@@ -62,7 +63,7 @@ def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
     def answer(http, path, body):
         status, reply = http.call("POST", f"/v1/{path}", {"max_tokens": 8, **body})
         choices = [{**choice, "arrival_time": 0} for choice in reply.get("choices", ())]
-        return status, choices, reply.get("data"), reply.get("usage")
+        return status, choices, reply.get("data"), reply.get("usage"), reply.get("error")
 
     def answers(client):
         with client, serving(fdcomm.Pipeline(client)) as http:
@@ -73,7 +74,7 @@ def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
         ours = answers(Client(name))
     with support.running(NgramEngine(corpus), ipc):
         assert ours == answers(fdcomm.Client(ipc))
-    assert [status for status, *_ in ours] == [200] * 6 + [400]
+    assert [status for status, *_ in ours] == [200] * 6 + [400] * 2
 
 
 def test_tools_headers_and_tool_calls_cross(place, mode):

@@ -1,5 +1,6 @@
 """Our client, against frames recorded from FastDeploy's classes and frames written here."""
 
+import contextlib
 import pickle
 
 import pytest
@@ -133,6 +134,15 @@ def test_a_stop_string_ends_the_stream_and_aborts_the_request(engine, name):
         assert engine.requests.recv_json() == {"request_id": "a", "status": 4}
 
 
+@pytest.mark.parametrize("stop", [{"stop": "b"}, {"stop_token_ids": [ord("b")]}])
+@pytest.mark.parametrize("results", [[b"a", b"b", b"c", b"a", b"b"], [b"abc", b"abc"]])
+def test_no_stop_ends_a_reply_before_min_tokens(engine, client, stop, results):
+    stream = client.generate("hi", id="a", min_tokens=4, **stop)
+    engine.take()
+    engine.send(*[result("a", *ids) for ids in results])
+    assert text_of(stream) == "abca"
+
+
 def test_a_pooling_result_is_an_embedding(engine, client):
     stream = client.generate("hi", id="a", embed=True, dimensions=2)
     assert engine.take()["pooling_params"] == {"task": "embed", "dimensions": 2}
@@ -256,6 +266,51 @@ def test_silence_times_out(engine, client, callback):
     assert isinstance(stream.failure, fdcomm.Timeout)
     engine.take()
     assert engine.requests.recv_json() == ABORT_A
+
+
+def test_silence_times_out_after_a_callback_has_had_a_whole_window(engine, name):
+    with Client(name, "per-query", tokenizer=Bytes(), window=4, sync_interval=0.02) as client:
+        client.check()
+        stream = client.generate("hi", id="a", timeout=0.2, on_outputs=list)
+        engine.take()
+        engine.send([result("a", 65)] * 4)
+        wait_until(lambda: stream.ended)
+    assert isinstance(stream.failure, fdcomm.Timeout)
+
+
+@pytest.mark.parametrize("how", ["close", "abort"])
+def test_an_id_that_was_given_up_is_refused_until_its_last_result_has_come(engine, name, how):
+    with Client(name, "per-query", tokenizer=Bytes(), connections=1) as client:
+        other = client.generate("hi", id="b")
+        engine.take()
+        first = client.generate("hi", id="a")
+        engine.take()
+        if how == "close":
+            first.close()
+        else:
+            client.abort("a")
+        with pytest.raises(fdcomm.InvalidRequest, match="in use"):
+            client.generate("or it would get the first one's answer", id="a")
+        engine.send(result("a", 65, finished=True), result("b", 66, finished=True))
+        other.wait()
+        client.generate("hi", id="a")
+
+
+def test_an_id_that_was_given_up_is_free_after_a_silence_or_a_drop(engine, name):
+    def is_free(client):
+        with contextlib.suppress(fdcomm.InvalidRequest):
+            return client.generate("hi", id="a")
+
+    with Client(name, "per-query", stall_timeout=0.05) as client:
+        client.check(PATIENCE)
+        client.generate("hi", id="a").close()
+        wait_until(lambda: is_free(client))
+    with Client(name, "per-query") as client:
+        client.generate("hi", id="a").close()
+        engine.results.close()
+        wait_until(lambda: client.load() == float("inf"))
+        engine.sockets.bind(zmq.ROUTER, endpoints(name)[1])
+        assert is_free(client)
 
 
 def test_an_open_id_is_refused_a_second_time(engine, client):

@@ -1,3 +1,4 @@
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +64,14 @@ def test_concurrent_reservations_keep_their_own_arrays_and_answers():
         assert [each.result(PATIENCE) for each in granted] == [[number] for number in range(1, 40)]
         with pytest.raises(fdcomm.Overloaded, match="no room"):
             refused.result(PATIENCE)
+
+
+def test_a_timeout_may_be_infinite():
+    with Connector(ANY_PORT) as prefill, Connector(ANY_PORT) as decode:
+        request = disaggregated("a", prefill.port, decode.port)
+        blocks = in_background(prefill.reserve, request, math.inf)
+        decode.grant(decode.receive(math.inf)[1], [7])
+        assert blocks.result(PATIENCE) == [7]
 
 
 def test_no_wait_is_endless():

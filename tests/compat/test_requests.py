@@ -152,6 +152,7 @@ def test_any_request_suits_fastdeploy_and_reaches_our_engine_as_it_was_made():
         fields = {**vars(read), **read.options}
         assert {name: fields[name] for name in given} == given
         assert not fields.keys() & {"guided_json_object", "structural_tag", "enable_thinking"}
+        assert not [name for name in fields if name.endswith("_time")]
 
 
 @pytest.mark.parametrize(

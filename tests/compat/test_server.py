@@ -9,7 +9,12 @@ import zmq
 import fdcomm
 from fdcomm import Output
 from fdcomm.compat import Server, frames, packing
+from fdcomm.compat.ledger import Account, Ledger, Recipient
+from fdcomm.compat.outlets import Outlet
+from fdcomm.compat.results import ResultWriter
 from fdcomm.engine.ngram import NgramEngine
+from fdcomm.limits import BATCH_BYTES, Limits
+from fdcomm.transport.engine_side.result_cache import Log
 
 from ..support import PATIENCE, total, wait_until
 from .contract import check_result
@@ -241,6 +246,34 @@ def test_a_full_socket_loses_no_token(sockets, name, monkeypatch):
             outputs = read(dealer, json.loads)["outputs"]
             assert outputs["send_idx"] == token
             assert outputs["token_ids"] == [token]
+
+
+def test_a_full_socket_is_tried_with_one_result_and_not_its_whole_backlog():
+    """Results are written under the lock, so each try holds up the engine and all its clients."""
+
+    class Blocked(Outlet):
+        def __init__(self):
+            self.is_full = True
+            self.offers = []
+
+        def send(self, name, batch):
+            self.offers.append(len(packing.pack(batch)))
+            return not self.is_full
+
+    outlet = Blocked()
+    ledger = Ledger(Limits(), aggregate=False)
+    for request_id in map(str, range(40)):
+        log = Log(request_id, Recipient(outlet, None), meta=Account(ResultWriter(request_id)))
+        ledger.cache.add(log, None, 0)
+        for _ in range(50):
+            ledger.append(log, Output(request_id, "A"), 0)
+    assert not ledger.flush()
+    assert not ledger.flush()
+    outlet.is_full = False
+    assert ledger.flush()
+    assert ledger.flush()
+    assert [size > 1000 for size in outlet.offers] == [True, False, False, True]
+    assert max(outlet.offers) < BATCH_BYTES
 
 
 def test_large_tokens_that_nobody_reads_fail_their_request_at_the_budget(sockets, name):
