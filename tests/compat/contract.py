@@ -6,7 +6,7 @@ The facts are from its source, under `fastdeploy/`. None of that code runs here.
     input/base_processor.py                PaddlePaddle/FastDeploy 01eb97c
     engine/request.py                      PaddlePaddle/FastDeploy 00af188
     entrypoints/engine_client.py           JaqEst/FastDeploy 318accc
-    worker/gpu_model_runner.py             PaddlePaddle/FastDeploy 000f2bf, zeroRains/FastDeploy e7548b8
+    worker/gpu_model_runner.py             PaddlePaddle/FastDeploy 000f2bf
     entrypoints/openai/serving_chat.py     zeroRains/FastDeploy e7548b8
 """
 
