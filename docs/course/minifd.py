@@ -533,14 +533,13 @@ class Client:
     def handle(self, message):
         if message["to"] != self.name:
             return
+        self.heard_at = self.clock()
         if message["type"] == "refuse":
             self.fail_all(message["error"])
         elif message["type"] == "out":
-            self.heard_at = self.clock()
             for key, seq, *rows in message["runs"]:
                 self.on_run(key, seq, rows)
         elif message["type"] == "status":
-            self.heard_at = self.clock()
             self.check_epoch(message["epoch"])
             for stream in list(self.streams.values()):
                 if stream.key in message["sent"]:
@@ -567,7 +566,7 @@ class Client:
         """Do what a status calls for, for one stream."""
         key = stream.key
         if status["n"] < stream.asked_in:
-            return  # the engine wrote this before it had our latest question
+            return  # the engine wrote this before it had our latest submit or redo
         if status["sent"].get(key, 0) > stream.next:
             self.sync(redo=[key])
             stream.asked_in = self.n
@@ -630,14 +629,6 @@ class Handler(BaseHTTPRequestHandler):
     """http.server makes one for each connection, on a thread that is free to block."""
 
     timeout = 60  # seconds that a caller may take to send, or to read
-
-    def do_GET(self):
-        if self.path != "/health":
-            return self.refuse(404, "there is no such route")
-        client = self.server.client
-        with client.lock:
-            is_up = client.epoch and client.clock() - client.heard_at <= GRACE
-        self.reply(200 if is_up else 503, {"status": "ok" if is_up else "no engine"})
 
     def do_POST(self):  # stage 8
         """Serve /v1/completions. However the reply ends, close the stream."""

@@ -99,10 +99,8 @@ def test_its_engine_outlasts_garbage_and_a_holder_that_says_no_goodbye(ipc):
 
 
 def test_its_endpoint_streams_merged_rows_over_several_windows(ipc):
-    with minifd("http", ipc, "per-query", 0) as process:
+    engine = running(count, ipc, "per-query", aggregate=True)
+    with engine, minifd("http", ipc, "per-query", 0) as process:
         http = Http(int(process.wait_for(r"serving on \S+:(\d+)\n")[1]))
-        assert http.health() == 503
-        with running(count, ipc, "per-query", aggregate=True):
-            http.wait_healthy()
-            assert streamed_text(http.stream(prompt="a", max_tokens=1000)) == counted("a", 1000)
-            assert http.complete(prompt="a", max_tokens=-1)[0] == 400
+        assert streamed_text(http.stream(prompt="a", max_tokens=1000)) == counted("a", 1000)
+        assert http.complete(prompt="a", max_tokens=-1)[0] == 400

@@ -84,4 +84,4 @@ def test_an_engine_that_is_done_up_to_stage_4_serves_that_pages_example(ipc, tmp
     (code,) = blocks(PAGES[grade.PAGES[4]], "python")
     with Process("engine", ipc, "per-query", program=(sys.executable, student)).ready():
         result = python("-c", code.replace("ipc:///tmp/mine", ipc))
-    assert result.stdout == "['DO ', 'NOT ', 'PRESS ', 'THE ', 'BUTTON ']\n"
+    assert f"It prints `{result.stdout.strip()}`" in PAGES[grade.PAGES[4]]

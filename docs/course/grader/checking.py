@@ -22,6 +22,7 @@ def check(section, seconds=10):
 
 
 def expect(what, actual, expected):
+    """Only the first failure is shown, so `what` must make sense without the calls before it."""
     if actual != expected:
         raise Failure(f"{what}: {expected!r:.300}", f"{actual!r:.300}")
 

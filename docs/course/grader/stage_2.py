@@ -72,7 +72,7 @@ def stepping(minifd):
     rig.engine.step()
     expect("the logs after one step", rig.texts(), {"a": ["A1 "], "b": ["B1 "]})
     rig.engine.step()
-    expect("the logs after two", rig.texts(), {"a": ["A1 ", "A2 "], "b": ["B1 "]})
+    expect("the logs after two steps", rig.texts(), {"a": ["A1 ", "A2 "], "b": ["B1 "]})
     rig.lock.must_be_free("when step returns")
 
 

@@ -82,8 +82,10 @@ def per_worker(minifd):
     bob.push = Socket("PUSH")
     send(rig, rig.engine.send_per_worker, unsent)
     expect("the messages on the ROUTER", rig.engine.router.sent, [])
-    expect("those on Alice's PUSH", alice.push.take_messages(), [out("alice", RUN_A, RUN_B)])
-    expect("those on Bob's PUSH", bob.push.take_messages(), [out("bob", RUN_C)])
+    sent = alice.push.take_messages()
+    expect("the messages on Alice's PUSH", sent, [out("alice", RUN_A, RUN_B)])
+    expect("the messages on Bob's PUSH", bob.push.take_messages(), [out("bob", RUN_C)])
     alice.push.is_full = True
     send(rig, rig.engine.send_per_worker, unsent)
-    expect("those on Bob's, while Alice's is full", bob.push.take_messages(), [out("bob", RUN_C)])
+    sent = bob.push.take_messages()
+    expect("the messages on Bob's PUSH, while Alice's is full", sent, [out("bob", RUN_C)])

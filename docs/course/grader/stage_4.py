@@ -15,10 +15,10 @@ def taking(minifd):
     log.rows = [row("A"), row("B"), row("C")]
     cursor = minifd.Cursor("a#1", log, 0, 256)
     expect("take(2)", cursor.take(2), ["a#1", 0, row("A"), row("B")])
-    expect("cursor.sent after it", cursor.sent, 2)
+    expect("cursor.sent after take(2)", cursor.sent, 2)
     expect("take(2) again", cursor.take(2), None)
-    expect("take(3)", cursor.take(3), ["a#1", 2, row("C")])
-    expect("the log afterwards", log.rows, [row("A"), row("B"), row("C")])
+    expect("take(3), after take(2)", cursor.take(3), ["a#1", 2, row("C")])
+    expect("log.rows after take", log.rows, [row("A"), row("B"), row("C")])
 
 
 @check("the-cursor")
@@ -28,7 +28,7 @@ def ahead_of_the_log(minifd):
     log.rows = [row("A")]
     cursor = minifd.Cursor("a#1", log, 5, 256)
     expect("take(1) of a cursor at 5", cursor.take(1), None)
-    expect("cursor.sent after it", cursor.sent, 5)
+    expect("cursor.sent after take(1) of a cursor at 5", cursor.sent, 5)
 
 
 @check("a-log-for-each-request")

@@ -15,8 +15,8 @@ def window_end(minifd):
     """window_end is the end of the log or the limit, whichever comes first."""
     log = minifd.Log(model=None)
     log.rows = [row("x")] * 5
-    expect("with 5 rows and a limit of 3", minifd.Cursor("a#1", log, 2, 3).window_end(), 3)
-    expect("with 5 rows and a limit of 9", minifd.Cursor("a#1", log, 2, 9).window_end(), 5)
+    expect("the end, for 5 rows and limit 3", minifd.Cursor("a#1", log, 2, 3).window_end(), 3)
+    expect("the end, for 5 rows and limit 9", minifd.Cursor("a#1", log, 2, 9).window_end(), 5)
 
 
 @check("move-the-window")
@@ -28,11 +28,12 @@ def moving(minifd):
     rig.step(8)
     outputs = rig.outputs()
     expect("the outputs sent with a limit of 2", numbers(outputs, "slow#1"), [0, 1])
-    expect("those with a limit of 8", numbers(outputs, "fast#2"), list(range(8)))
+    expect("the outputs sent with a limit of 8", numbers(outputs, "fast#2"), list(range(8)))
     for _ in range(2):
         rig.status("alice", {"slow#1": [1, 5], "never-submitted#3": [0, 5]})
     rig.step()
-    expect("those after syncs that say [1, 5]", numbers(rig.outputs(), "slow#1"), [2, 3, 4])
+    sent = numbers(rig.outputs(), "slow#1")
+    expect("the outputs sent after 0 and 1, once two syncs say next 1, limit 5", sent, [2, 3, 4])
 
 
 @check("make-room")

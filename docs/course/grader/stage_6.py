@@ -15,10 +15,10 @@ def in_order(minifd):
     rig.out(stream, 0, row("A"))
     expect("what the reader has, when output 0 came twice", queued(stream), ["A"])
     rig.out(stream, 2, row("C"))
-    expect("what it gets of output 2, when 1 was lost", queued(stream), [])
+    expect("what the reader gets of output 2, when 1 was lost", queued(stream), [])
     rig.out(stream, 0, row("A"), row("B"), row("CD", count=2), row("E"))
-    expect("what it gets when all are sent again", queued(stream), ["B", "CD", "E"])
-    expect("stream.next, as one of those had a count of 2", stream.next, 5)
+    expect("what a reader with A gets when all are sent again", queued(stream), ["B", "CD", "E"])
+    expect("stream.next after four rows, one with a count of 2", stream.next, 5)
 
 
 @check("say-what-was-sent")

@@ -14,7 +14,7 @@ def restart(minifd):
     rig.status(sent={begun.key: 1})
     expect("what the reader has while the epoch is the same", queued(begun), ["A"])
     rig.status(epoch="second")
-    expect("what it gets when the epoch changes", queued(begun), ["Unavailable"])
+    expect("what the reader gets when the epoch changes", queued(begun), ["Unavailable"])
     expect("what a stream with no output yet gets", queued(waiting), ["Unavailable"])
     expect("self.epoch", rig.client.epoch, "second")
 
@@ -37,11 +37,11 @@ def unknown_stream(minifd):
     rig.status(sent={accepted.key: 0})
     rig.status(unknown=[accepted.key])
     expect("the messages sent for a stream that was accepted", rig.kinds_sent(), [])
-    expect("what its reader gets", queued(accepted), ["Unavailable"])
+    expect("what the reader of an accepted stream gets", queued(accepted), ["Unavailable"])
     lost = rig.open()
     rig.status(unknown=[lost.key])
-    expect("the messages sent for one that never was", rig.kinds_sent(), ["submit"])
-    expect("what its reader gets", queued(lost), [])
+    expect("the messages sent for a stream that was never accepted", rig.kinds_sent(), ["submit"])
+    expect("what the reader gets when its submit was lost", queued(lost), [])
 
 
 @check("a-silent-engine")
@@ -58,8 +58,8 @@ def silence(minifd):
 
     expect("what the reader gets just before the grace ends", wait(minifd.GRACE - 0.1), [])
     rig.status()
-    expect("and as long again after a status", wait(minifd.GRACE - 0.1), [])
-    expect("and once the grace is over", wait(0.2), ["Unavailable"])
+    expect("what the reader gets when a status has renewed the grace", wait(minifd.GRACE - 0.1), [])
+    expect("what the reader gets once the grace is over", wait(0.2), ["Unavailable"])
 
 
 @check("the-lease")
@@ -76,7 +76,7 @@ def lease(minifd):
     expect("the peers just before Alice's lease ends", list(rig.engine.peers), ["alice", "bob"])
     rig.clock.now += 0.2
     rig.step()
-    expect("the peers just after", list(rig.engine.peers), ["bob"])
+    expect("the peers just after Alice's lease ends", list(rig.engine.peers), ["bob"])
     expect("whether Alice's PUSH is closed", alices_socket.closed, True)
     expect("the requests left", list(rig.engine.cache), ["kept", "b"])
 
