@@ -13,6 +13,7 @@ from __future__ import annotations
 import faulthandler
 import mmap
 import os
+import sys
 import tempfile
 from typing import IO, NamedTuple
 
@@ -66,16 +67,28 @@ class Recorder:
         self._slot_of: dict[str, int] = {}
 
     def note(self, request_id: str, is_running: bool) -> None:
-        if is_running and self._free_slots:
+        if is_running:
+            self._begin(request_id)
+        elif not _is_exiting():  # a request that an exit cuts short was running, as in a crash
+            self._end(request_id)
+
+    def _begin(self, request_id: str) -> None:
+        if self._free_slots:
             slot = self._free_slots.pop()
             self._slot_of[request_id] = slot
             self._fill(slot, short_id(request_id).encode(errors="replace"))
-        elif not is_running:
-            self._record[0] = 1
-            if request_id in self._slot_of:
-                slot = self._slot_of.pop(request_id)
-                self._free_slots.append(slot)
-                self._fill(slot, b"")
+
+    def _end(self, request_id: str) -> None:
+        self._record[0] = 1
+        if request_id in self._slot_of:
+            slot = self._slot_of.pop(request_id)
+            self._free_slots.append(slot)
+            self._fill(slot, b"")
 
     def _fill(self, slot: int, name: bytes) -> None:
         self._record[slot : slot + SLOT_BYTES] = name[: SLOT_BYTES - 1].ljust(SLOT_BYTES, b"\0")
+
+
+def _is_exiting() -> bool:
+    """Whether the engine's code has called `sys.exit()`, and the runner is on its way out."""
+    return isinstance(sys.exc_info()[1], (SystemExit, KeyboardInterrupt))

@@ -30,7 +30,6 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from ..errors import Error
 from . import black_box
 from .layers import PACKAGE
 from .parent import EXIT_WAIT
@@ -47,30 +46,38 @@ _RUN_PACKAGE = (
 
 class Child:
     def __init__(self, name: str, command: str, args: dict[str, Any]) -> None:
-        """`command` is "engine", or "http" for a worker. `args` are its flags, parsed."""
+        """`command` is "engine", or "http" for a worker. `args` are its flags, parsed.
+
+        One that can't be started counts as dead, since memory or disk may be short only for now.
+        """
         self.args = args
         self.said: dict[str, Any] = {}
         self.status: int | None = None  # negative for a signal
         self.findings = black_box.Findings(False, [], "")
+        self._has_started = False
         self._unparsed = b""
         self._exit_by = math.inf
         try:
             self._start(command)
         except OSError as error:
-            raise Error(f"can't start the {name}: {error}") from None
+            self.said["failure"] = f"can't start the {name}: {error.strerror}"
+            self.status = 1
+            return
         self.tell(name=name, args=args, black_box=self._black_box.fileno())
 
     def _start(self, command: str) -> None:
-        self._black_box = black_box.make_file(self.args["directory"])
-        descriptors = [self._black_box.fileno()]
-        if command == "http":
-            descriptors += [self.args["listener"], self.args["ledger"]]
         environment = {**os.environ, "PYTHONPATH": _search_path()}
         if "replica" in self.args:
             environment["FDCOMM_REPLICA"] = str(self.args["replica"])
         python = [sys.executable, *_interpreter_options()]
-        self._line, its_end = socket.socketpair()
-        with its_end:
+        with contextlib.ExitStack() as on_failure:
+            self._black_box = on_failure.enter_context(black_box.make_file(self.args["directory"]))
+            descriptors = [self._black_box.fileno()]
+            if command == "http":
+                descriptors += [self.args["listener"], self.args["ledger"]]
+            self._line, its_end = socket.socketpair()
+            on_failure.enter_context(self._line)
+            on_failure.enter_context(its_end)
             self._process = subprocess.Popen(
                 [*python, "-c", _RUN_PACKAGE, PACKAGE, command, "--supervised"],
                 stdin=its_end.fileno(),
@@ -78,14 +85,19 @@ class Child:
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
             )
+            on_failure.pop_all()
+        its_end.close()
         self.pid = self._process.pid
+        self._has_started = True
 
     @property
     def is_ready(self) -> bool:
         return self.status is None and "ready" in self.said
 
     def tell(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # if it is dead, `poll` will see that
+        if self.status is not None:
+            return
+        with contextlib.suppress(OSError):  # if it has just died, `poll` will see that
             self._line.settimeout(SEND_WAIT)
             self._line.sendall(json.dumps(message).encode() + b"\n")
 
@@ -119,6 +131,8 @@ class Child:
 
     def how_it_ended(self) -> str:
         assert self.status is not None
+        if not self._has_started:
+            return "never ran"
         if self.status < 0:
             return f"was killed by signal {-self.status}"
         return f"exited with status {self.status}"

@@ -110,7 +110,7 @@ def _what_delays_exit() -> set[Any]:
 
 def _exit_status(error: BaseException) -> int:
     if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
-        return error.code or 0
+        return (error.code or 0) % 256  # as the kernel has it; -1 would read as a signal
     return 1
 
 

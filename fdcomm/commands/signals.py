@@ -17,6 +17,7 @@ class Signals:
         self.replace = threading.Event()  # SIGHUP: replace the engines
         self.are_caught = False
         self._numbers = [signal.SIGTERM, signal.SIGINT]
+        self._forking = threading.local()  # the signal mask of a thread that is in `fork`
 
     def catch(self, sighup: bool = False) -> None:
         """Until this is called, a signal ends the process."""
@@ -30,7 +31,9 @@ class Signals:
         for number in self._numbers:
             signal.signal(number, lambda *_: None)
         self.are_caught = True
-        os.register_at_fork(after_in_child=_release)
+        os.register_at_fork(
+            before=self._block, after_in_parent=self._unblock, after_in_child=self._release
+        )
         threading.Thread(
             target=self._listen, args=[read_end], name="fdcomm-signals", daemon=True
         ).start()
@@ -47,8 +50,16 @@ class Signals:
             else:
                 self.stop.set()
 
+    # An engine may fork helpers, and a signal to one of them is not meant for the engine.
 
-def _release() -> None:
-    """An engine may fork helpers, and a signal to one of them is not meant for the engine."""
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def _block(self) -> None:
+        """A signal may reach the helper before it has let go of the pipe."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _release(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._unblock()

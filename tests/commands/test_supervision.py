@@ -62,6 +62,35 @@ def test_an_exit_is_seen_though_a_thread_lives_on(served):
     assert "the engine exited with status 7" in process.output
 
 
+def test_a_request_that_calls_exit_is_logged_as_running_and_ends_no_row_of_deaths(tmp_path):
+    with serve(write_engine(tmp_path, OBEDIENT.replace("exit(7)", "exit(-1)"))) as process:
+        web = process.http()
+        assert answer(web, "exit") is None
+        process.wait_for("died with 1 running.*\n.*exited with status 255, and restarts in 0.1 s")
+        wait_until(lambda: len(engine_pids(process)) == 2, "a restart")
+        web.wait_healthy()
+        assert answer(web, "exit") is None
+        process.wait_for("restarts in 0.2 s")
+
+
+ENDS_HELPERS_AT_ONCE = """
+    import multiprocessing, time
+
+    def model(request):
+        for _ in range(5):
+            helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            helper.start()
+            helper.terminate()
+            helper.join()
+            yield f"{helper.exitcode} "
+"""
+
+
+def test_a_signal_to_a_helper_that_was_just_forked_ends_it_and_not_the_engine(tmp_path):
+    with serve(write_engine(tmp_path, ENDS_HELPERS_AT_ONCE)) as process:
+        assert answer(process.http()) == f"{-signal.SIGTERM} " * 5
+
+
 @pytest.mark.parametrize("illness", ["failing", "stalled", "frozen"])
 def test_an_unhealthy_engine_is_replaced(served, illness):
     process, web = served
