@@ -25,11 +25,11 @@ class Signals:
             self._numbers.append(signal.SIGHUP)
         # Python runs a handler on the main thread, which may be deep in a model's C code.
         # But it writes the signal's number to this pipe at once.
-        read_end, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        signal.set_wakeup_fd(write_end)
+        read_end, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+        signal.set_wakeup_fd(self._write_end)
         for number in self._numbers:
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, self._pass_on_if_missed)
         self.are_caught = True
         os.register_at_fork(
             before=self._block, after_in_parent=self._unblock, after_in_child=self._release
@@ -37,6 +37,11 @@ class Signals:
         threading.Thread(
             target=self._listen, args=[read_end], name="fdcomm-signals", daemon=True
         ).start()
+
+    def _pass_on_if_missed(self, number: int, frame: object) -> None:
+        """A process has one such pipe, and an event loop in the engine's code may have taken it."""
+        if signal.set_wakeup_fd(self._write_end) != self._write_end:
+            os.write(self._write_end, bytes([number]))
 
     def _listen(self, read_end: int) -> None:
         while True:
@@ -61,5 +66,8 @@ class Signals:
 
     def _release(self) -> None:
         signal.set_wakeup_fd(-1)
+        for number in self._numbers:
+            if signal.getsignal(number) == self._pass_on_if_missed:
+                signal.signal(number, lambda *_: None)  # it is still needed during a drain
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._unblock()

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from fdcomm import Client
 from fdcomm.commands.directory import PrivateDirectory
 
 from ..faults import proc
-from ..support import Process, wait_until
+from ..support import PATIENCE, Process, text_of, wait_until
 from .support import OBEDIENT, answer, answer_when_back, engine_pids, serve, write_engine
 
 NEVER_ENDS = """
@@ -89,6 +90,28 @@ ENDS_HELPERS_AT_ONCE = """
 def test_a_signal_to_a_helper_that_was_just_forked_ends_it_and_not_the_engine(tmp_path):
     with serve(write_engine(tmp_path, ENDS_HELPERS_AT_ONCE)) as process:
         assert answer(process.http()) == f"{-signal.SIGTERM} " * 5
+
+
+RUNS_AN_EVENT_LOOP = """
+    import asyncio, signal
+
+    async def listen():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+
+    def model(request):
+        asyncio.run(listen())
+        return "done"
+"""
+
+
+def test_an_engine_that_has_run_an_event_loop_still_hears_sigterm(tmp_path, ipc):
+    engine = write_engine(tmp_path, RUNS_AN_EVENT_LOOP)
+    with Process("engine", "--bind", ipc, "--engine", engine) as process:
+        process.ready()
+        with Client(ipc, connect_timeout=PATIENCE) as client:
+            assert text_of(client.generate("hello")) == "done"
+        process.signal(signal.SIGTERM)
+        assert process.wait() == 0
 
 
 @pytest.mark.parametrize("illness", ["failing", "stalled", "frozen"])
