@@ -53,12 +53,8 @@ def test_the_python_of_a_page_runs(page, ipc_directory):
     code = blocks(PAGES[page].read_text("utf-8"), "python")
     assert code
     for block in code:
-        assert (
-            python(
-                "-c", block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/"), cwd=ipc_directory
-            ).stderr
-            == ""
-        )
+        program = block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/")
+        assert python("-c", program, cwd=ipc_directory).stderr == ""
 
 
 @contextlib.contextmanager
@@ -74,9 +70,7 @@ def following(page, directory):
     served = []
     with contextlib.ExitStack() as stack:
         for words in commands:
-            if (
-                words[0] == "make"
-            ):  # a dry run shows the recipe, and fails if there is no such target
+            if words[0] == "make":  # a dry run shows the recipe, and fails for an unknown target
                 recipe = run(
                     "make", "--no-print-directory", "-n", *words[1:], env=NOT_INHERITED
                 ).stdout
