@@ -18,8 +18,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..errors import Closed, Error, Unavailable, as_error, engine_lost
-from ..limits import ID_CHARS, Limits
-from ..messages import Output, Request, is_number, new_id, require, short_id
+from ..limits import ID_CHARS
+from ..messages import Output, Request, new_id, short_id
 from ..metrics import Metrics
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Reader, Stream
@@ -63,7 +63,7 @@ class MovingRequest:
         self._owner = owner
         # As with a Client, an iterator times its own waits. A callback's are timed by each run.
         self._run_timeout = timeout if on_outputs else math.inf
-        timer = Timer(_seconds(timeout, pool.limits), pool.limits.total_timeout)
+        timer = Timer(pool.seconds(timeout), pool.limits.total_timeout)
         self._reader = Reader(request.id, pool.limits.window, 0, None, timer, on_outputs)
         self._progress = Progress() if retries else None
         self._retries_left = retries
@@ -132,7 +132,7 @@ class MovingRequest:
                 self._pass_on(outputs)
                 return
             self._pass_on(outputs[:-1])
-            if isinstance(error, Closed) and self._client not in self._pool.clients:
+            if self._pool.was_removed(self._client, error):
                 error = engine_lost("the engine was removed")
             if isinstance(error, Unavailable) and error.fate is not None:
                 self._failure = error
@@ -204,8 +204,10 @@ class MovingRequest:
             self._failure = None
             try:
                 run = self._start(client, now)
-            except Unavailable:  # it has gone too, and nothing was sent
-                self._failure = failure
+            except Error as error:
+                if not self._pool.has_gone(client, error):
+                    raise
+                self._failure = failure  # nothing was sent, so it waits on
             else:
                 self._wait_until = None
                 self._adopt(run)
@@ -230,9 +232,8 @@ class MovingRequest:
             raise failure
         if not self._was_lost:
             return 0  # like any new request, it needs an engine that is live now
-        limits = self._pool.limits
-        time_left = (limits.total_timeout or math.inf) - (now - self._began_at)
-        return min(_seconds(self._timeout, limits), time_left)
+        time_left = (self._pool.limits.total_timeout or math.inf) - (now - self._began_at)
+        return min(self._pool.seconds(self._timeout), time_left)
 
     def _may_retry(self) -> bool:
         return self._is_repeatable and self._retries_left > 0
@@ -274,13 +275,6 @@ class MovingRequest:
         if self._progress is not None and self._client is not None:
             with contextlib.suppress(Closed):  # then the run is about to end with that error
                 self._is_repeatable = CAPABILITY in self._client.vitals()["capabilities"]
-
-
-def _seconds(timeout: float | None, limits: Limits) -> float:
-    if timeout is None:
-        return limits.stall_timeout
-    require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
-    return min(timeout, threading.TIMEOUT_MAX / 2)
 
 
 def _id_of_run(request_id: str, number: int) -> str:

@@ -15,6 +15,7 @@ import time
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..errors import Closed, ConfigError, Error, Overloaded, Timeout, Unavailable, as_error
+from ..messages import is_number, require
 from ..transport.caller_side.client import Client
 
 LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
@@ -56,10 +57,10 @@ class Pool:
         """Its vitals and its load. It may have been removed, and so closed, just now."""
         try:
             return {**client.vitals(), "load": client.load()}
-        except Closed:
-            if client in self.clients:
-                raise
-            return _GONE
+        except Closed as error:
+            if self.was_removed(client, error):
+                return _GONE
+            raise
 
     # Choosing
 
@@ -82,20 +83,30 @@ class Pool:
         self, start: Callable[[Client], T], timeout: float | None, kept: bool = False
     ) -> tuple[Client, T]:
         """Start a request on the best node, or on the next if that one has gone just now."""
-        for _ in self.clients[1:]:
+        refused: list[Client] = []
+        while True:
             client = self._wait_for_best(timeout)
             try:
                 return client, start(client)
-            except Unavailable as error:
+            except Error as error:
                 # Only a kept request waits for an answer, so only it can fail after it was sent.
-                if kept and error.fate != "unstarted":
+                may_have_started = kept and error.fate != "unstarted"
+                if may_have_started or not self.has_gone(client, error):
                     raise
-        client = self._wait_for_best(timeout)
-        return client, start(client)
+                refused = [each for each in [*refused, client] if each in self.clients]
+                if len(refused) >= len(self.clients):
+                    raise
+
+    def has_gone(self, client: Client, error: Error) -> bool:
+        """Whether an error is about that node alone, so that another might do."""
+        return isinstance(error, Unavailable) or self.was_removed(client, error)
+
+    def was_removed(self, client: Client | None, error: Error) -> bool:
+        return isinstance(error, Closed) and client not in self.clients
 
     def check(self, timeout: float | None) -> None:
         """Raise unless some node can take a request."""
-        deadline = self._deadline(timeout)
+        deadline = time.monotonic() + self.seconds(timeout)
         while not sum(self.look_at(client)["up"] for client in self.clients):
             failures = []
             for client in self.clients:
@@ -110,7 +121,7 @@ class Pool:
     def _wait_for_best(self, timeout: float | None) -> Client:
         if len(self.clients) == 1 and timeout is None:
             return self.clients[0]  # it does its own waiting
-        deadline = self._deadline(timeout)
+        deadline = time.monotonic() + self.seconds(timeout)
         while (client := self.best()) is None:
             self.check(_left_until(deadline))
             if not _left_until(deadline):
@@ -118,8 +129,11 @@ class Pool:
             time.sleep(LOOK_INTERVAL)
         return client
 
-    def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self.limits.stall_timeout if timeout is None else timeout)
+    def seconds(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self.limits.stall_timeout
+        require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
+        return min(timeout, threading.TIMEOUT_MAX / 2)
 
     # Asking
 

@@ -36,7 +36,7 @@ from ..transport.io_thread import JOIN_WAIT, IoThread
 from ..transport.sockets import Sockets
 from ..transport.trace import Trace, watcher
 from .limits import CHUNK_BYTES, HANDOFF_TIMEOUT, REMEMBERED_LINKS, UNFINISHED_SENDS
-from .link import ACKS, KINDS, PACKETS, Inbox, Message, Outbox, Transfer
+from .link import ACKS, KINDS, PACKETS, Inbox, Message, Outbox, Transfer, parts_of
 from .trace import lines_of
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ DELIVERED = "fdcomm_node_messages_delivered_total"
 FAILED = "fdcomm_node_messages_failed_total"
 
 CLOSE_WAIT = 0.25  # seconds that close() gives last words to leave
+RESEND_WAIT = 0.001  # seconds; a monitor may say "up" just before a send could succeed
 ACK_BYTES = 2 * CHUNK_BYTES  # read between acks: well within a window, so the sender never idles
 
 
@@ -173,15 +174,17 @@ class Connector:
     def _run(self) -> None:
         self._io.watch(self._router.socket)
         tidy_at = 0.0
+        all_sent = True
         while not self._closed:
-            ready = self._io.poll(tidy_at - self._clock.now())
+            ready = self._io.poll(tidy_at - self._clock.now() if all_sent else RESEND_WAIT)
             now = self._clock.tick()
             if self._router.socket in ready:
                 self._read_packets(now)
             self._collect(now)
+            all_sent = True
             for peer in self._peers.values():
                 self._hear_from(peer, ready, now)
-                self._send_to(peer)
+                all_sent &= self._send_to(peer)
             if now >= tidy_at:
                 tidy_at = now + self._limits.sync_interval
                 self._tidy(now)
@@ -198,12 +201,12 @@ class Connector:
 
     def _read_packets(self, now: float) -> None:
         owed_an_ack: dict[bytes, Inbox] = {}  # by route
-        for route, header, *rest in self._router.receive(copy=False, enough_bytes=ACK_BYTES):
-            packet = _decode(self._router, bytes(header), PACKETS)
+        for route, *frames in self._router.receive(copy=False, enough_bytes=ACK_BYTES):
+            header, data = parts_of(frames)
+            packet = _decode(self._router, header, PACKETS)
             if packet is not None:
                 inbox = self._inbox(packet["link"], now)
                 owed_an_ack[bytes(route)] = inbox
-                data = memoryview(rest[0]) if len(rest) == 1 else None
                 self._deliver(inbox.take(packet, data))
         # If a connection is gone, so is its ack, and the sender sends again on the next.
         for route, inbox in owed_an_ack.items():
@@ -237,10 +240,8 @@ class Connector:
 
     def _dial(self, address: str, now: float) -> _Peer:
         endpoint = channel_of(address, "nodes")
-        # The monitor may say "up" just before a send could succeed, so sends must queue.
-        options: dict[int, Any] = {zmq.IMMEDIATE: 0}
         with self._lock:
-            channel = self._sockets.connect(zmq.DEALER, endpoint, options, monitored=True)
+            channel = self._sockets.connect(zmq.DEALER, endpoint, monitored=True)
         channel.watcher = self._router.watcher
         peer = _Peer(channel, now)
         self._peers[address] = peer
@@ -260,14 +261,14 @@ class Connector:
                     peer.heard_at = now
                     peer.outbox.on_ack(ack)
 
-    def _send_to(self, peer: _Peer) -> None:
-        """If a send fails, the next ack or the next tidying tries again."""
+    def _send_to(self, peer: _Peer) -> bool:
+        """Returns False if the socket refused a packet."""
         while peer.monitor.up and (frames := peer.outbox.peek()):
-            header, data = frames
-            message = [header] if data is None else [header, data]
-            if not peer.channel.send(*message, copy=data is None):
-                return
+            has_data = isinstance(frames[-1], memoryview)
+            if not peer.channel.send(*frames, copy=not has_data):
+                return False
             peer.outbox.sent()
+        return True
 
     def _tidy(self, now: float) -> None:
         for address, peer in list(self._peers.items()):

@@ -3,6 +3,9 @@
 A message is one packet, then one for each chunk of its buffers. Requests take turns, packet by
 packet, so a large transfer doesn't hold up a small one.
 
+On a slow link a long packet outlasts the heartbeats, which cut the connection. So after any cut the
+sender asks whether its peer can join pieces, and then sends in pieces until it has caught up.
+
 Rules only: no socket, no clock and no lock.
 """
 
@@ -15,7 +18,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..errors import Error, Unavailable
-from ..limits import MIB
+from ..limits import MIB, PIECE_BYTES
 from ..messages import is_integer, new_id
 from ..transport import wire
 from .limits import CHUNK_BYTES, LARGE_AT_ONCE, WINDOW_BYTES, WINDOW_PACKETS
@@ -30,12 +33,31 @@ PACKETS: wire.Shapes = {
 }
 ACKS: wire.Shapes = {"ack": {"next": int, "refused": dict}}
 
+# It has no place in the order, so a receiver of any version only acknowledges it.
+_PROBE = wire.to_json({"type": "cancel", "id": ""})
+
 
 class Message(NamedTuple):
     kind: str
     request_id: str
     body: wire.Fields
     buffers: list[memoryview]  # of bytes, writable, and the receiver's to keep
+
+
+def _in_pieces(frames: list[Any]) -> list[Any]:
+    """The same packet in short frames, after an empty one that says so."""
+    if sum(map(len, frames)) <= PIECE_BYTES:
+        return frames
+    return [b"", *wire.pieces_of(b"\n".join(frames))]
+
+
+def parts_of(frames: Sequence[Any]) -> tuple[bytes, memoryview | None]:
+    """A packet's JSON and its data, whether or not it came in pieces."""
+    first, *rest = frames
+    if len(first):
+        return bytes(first), memoryview(rest[0]) if len(rest) == 1 else None
+    header, _, data = b"".join(rest).partition(b"\n")
+    return header, memoryview(data) if data else None
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -110,6 +132,8 @@ class Outbox:
         self._unacknowledged_bytes = 0
         self._first = 0  # the number of the oldest unacknowledged packet
         self._sent = 0  # how many of them the present connection has had
+        self._is_probing = False  # only the probe goes out, until an ack comes
+        self._is_in_pieces = False
 
     def add(self, transfer: Transfer) -> None:
         if transfer.request_id not in self._queues:
@@ -121,13 +145,17 @@ class Outbox:
         queued = {transfer for queue in self._queues.values() for transfer in queue}
         return queued | {packet.transfer for packet in self._unacknowledged}
 
-    def peek(self) -> tuple[bytes, memoryview | None] | None:
-        """The frames to send next, if the window has room. Call `sent` once they have left."""
+    def peek(self) -> list[Any]:
+        """The frames to send next, if there are any. Call `sent` once they have left."""
+        if self._is_probing:
+            return [] if self._sent else [self._header(-1, _PROBE)]
         if self._sent == len(self._unacknowledged) and not self._cut_another():
-            return None
+            return []
         packet = self._unacknowledged[self._sent]
-        place = f'"link":"{self._name}","seq":{self._first + self._sent},"first":{self._first}'
-        return f'{{"v":{wire.VERSION},{place},{packet.fields[1:]}'.encode(), packet.data
+        frames: list[Any] = [self._header(self._first + self._sent, packet.fields)]
+        if packet.data is not None:
+            frames.append(packet.data)
+        return _in_pieces(frames) if self._is_in_pieces else frames
 
     def sent(self) -> None:
         self._sent += 1
@@ -135,6 +163,12 @@ class Outbox:
     def rewind(self) -> None:
         """The connection is a new one, and what the old one held may be lost."""
         self._sent = 0
+        self._is_probing = bool(self._unacknowledged)
+        self._is_in_pieces = False
+
+    def _header(self, seq: int, fields: str) -> bytes:
+        place = f'"link":"{self._name}","seq":{seq},"first":{self._first}'
+        return f'{{"v":{wire.VERSION},{place},{fields[1:]}'.encode()
 
     def _window_has_room(self) -> bool:
         if len(self._unacknowledged) >= WINDOW_PACKETS:
@@ -172,6 +206,10 @@ class Outbox:
         return packet
 
     def on_ack(self, ack: wire.Fields) -> None:
+        if self._is_probing:
+            self._is_probing = False
+            self._sent = 0
+            self._is_in_pieces = wire.knows_additions(ack)
         while self._unacknowledged and self._first < ack["next"]:
             packet = self._unacknowledged.popleft()
             refusal = ack["refused"].get(str(self._first))
@@ -182,6 +220,8 @@ class Outbox:
                 packet.transfer.finish(Unavailable(f"the other node refused a transfer: {refusal}"))
             elif packet.last:
                 packet.transfer.finish(None)
+        if not self._unacknowledged and not self._queues:
+            self._is_in_pieces = False  # pieces are copies, which a fast link shouldn't pay for
 
 
 class Inbox:
@@ -223,7 +263,8 @@ class Inbox:
         return None
 
     def ack(self) -> bytes:
-        return wire.encode("ack", {"next": self._next, "refused": self._refused})
+        fields = {"next": self._next, "refused": self._refused, "minor": wire.MINOR}
+        return wire.encode("ack", fields)
 
 
 class _Assembly:

@@ -17,6 +17,7 @@ from typing import Any, Sequence
 from .. import errors
 from ..errors import Closed, ConfigError, Error, Overloaded
 from ..failover.nodes import Nodes
+from ..failover.pool import BLOCKED_AFTER
 from ..messages import Output, Request, new_id
 from ..metrics import Samples, total
 from ..transport.addresses import parse_endpoint
@@ -116,9 +117,10 @@ class SplitNodes(Nodes):
 
     def abort(self, request_id: str) -> bool:
         known = super().abort(request_id)
-        # The decode node may not know yet which prefill node to tell.
+        # The decode node may not know yet which prefill node to tell. Their answers don't matter,
+        # so a blocked one is not waited for.
         with contextlib.suppress(Error):
-            self._prefill.abort(request_id)
+            self._prefill.control("abort", timeout=BLOCKED_AFTER, request_id=request_id)
         return known
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:

@@ -7,12 +7,14 @@ from typing import Any, Sequence
 from ..messages import short_id
 from ..transport import wire
 from ..transport.trace import describe
+from .link import parts_of
 
 _WAYS = {"cache_sync": "decode -> prefill", "ack": "node -> node", "cancel": "node -> node"}
 
 
 def lines_of(frames: Sequence[Any]) -> list[str]:
-    return [describe(bytes(frames[0]), _wording)]
+    header, _ = parts_of(frames)
+    return [describe(header, _wording)]
 
 
 def _wording(packet: wire.Fields) -> str:

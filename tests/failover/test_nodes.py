@@ -103,6 +103,30 @@ def test_nodes_come_and_go(ipc):
             nodes.remove(new)
 
 
+@pytest.mark.parametrize("is_a_retry", [False, True])
+def test_a_request_whose_node_is_removed_just_as_it_is_chosen_goes_to_another(ipc, is_a_retry):
+    first, doomed, last = [fdcomm.Client(f"{ipc}{n}") for n in range(3)]
+
+    def be_replaced(*args, **arguments):
+        nodes.add(last)
+        nodes.remove(doomed)
+        return fdcomm.Client.rerun(doomed, *args, **arguments)
+
+    doomed.rerun = be_replaced
+    with contextlib.ExitStack() as stack:
+        for client in (first, doomed, last):
+            stack.enter_context(running(Cycling(), client.address))
+            stack.enter_context(client)
+            wait_until(lambda client=client: is_live(client))
+        nodes = stack.enter_context(Nodes([first if is_a_retry else doomed], retries=1))
+        stream = nodes.generate("a", seed=0, max_tokens=2, hold_at=1 if is_a_retry else None)
+        assert next(stream).text == "a "
+        if is_a_retry:
+            nodes.add(doomed)
+            nodes.remove(first)
+        assert text_of(stream) == "bc "
+
+
 @pytest.mark.parametrize("resumable", [False, True])
 def test_a_request_that_a_draining_engine_refuses_goes_to_another(three, resumable):
     nodes, servers, clients = three

@@ -17,6 +17,7 @@ from fdcomm.limits import Limits
 from fdcomm.splitwise import Connector, connector
 from fdcomm.transport.addresses import channel_of
 
+from ..faults.relay import Relay
 from ..support import PATIENCE, python, tcp_address, total, wait_until
 
 FAILED = "fdcomm_node_messages_failed_total"
@@ -139,6 +140,17 @@ def test_a_transfer_survives_connections_that_are_cut(node):
     assert not allowances
     assert receiver.got.get_nowait().buffers[0] == buffer
     assert receiver.got.empty()
+
+
+def test_a_chunk_that_outlasts_the_heartbeats_still_arrives(node):
+    sender = node(grace=PATIENCE)
+    receiver = node()
+    proxy = tcp_address()
+    ports = {channel_of(proxy, "nodes").port: channel_of(receiver.address, "nodes").port}
+    buffer = bytes(range(250)) * 1000
+    with contextlib.closing(Relay(ports, bytes_per_second=len(buffer) / 1.3)):
+        sender.send(proxy, "decode", "r", {}, [buffer]).result(PATIENCE)
+    assert receiver.got.get_nowait().buffers[0] == buffer
 
 
 def test_another_secret_delivers_nothing(node):

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import fdcomm
+from fdcomm.limits import PIECE_BYTES
 from fdcomm.splitwise import link
 from fdcomm.splitwise.blocks import BlockPool
 from fdcomm.splitwise.link import Inbox, Outbox, Transfer
@@ -23,7 +24,8 @@ def drain(outbox):
     packets = []
     while frames := outbox.peek():
         outbox.sent()
-        packets.append((json.loads(frames[0]), frames[1]))
+        header, data = link.parts_of(frames)
+        packets.append((json.loads(header), data))
     return packets
 
 
@@ -100,6 +102,28 @@ def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed,
             outbox.rewind()
     assert got == sent
     assert [future.result(0) for future in futures] == [None] * 60
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_after_a_cut_packets_go_in_pieces_until_it_has_caught_up_if_the_peer_knows_how(is_old):
+    outbox = Outbox()
+    inbox = Inbox()
+    buffer = b"\n" * MIB
+    add(outbox, "r", buffer, prompt="a" * MIB)
+    drain(outbox)
+    outbox.rewind()
+    [probe] = drain(outbox)
+    assert inbox.take(*probe) is None
+    ack = json.loads(inbox.ack())
+    if is_old:
+        del ack["minor"]
+    outbox.on_ack(ack)
+    assert (max(map(len, outbox.peek())) > PIECE_BYTES) == is_old
+    [message] = deliver(outbox, inbox, drain(outbox))
+    assert (message.body, message.buffers) == ({"prompt": "a" * MIB}, [buffer])
+    add(outbox, "r", buffer)
+    _, (_, data) = drain(outbox)
+    assert data.obj is buffer
 
 
 def test_a_restarted_receiver_fails_the_transfer_that_it_missed_the_start_of_and_no_other():

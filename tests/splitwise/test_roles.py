@@ -242,6 +242,14 @@ def test_aborting_a_submitted_request_reaches_a_prefill_node_that_decode_has_not
             wait_until(lambda: pair.prefill.figure("requests_running") == 1)
 
 
+def test_a_blocked_prefill_node_does_not_hold_up_an_abort(ipc):
+    with split(ipc) as pair, ThreadPoolExecutor(1) as threads:
+        stream = pair.client.generate("a", max_tokens=1, resumable=True)
+        stream.wait()
+        with pair.prefill.server._lock:  # its links stay up, as when something holds its GIL
+            assert threads.submit(pair.client.abort, stream.id).result(PATIENCE)
+
+
 def test_a_forgotten_stream_is_aborted(ipc):
     with split(ipc, step_ms=5) as pair:
         next(pair.client.generate("a"))
