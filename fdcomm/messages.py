@@ -246,7 +246,7 @@ def _size_as_text(value: Any) -> int:
 _first = itemgetter(0)
 _last = itemgetter(-1)
 
-# Merging, measuring and the wire all go by this table, so a new part needs only a row here.
+# Merging, measuring and the wire all go by this table, so a new part needs no code in them.
 PARTS = {
     "finish_reason": Part(str, _last, len, aggregates=True),
     "logprobs": Part(list, _chain, _size_of_logprobs, aggregates=True),
@@ -259,7 +259,6 @@ PARTS = {
     "tool_calls": Part(list, _join_tool_calls, _size_as_text),
 }
 _values_of_parts: Callable[[Output], tuple[Any, ...]] = attrgetter(*PARTS)
-_NO_PARTS = (None,) * len(PARTS)
 
 
 def parts_of(output: Output) -> dict[str, Any]:
@@ -270,10 +269,18 @@ def parts_of(output: Output) -> dict[str, Any]:
 
 def is_bare(output: Output) -> bool:
     """Whether it is only text and token ids, as nearly every output is."""
-    try:
-        return _values_of_parts(output) == _NO_PARTS
-    except ValueError:  # an array won't say whether it equals None
-        return False
+    # Spelt out, since going by the table would triple its cost. A test holds the two together.
+    return (
+        output.finish_reason is None
+        and output.logprobs is None
+        and output.reasoning is None
+        and output.embedding is None
+        and output.usage is None
+        and output.prompt is None
+        and output.extra is None
+        and output.error is None
+        and output.tool_calls is None
+    )
 
 
 def size_of(output: Output) -> int:

@@ -28,6 +28,7 @@ class Job:
         self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
         keep_stop = bool(request.options.get("include_stop_str_in_output"))
         self._text = TextFilter(request.stop, keep_stop)
+        self._changes_nothing = self._text.transparent and self._prompt is None
 
     def advance(self, token: Output) -> Output:
         """Count the token, and apply `max_tokens` and stop strings to it."""
@@ -39,7 +40,7 @@ class Job:
         if reason is None and not failed:
             if self._tokens >= self._max_tokens:
                 reason = "length"
-            elif self._text.transparent and self._prompt is None and type(token.text) is str:
+            elif self._changes_nothing and type(token.text) is str:
                 return token  # most tokens need no change, and this saves copying them
 
         output = Output(**vars(token))
@@ -49,6 +50,7 @@ class Job:
             output.logprobs = _with_bytes(token.logprobs, token.text)
         output.prompt = self._prompt
         self._prompt = None
+        self._changes_nothing = self._text.transparent
         if self._text.stopped:
             reason = "stop"
             output.error = None

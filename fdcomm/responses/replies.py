@@ -80,7 +80,7 @@ class ResponseBody(WholeReply):
         self.tokens[index] += self._builder.add(outputs)
         self._outputs_read = outputs[-1].seq + outputs[-1].count
         if self._has_enough():
-            self._changed.notify()
+            self._ring()
 
     def _has_enough(self) -> bool:
         return self._outputs_read >= self._outputs_wanted

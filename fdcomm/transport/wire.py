@@ -167,7 +167,7 @@ def header(name: str, mode: str | None, reply_to: str | None, epoch: str) -> byt
 
 
 def upward(header: bytes, n: int, dropped: list[str], body: bytes) -> bytes:
-    drop = b'"drop":%b,' % to_json(dropped).encode() if dropped else b""
+    drop = b'"drop":[%b],' % ",".join(map(quote, dropped)).encode() if dropped else b""
     return b'{%b,"n":%d,%b%b}' % (header, n, drop, body)
 
 
@@ -181,7 +181,8 @@ def encode_request(request: Request) -> Fields:
 
 def decode_request(request_id: str, fields: Fields) -> Request:
     known = {name: value for name, value in fields.items() if name in _REQUEST_DEFAULTS}
-    request = Request(**{**known, "id": request_id})
+    known["id"] = request_id
+    request = Request(**known)
     request.check()
     return request
 
@@ -218,14 +219,13 @@ def out(to: str, runs: list[str]) -> bytes:
 
 def encode_row(output: Output, count: int = 1) -> str:
     """Raises whatever a wrong type causes. The result is ASCII, so its length is its size."""
-    tokens = output.token_ids
-    if len(tokens) == 1 and type(tokens[0]) is int:  # the usual case, at a third of the cost
-        ids = str(tokens[0])
-    else:
-        ids = ",".join([str(int(index(token))) for token in tokens])
+    ids = []
+    for token in output.token_ids:  # one or none, as a rule, so a comprehension costs more
+        ids.append(str(int(index(token))))
+    start = f"[{quote(output.text)},[{','.join(ids)}]"
     if count == 1 and is_bare(output):
-        return f"[{quote(output.text)},[{ids}]]"
-    return f"[{quote(output.text)},[{ids}],{_encode_parts(output, count)}]"
+        return start + "]"
+    return f"{start},{_encode_parts(output, count)}]"
 
 
 def _encode_parts(output: Output, count: int) -> str:

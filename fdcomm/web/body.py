@@ -87,7 +87,7 @@ def take_prompts(body: Json, name: str) -> list[Json]:
 
 def take_id_prompts(body: Json) -> list[Json]:
     """FastDeploy's `prompt_token_ids`, which take the place of any other prompt. Often none."""
-    given = body.pop("prompt_token_ids", [])
+    given = body.get("prompt_token_ids", [])  # it stays an option too, which an engine may read
     if given == []:
         return []
     return _id_prompts(given, "prompt_token_ids", "a list of token ids or a list of such lists")

@@ -197,9 +197,12 @@ class Call:
         }
 
     def total_usage(self, usages: list[Usage]) -> Json:
-        one_for_each_prompt = usages[:: self.n]
-        prompt = sum(usage["prompt_tokens"] for usage in one_for_each_prompt)
-        completion = sum(usage["completion_tokens"] for usage in usages)
+        prompt = 0
+        completion = 0
+        for index, usage in enumerate(usages):
+            if index % self.n == 0:  # a prompt counts once, however many choices it has
+                prompt += usage["prompt_tokens"]
+            completion += usage["completion_tokens"]
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -13,7 +13,7 @@ from typing import Callable
 
 from ..errors import InvalidRequest
 from ..limits import MIB
-from ..messages import Output, Request, count_tokens, merge, size_of
+from ..messages import Output, Request, count_tokens, is_bare, merge, size_of
 from ..transport.wire import to_json
 from .body import Json
 from .call import Call, Visit
@@ -83,15 +83,7 @@ class ChunkStream(EventStream):
         stamp = f"{time.monotonic() - self.began:.6f}" if self._has_arrival_time else ""
         for output in outputs:
             self.tokens[index] += count_tokens(output)
-            # These are the parts that an event shows. `is_bare` would double this loop's cost.
-            shows_only_text = (
-                output.finish_reason is None
-                and output.logprobs is None
-                and output.reasoning is None
-                and output.tool_calls is None
-                and output.prompt is None
-            )
-            if not (shows_only_text and after):
+            if not (after and is_bare(output)):
                 self._hold(index, output)
                 continue
             # Nearly every output comes this way, which costs a fraction of encoding a dict.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any, Iterable, Mapping
 
 from ..errors import InvalidRequest
 from ..limits import KIB, Limits
+from ..transport.wire import from_json
 from .budget import Share
 from .call import Json
 from .errors import Refused
@@ -38,10 +40,9 @@ def read_json(
     for piece in pieces:
         share.grow(len(piece))
         data += piece
+    decoder: Any = partial(_Decoder, data, share, limits.body_values)
     try:
-        body = json.loads(
-            data, cls=_Decoder, data=data, share=share, most_values=limits.body_values
-        )
+        body = json.loads(data, cls=decoder)
     except (ValueError, RecursionError) as error:
         reason = _cause(error, headers)
         raise InvalidRequest(f"the body is not valid JSON: {reason}", code="invalid_json") from None
@@ -51,20 +52,19 @@ def read_json(
     return body
 
 
-class _Decoder(json.JSONDecoder):
+class _Decoder:
     """Counts the values first: parsing millions takes seconds, in which no other thread runs."""
 
     def __init__(self, data: bytearray, share: Share, most_values: int) -> None:
-        super().__init__(parse_constant=_refuse_constant)
         self._data = data
         self._share = share
         self._most_values = most_values
 
-    def decode(self, s: str, *_: Any) -> Any:
+    def decode(self, text: str) -> Any:
         self._data.clear()  # or a body that waits for room below would be held twice
-        if len(s) > min(SHORT_CHARS, self._most_values):
-            self._make_room_for_values(s)
-        return super().decode(s.lstrip("\ufeff"))  # converting a file can double its BOM
+        if len(text) > min(SHORT_CHARS, self._most_values):
+            self._make_room_for_values(text)
+        return from_json(text.lstrip("\ufeff"))  # converting a file can double its BOM
 
     def _make_room_for_values(self, text: str) -> None:
         values = count_values(text, self._most_values)
@@ -72,10 +72,6 @@ class _Decoder(json.JSONDecoder):
             reason = f"the body has more than {self._most_values} JSON values, which is body_values"
             raise Refused(413, reason, "body_too_large")
         self._share.grow(values * VALUE_BYTES)
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
 
 
 def count_values(text: str, most: int) -> int:

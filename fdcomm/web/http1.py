@@ -257,8 +257,10 @@ class HttpConnection:
             sent = self._socket.send(data)
         except OSError:  # full or broken: `send` will find out which
             sent = 0
+        if sent == len(data):
+            return True
         self._unsent = data[sent:]
-        return not self._unsent
+        return False
 
     def send(self, data: bytes) -> None:
         rest = memoryview(self._unsent + data)

@@ -32,12 +32,20 @@ def recall(client: Backend, routes: dict[str, type[Call]], call_id: str) -> tupl
     """The call, and what `Client.describe` says of its first choice."""
     if len(call_id) <= LONGEST_ID:
         with _gone_is_unknown(client):
-            description = client.describe(choice_id(call_id, 0))
+            description = _describe(client, choice_id(call_id, 0))
         meta: Any = description["meta"]
         if isinstance(meta, dict) and meta.get("route") in routes:
             call = routes[meta["route"]](**meta["call"])
             return call, description
     raise UnknownRequest("there is no such stream")
+
+
+def _describe(client: Backend, request_id: str) -> Json:
+    if hasattr(client, "describe"):
+        description: Json = client.describe(request_id)
+        return description
+    with client.attach(request_id) as stream:  # a backend of the user's own
+        return {"state": None, "outputs": None, "meta": stream.meta}
 
 
 def attach(client: Backend, reply: Reply) -> None:

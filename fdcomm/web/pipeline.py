@@ -23,6 +23,7 @@ from .call import Call, Visit
 from .chunks import DONE_ID, ChunkStream
 from .errors import Disconnected, NotMaster, Refused, UnknownModel, describe
 from .master import other_master
+from .probes import vitals_of
 from .reply import Reply, WholeReply
 from .sse import EventStream
 
@@ -244,10 +245,10 @@ class Pipeline:
 
     def _engine_has_tools(self) -> bool:
         """Asked here because an older runner, or a user's own loop, would ignore the tools."""
-        if "tools" in self.client.vitals()["capabilities"]:
+        if "tools" in vitals_of(self.client).get("capabilities", ()):
             return True
         self.client.check()  # it may not have been heard from yet
-        return "tools" in self.client.vitals()["capabilities"]
+        return "tools" in vitals_of(self.client).get("capabilities", ())
 
     def _new_reply(
         self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
@@ -272,7 +273,7 @@ class Pipeline:
         self._metrics.add(_OUTCOMES[_outcome_of(error)])
 
     def _count_tokens(self, reply: Reply) -> None:
-        usage = reply.tokens_so_far()
+        usage = reply.visit.usage or reply.tokens_so_far()
         self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
         self._metrics.add(COMPLETION_TOKENS, usage["completion_tokens"])
         if reply.first_output_at is not None:

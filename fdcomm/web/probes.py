@@ -24,7 +24,7 @@ class Probes:
             client.check(PROBE_WAIT)
         except Error as error:
             raise Refused(503, str(error), "unavailable") from None
-        if _vitals(client).get("failing"):
+        if vitals_of(client).get("failing"):
             raise Refused(503, "the engine has failed all its latest requests", "unavailable")
 
     def engine_metrics(self, client: Backend) -> Samples:
@@ -38,14 +38,14 @@ class Probes:
         except Error:
             samples = {}
         self._last_samples = samples
-        engines_up = _vitals(client).get("up", 1 if samples else 0)
+        engines_up = vitals_of(client).get("up", 1 if samples else 0)
         return {**dict.fromkeys(ENGINE_GAUGES, 0), **samples, "fdcomm_engines_up": engines_up}
 
 
-def _vitals(client: Backend) -> dict[str, Any]:
+def vitals_of(client: Backend) -> dict[str, Any]:
     if not hasattr(client, "vitals"):  # a backend of the user's own
         return {}
     try:
-        return client.vitals()
+        return dict(client.vitals())
     except Error:  # it is closed
         return {"up": 0}

@@ -55,7 +55,9 @@ class Reply:
         self._requests = requests
         self._connected = connected
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
+        self._bell = threading.Lock()
+        self._bell.acquire()
 
     # The Client's thread
 
@@ -94,12 +96,17 @@ class Reply:
             self.usages[index] = self._usage(index, last)
         self.unfinished -= 1
         if not self.unfinished:
-            self._changed.notify()
+            self._ring()
 
     def _fail(self, error: Error, for_good: bool) -> None:
         self.error = error
         self.failed_for_good = for_good
-        self._changed.notify()
+        self._ring()
+
+    def _ring(self) -> None:
+        """Under the lock: wake the call's thread, or keep it from falling asleep."""
+        if self._bell.locked():
+            self._bell.release()
 
     def _usage(self, index: int, last: Output) -> Usage:
         if last.usage is not None:
@@ -131,7 +138,11 @@ class Reply:
             left = deadline - time.monotonic()
             if left <= 0:
                 return
-            was_woken = self._changed.wait(min(left, looks * LOOK_INTERVAL))
+            self._lock.release()
+            try:
+                was_woken = self._bell.acquire(timeout=min(left, looks * LOOK_INTERVAL))
+            finally:
+                self._lock.acquire()
             if not was_woken and not self._connected():
                 raise Disconnected("the client left")
 

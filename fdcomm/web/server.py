@@ -1,7 +1,7 @@
 """The endpoint on `http.server`: it accepts connections, gives them threads, and drains.
 
 The thread in `serve_forever` accepts, and owns `_turned_away`. A connection has a thread of
-`pool` while it has a request, and is in `idle` between requests. `_changed` guards whether we
+`pool` while it has a request, and is in `idle` between requests. `_lock` guards whether we
 accept, the table of connections, and which of them are in the middle of a request.
 """
 
@@ -68,7 +68,8 @@ class WebServer(ThreadingHTTPServer):
         self.pool = Threads("fdcomm-http")
         self._accepting = False
         self._turned_away: deque[tuple[float, socket.socket]] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._one_closed = threading.Condition(self._lock)
         self._addresses: dict[socket.socket, Any] = {}  # of every open connection
         self._busy: set[socket.socket] = set()
 
@@ -79,7 +80,7 @@ class WebServer(ThreadingHTTPServer):
         self.socket = listener
 
     def serve_forever(self, poll_interval: float = 0.5) -> None:
-        with self._changed:
+        with self._lock:
             if self.draining:
                 return
             self.idle.start()
@@ -93,24 +94,24 @@ class WebServer(ThreadingHTTPServer):
 
     def drain(self, timeout: float) -> bool:
         """Stop accepting, close idle connections and wait for the rest. Says whether all ended."""
-        with self._changed:
+        with self._lock:
             was_accepting = self._accepting
             self._accepting = False
             self.draining = True
         if was_accepting:
             self.shutdown()  # it would wait for ever for a loop that never began
         self.socket.close()
-        with self._changed:
+        with self._lock:
             for connection in self._addresses.keys() - self._busy:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RD)  # a thread finds the end, and closes it
         self.server_close()
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._addresses, timeout)
+        with self._lock:
+            return self._one_closed.wait_for(lambda: not self._addresses, timeout)
 
     def mark(self, connection: socket.socket, busy: bool) -> bool:
         """Note that a request begins or ends. Returns whether the connection may stay open."""
-        with self._changed:
+        with self._lock:
             if busy:
                 self._busy.add(connection)
             else:
@@ -129,7 +130,7 @@ class WebServer(ThreadingHTTPServer):
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        with self._changed:
+        with self._lock:
             if len(self._addresses) < self.limits.max_connections:
                 return True
         error = Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
@@ -144,12 +145,12 @@ class WebServer(ThreadingHTTPServer):
         with contextlib.suppress(OSError):
             # Without this, a token can wait 40 ms for an acknowledgement.
             request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with self._changed:
+        with self._lock:
             self._addresses[request] = client_address
         self._serve(request)
 
     def _serve(self, connection: socket.socket) -> None:
-        with self._changed:
+        with self._lock:
             address = self._addresses[connection]
         self.pool.submit(partial(self.process_request_thread, connection, address))
 
@@ -168,9 +169,10 @@ class WebServer(ThreadingHTTPServer):
         logger.exception("a connection's thread failed")
 
     def shutdown_request(self, request: Any) -> None:
-        with self._changed:
+        with self._lock:
             self._addresses.pop(request, None)
-            self._changed.notify_all()
+            if self.draining:
+                self._one_closed.notify_all()
         super().shutdown_request(request)
 
     def service_actions(self) -> None:

@@ -13,6 +13,7 @@ from typing import Callable, Iterator
 
 from ..errors import InvalidRequest
 from ..messages import Output, Request
+from ..transport.caller_side.rounds import after_round
 from .call import Call, Visit
 from .reply import Reply
 
@@ -30,7 +31,7 @@ class EventStream(Reply):
         # Takes all the bytes without blocking, and says whether they have all left.
         self.direct_write: Callable[[bytes], bool] | None = None
         self.over = False  # the bytes just yielded are the last
-        self._events: list[str] = []  # of at most a window of outputs for each choice
+        self._events: list[str] = []  # of at most two windows of outputs for each choice
         self._silent = set(range(call.choices))  # the choices that have had no output yet
         self._asleep = False
         self._keepalive = visit.keepalive or math.inf
@@ -50,22 +51,29 @@ class EventStream(Reply):
         self._format(index, outputs)
         if index in self._silent:  # only now, so that a bad first output still gets an HTTP status
             self._silent.remove(index)
-            self._changed.notify()
-        events = self._events
-        if not events:
-            return
+            self._ring()
         if self._asleep and self.direct_write is not None:
-            data = "".join(events).encode()
-            events.clear()
-            if self.visit.keepalive:
-                self._wrote_at = time.monotonic()
-            if self.direct_write(data):
+            after_round(self._write_directly)
+        elif self._events:
+            # The call's thread has to write. Until it has, the engine keeps this choice's backlog.
+            if index < len(self.streams):
+                self.streams[index].pause()
+            self._wake()
+
+    def _write_directly(self) -> None:
+        with self._lock:
+            # The last events are left to the call's thread, which sends them with the ending.
+            if not (self._asleep and self._events and self.unfinished and self.direct_write):
                 return
-        # The call's thread has to write. Until it has, the engine keeps this choice's backlog.
-        if index < len(self.streams):
-            self.streams[index].pause()
+            data = "".join(self._events).encode()
+            self._events.clear()
+            self._wrote_at = time.monotonic()
+            if not self.direct_write(data):
+                self._wake()
+
+    def _wake(self) -> None:
         self._asleep = False
-        self._changed.notify()
+        self._ring()
 
     # The call's thread
 
@@ -117,8 +125,8 @@ class EventStream(Reply):
             self._asleep = False
 
     def _break_silence(self) -> bool:
-        """Add a comment if one is due. Returns whether it was."""
-        is_due = not self._events and time.monotonic() - self._wrote_at >= self._keepalive
-        if is_due:
+        """Returns whether it is time to write, and adds a comment if there is nothing else."""
+        is_due = time.monotonic() - self._wrote_at >= self._keepalive
+        if is_due and not self._events:
             self._events.append(KEEPALIVE_COMMENT)
         return is_due

@@ -1,5 +1,7 @@
 """What released programs do, and new names must not capture."""
 
+from types import SimpleNamespace
+
 import fdcomm
 from fdcomm.web.errors import Refused
 
@@ -86,3 +88,29 @@ def test_a_pipeline_may_override_every_step_with_the_released_arguments(ipc):
         status, body = http.complete(prompt="a", user="banned")
         assert status == 403
         assert body["error"]["code"] == "forbidden"
+
+
+def test_a_backend_with_only_the_released_methods_serves_resumes_and_deletes(ipc):
+    with running(shout, ipc), fdcomm.Client(ipc) as client:
+        names = ("generate", "attach", "abort", "control", "check", "metrics", "close")
+        backend = SimpleNamespace(**{name: getattr(client, name) for name in names})
+        with serving(fdcomm.Pipeline(backend)) as http:
+            chunks = http.stream(prompt="a b", resumable=True)
+            path = f"/v1/streams/{chunks[0]['id']}"
+            with http.open("GET", path) as response:
+                assert b"data: [DONE]" in response.read()
+            assert http.call("DELETE", path)[0] == 200
+            assert http.call("GET", path)[0] == 404
+            chat = {"messages": [{"role": "user", "content": "hi"}]}
+            chat["tools"] = [{"type": "function", "function": {"name": "f"}}]
+            assert http.call("POST", "/v1/chat/completions", chat)[0] == 400
+
+
+def test_an_engine_may_read_prompt_token_ids_among_its_options(ipc):
+    def model(request):
+        yield str(request.options["prompt_token_ids"])
+
+    with running(model, ipc), fdcomm.Client(ipc) as client:
+        with serving(fdcomm.Pipeline(client)) as http:
+            _, reply = http.complete(prompt="", prompt_token_ids=[5, 6])
+    assert reply["choices"][0]["text"] == "[5, 6]"

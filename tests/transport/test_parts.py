@@ -8,7 +8,7 @@ import math
 import pytest
 
 from fdcomm import EngineError, Output, errors
-from fdcomm.messages import PARTS, merge, size_of
+from fdcomm.messages import PARTS, is_bare, merge, size_of
 from fdcomm.transport import wire
 
 SAMPLES = {
@@ -42,6 +42,8 @@ def test_no_path_loses_a_part(name):
     for result in (over_the_wire(output), merge([bare, output, bare]), aggregated):
         assert repr(getattr(result, name)) == repr(SAMPLES[name])
     assert size_of(output) > size_of(bare)
+    assert is_bare(bare)
+    assert not is_bare(output)
 
 
 def test_the_deltas_of_tool_calls_merge_into_whole_calls():

@@ -26,6 +26,7 @@ from ..modes import Mode, mode_named
 from .health import Health
 from .links import Links, Settings
 from .receiver import Receiver
+from .rounds import one_round
 from .stream import Reader
 from .timer import Progress
 
@@ -91,10 +92,15 @@ class Session:
             call = call_of(reader.request_id)
             if call != reader.request_id:
                 reader.timer.progress = self._calls.setdefault(call, reader.timer.progress)
-            min(self._receivers.values(), key=lambda receiver: len(receiver.open)).add(reader)
+            receiver = min(self._receivers.values(), key=lambda each: len(each.open))
+            receiver.add(reader)
             if confirm:
                 self._wait_for_confirmation(reader, timeout)
-        self._uplink.flush()
+            has_company = len(receiver.open) > 1
+        if has_company and reader.callback is not None:
+            self._uplink.flush_soon()
+        else:
+            self._uplink.flush()
 
     def make_room(self, reader: Reader) -> None:
         if not self.is_forked:
@@ -368,11 +374,12 @@ class Session:
                     receiver.fail(reader, errors.engine_lost(self._links.why_down()))
 
     def _deliver(self, receivers: list[Receiver[Reader]]) -> None:
-        for receiver in receivers:
-            arrived = receiver.arrived  # only this thread touches it, so it needs no lock
-            receiver.arrived = {}
-            for reader, outputs in arrived.items():
-                reader.deliver(outputs, self)
+        with one_round():
+            for receiver in receivers:
+                arrived = receiver.arrived  # only this thread touches it, so it needs no lock
+                receiver.arrived = {}
+                for reader, outputs in arrived.items():
+                    reader.deliver(outputs, self)
 
     def _hang_up(self) -> None:
         with self._lock:

@@ -23,11 +23,19 @@ class Uplink:
         self.channel: Channel | None = None  # without one, messages are lost
         self.in_pieces = False  # the engine can join them
         self._call_io_thread = call_io_thread
+        self._has_called = False  # and no flush has begun since
         self._posted: deque[bytes] = deque()  # sends never block, so it empties as fast as it fills
         self.post = self._posted.append
         self.lock = threading.RLock()  # it knows its owner, which `flush` relies on
 
+    def flush_soon(self) -> None:
+        """Leave it to the I/O thread. What others post until it gets its turn shares the frame."""
+        if not self._has_called:
+            self._has_called = True
+            self._call_io_thread()
+
     def flush(self) -> None:
+        self._has_called = False
         # Another look after the release finds what was posted by a thread that missed the lock.
         for _ in range(MOST_FRAMES):
             if not self._posted:

@@ -118,7 +118,7 @@ class Dispatcher:
         request = wire.decode_request(log.id, message["request"])
         log.kept = message.get("keep") is True
         log.meta = message.get("meta")
-        self.cache.add(log, request, now, _size_of_meta(log.meta))
+        self.cache.add(log, request, now, _size_of_meta(log.meta), size)
         self.metrics.add(SUBMITTED)
 
     def _sync(self, sender: Sender, message: Fields) -> None:

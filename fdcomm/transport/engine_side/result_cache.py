@@ -106,7 +106,14 @@ class ResultCache:
 
     # A log's life
 
-    def add(self, log: Log, request: Request | None, now: float, meta_size: int = 0) -> None:
+    def add(
+        self,
+        log: Log,
+        request: Request | None,
+        now: float,
+        meta_size: int = 0,
+        request_size: int | None = None,
+    ) -> None:
         """Open a log and queue its request. A command has none, and is never refused room."""
         if log.id in self._tombstones:
             raise self.why_missing(log.id)
@@ -116,7 +123,7 @@ class ResultCache:
         log.began = now
         log.size = LOG_OVERHEAD + meta_size
         if request is not None:
-            self.queue.put(request, log.size)
+            self.queue.put(request, log.size, request_size)
         self.logs[log.id] = log
         self._logs_size += log.size
 
