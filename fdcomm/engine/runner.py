@@ -60,6 +60,8 @@ class Runner:
         self._server = server
         self._engine = as_engine(engine, threads)
         self._pool = self._engine if isinstance(self._engine, ThreadedEngine) else None
+        if self._pool is not None:  # or it would never count as full, even with all of them stuck
+            self._pool.most_threads = min(self._pool.most_threads, max_batch)
         self._max_batch = max_batch
         self._step_time = _seconds("step_ms", step_ms)
         self._batch_wait = _seconds("batch_wait_ms", batch_wait_ms)

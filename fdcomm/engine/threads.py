@@ -40,7 +40,7 @@ class ThreadedEngine(FunctionEngine):
     def __init__(self, function: Function, threads: int) -> None:
         super().__init__(function)
         self._takes_emit = takes_emit(function)
-        self._most_threads = threads
+        self.most_threads = threads
         self._threads: list[threading.Thread] = []
         self._unstarted: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class ThreadedEngine(FunctionEngine):
     def is_full(self) -> bool:
         """Whether every thread is taken. The runner then leaves requests in the server's queue."""
         with self._lock:
-            return len(self._busy) >= self._most_threads
+            return len(self._busy) >= self.most_threads
 
     def add(self, request: Request) -> None:
         with self._lock:
@@ -115,7 +115,7 @@ class ThreadedEngine(FunctionEngine):
     def saturation(self) -> Activity | None:
         """If no thread is free: the one that made progress last, and when."""
         with self._lock:
-            if len(self._busy) < self._most_threads:
+            if len(self._busy) < self.most_threads:
                 return None
             latest = max(self._busy.values(), key=lambda task: task.progress_at)
             return Activity(latest.thread_id, latest.progress_at)

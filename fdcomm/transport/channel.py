@@ -91,8 +91,13 @@ class Channel:
             return False
         return True
 
-    def receive(self, copy: bool = True, enough_bytes: int = BATCH_BYTES) -> list[list[Any]]:
-        """The messages that are waiting, but not so many that reading them holds up all else."""
+    def receive(
+        self, copy: bool = True, enough_bytes: int = BATCH_BYTES, piece_bytes: int = 0
+    ) -> list[list[Any]]:
+        """The messages that are waiting, but not so many that reading them holds up all else.
+
+        A frame shorter than `piece_bytes` ends its message. Asking costs three times its `recv`.
+        """
         messages: list[list[Any]] = []
         enough = self.bytes_received + enough_bytes
         while len(messages) < READ_AT_ONCE and self.bytes_received < enough:
@@ -100,7 +105,7 @@ class Channel:
                 frames = [self.socket.recv(_NOW, copy)]
             except zmq.Again:
                 break
-            while self.socket.getsockopt(_HAS_MORE):
+            while len(frames[-1]) >= piece_bytes and self.socket.getsockopt(_HAS_MORE):
                 frames.append(self.socket.recv(_NOW, copy))
             messages.append(frames)
             content = frames[self._envelope :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 from typing import Sequence
 from urllib.parse import urlsplit
@@ -27,7 +28,7 @@ def _host_of(node: str) -> str:
         host = urlsplit(node if "//" in node else f"//{node}").hostname
     except ValueError:
         host = None
-    if not host:
+    if not host or not re.fullmatch(r"[\w.:%-]+", host):
         raise ConfigError(f"ips must list hosts, such as 10.0.0.1,10.0.0.2, and not {node!r}")
     return host
 

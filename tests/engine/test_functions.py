@@ -303,7 +303,8 @@ def test_an_idle_or_resting_runner_is_not_blocked():
         wait_until(lambda: runner._activity is None, "the runner to idle")
 
 
-def test_with_every_thread_stuck_the_engine_is_stalled(ipc, gate):
+@pytest.mark.parametrize("settings", [{"threads": 2}, {"threads": 8, "max_batch": 2}])
+def test_with_every_thread_stuck_the_engine_is_stalled(ipc, gate, settings):
     def engine(request):
         if request.prompt == "stuck":
             gate.wait()
@@ -318,7 +319,7 @@ def test_with_every_thread_stuck_the_engine_is_stalled(ipc, gate):
 
     patient = fdcomm.Client(ipc, connect_timeout=PATIENCE)
     watcher = fdcomm.Client(ipc, connect_timeout=PATIENCE, stall_timeout=0.3, sync_interval=0.05)
-    with running(engine, ipc, threads=2) as server, patient, watcher:
+    with running(engine, ipc, **settings) as server, patient, watcher:
         first = patient.generate("stuck")
         assert text_of(patient.generate("one thread is enough")) == "done"
         second = patient.generate("stuck")

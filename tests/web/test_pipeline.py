@@ -62,7 +62,7 @@ def test_another_master_is_named_as_it_was_written(web, node):
         fdcomm.Pipeline(web.pipeline.client, ips=node).check_master()
 
 
-@pytest.mark.parametrize("ips", [":8000", "[::1"])
+@pytest.mark.parametrize("ips", [":8000", "[::1", "10.0.0.1;10.0.0.2"])
 def test_ips_without_a_host_stop_the_start(web, ips):
     with pytest.raises(fdcomm.ConfigError, match="ips"):
         fdcomm.Pipeline(web.pipeline.client, ips=ips)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import zmq
 
-from ...limits import HEADROOM_BYTES, Limits
+from ...limits import HEADROOM_BYTES, PIECE_BYTES, Limits
 from ...messages import new_id
 from ..addresses import Endpoint, channel_of, interface_towards, parse_endpoint
 from ..channel import Channel, Monitor, Watcher
@@ -168,7 +168,8 @@ class Links:
         messages = []
         for channel in (self._inlet, *self.dealers.values()):
             if channel is not None and ready.pop(channel.socket, 0):
-                messages += [(channel, b"".join(pieces)) for pieces in channel.receive()]
+                for pieces in channel.receive(piece_bytes=PIECE_BYTES):
+                    messages.append((channel, b"".join(pieces)))
         return messages, bool(ready)
 
     def update(self, now: float) -> bool:
