@@ -38,6 +38,9 @@ def call_of(request_id: str) -> str:
 
 # Requests
 
+_ID_RULE = f"1 to {ID_CHARS} characters"
+_DEPTH_RULE = f"nested at most {JSON_DEPTH} deep"
+
 
 @dataclass
 class Request:
@@ -91,7 +94,7 @@ class Request:
     def check(self) -> None:
         """Raise InvalidRequest, naming the first field that an engine could trip over."""
         has_id = type(self.id) is str and 0 < len(self.id) <= ID_CHARS
-        require(has_id, "id", f"1 to {ID_CHARS} characters")
+        require(has_id, "id", _ID_RULE)
         require(isinstance(self.prompt, str), "prompt", "a string or a list of token ids")
         if self.prompt_token_ids is not None:
             valid = is_list_of(self.prompt_token_ids, int) and min(self.prompt_token_ids) >= 0
@@ -124,7 +127,7 @@ class Request:
             require(is_list_of(self.said, int), "said", "a list of token ids")
         require(type(self.options) is dict, "options", "an object")
         for name, value in self.options.items():
-            require(is_shallow(value), name, f"nested at most {JSON_DEPTH} deep")
+            require(is_shallow(value), name, _DEPTH_RULE)
 
     def count_prompt(self) -> int:
         """The prompt's length where no tokenizer says better: its ids, or its words."""
@@ -286,9 +289,10 @@ def is_bare(output: Output) -> bool:
 def size_of(output: Output) -> int:
     """About how many bytes it holds."""
     size = OBJECT_BYTES + len(output.text) + _size_of_numbers(output.token_ids)
-    if is_bare(output):
-        return size
-    return size + sum(PARTS[name].size(value) for name, value in parts_of(output).items())
+    if not is_bare(output):
+        for name, value in parts_of(output).items():
+            size += PARTS[name].size(value)
+    return size
 
 
 def merge(outputs: Sequence[Output]) -> Output:

@@ -57,6 +57,12 @@ def _has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
+def _wait_for_turns(thread_id: int) -> None:
+    """A thread that wakes must not push aside the one that woke it, which still has the GIL."""
+    if os.sched_getscheduler(thread_id) == os.SCHED_OTHER:  # any other is the operator's choice
+        os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
+
+
 class OneCore:
     """Keeps an endpoint's threads together on one core, and moves them when another is freer.
 
@@ -106,6 +112,7 @@ class OneCore:
             if thread.native_id and thread is not threading.main_thread():
                 with contextlib.suppress(OSError):  # it has just ended
                     os.sched_setaffinity(thread.native_id, {core})
+                    _wait_for_turns(thread.native_id)
 
     def _idle_since_last_look(self) -> dict[int, float]:
         before = self._idle

@@ -27,6 +27,8 @@ class TextFilter:
     def feed(self, token: str | bytes, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. After a stop string, `stopped` is true."""
         text = self._held + self._decode(token, last)
+        if not self._stops:
+            return text
         match = self._first_match(text) if may_stop else None
         if match is not None:
             start, end = match

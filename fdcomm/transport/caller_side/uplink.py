@@ -15,6 +15,7 @@ from ...limits import BATCH_BYTES, FRAME_MESSAGES
 from .. import wire
 from ..channel import Channel
 
+WORTH_A_FRAME = 8  # messages. Waiting for more would leave the engine idle
 MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
 
 
@@ -30,7 +31,9 @@ class Uplink:
 
     def flush_soon(self) -> None:
         """Leave it to the I/O thread. What others post until it gets its turn shares the frame."""
-        if not self._has_called:
+        if len(self._posted) >= WORTH_A_FRAME:
+            self.flush()
+        elif not self._has_called:
             self._has_called = True
             self._call_io_thread()
 
