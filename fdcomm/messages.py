@@ -24,8 +24,9 @@ def new_id() -> str:
 
 def short_id(request_id: str) -> str:
     """An id as a log may show it: only the first 8 of its random characters."""
-    if _RANDOM_PART.search(request_id):
-        return _RANDOM_PART.sub(r"\1", request_id)
+    shown, random_parts = _RANDOM_PART.subn(itemgetter(1), request_id)
+    if random_parts:
+        return shown
     # An id of the user's own making may be a name. If it is long enough to be a secret, it is cut.
     return request_id if len(request_id) <= 20 else request_id[:12]
 
