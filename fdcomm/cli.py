@@ -11,7 +11,6 @@ from typing import Sequence
 from .commands import layers, logs
 from .commands.checks import check_flags
 from .commands.complete import run_complete
-from .commands.engine import run_engine
 from .commands.flags import make_parser
 from .commands.parent import Parent
 from .commands.signals import Signals
@@ -54,12 +53,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, args: Namespace, signals: Signals, parent: Parent | None) -> None:
-    # The web layer is imported only by the commands that use it.
+    # The runner and the web layer are imported only by the commands that use them.
     if command == "complete":
         run_complete(args)
     elif command == "status":
         run_status(args)
     elif command == "engine":
+        from .commands.engine import run_engine
+
         run_engine(args, signals, parent)
     elif parent is not None:
         from .commands.endpoint import run_worker

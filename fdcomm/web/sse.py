@@ -1,8 +1,8 @@
 """Gets a reply's server-sent events to the caller. A subclass says what the events are.
 
 The threads and the lock are those of `reply`. While the call's thread is asleep, the Client's
-thread writes events straight to the socket, without blocking. Only when the socket is full does
-the call's thread wake, to do the blocking write.
+thread writes events straight to the socket, without blocking, once it has formatted those of every
+call. Only when the socket is full does the call's thread wake, to do the blocking write.
 """
 
 from __future__ import annotations

@@ -25,22 +25,29 @@ def confined(pid):
     return [cores for cores in every if cores != CORES]
 
 
+def policies(pid):
+    return {os.sched_getscheduler(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")}
+
+
 def test_a_restarted_engine_does_not_inherit_the_endpoints_core():
     with serve("tests.engines:count") as process:
         process.http()
         pinned = confined(process.pid)
         assert len(pinned) >= 2
         assert len(set().union(*pinned)) == 1
+        assert os.SCHED_BATCH in policies(process.pid)
         (first,) = proc.children(process.pid)
         os.kill(first, signal.SIGKILL)
         (second,) = wait_until(lambda: proc.children(process.pid) - {first}, "a new engine")
         assert os.sched_getaffinity(second) == CORES
+        assert os.sched_getscheduler(second) == os.SCHED_OTHER
 
 
 def test_no_pin_leaves_every_thread_free():
     with serve("tests.engines:count", "--no-pin") as process:
         process.http()
         assert confined(process.pid) == []
+        assert policies(process.pid) == {os.SCHED_OTHER}
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_an_engine_may_read_prompt_token_ids_among_its_options(ipc):
     def model(request):
         yield str(request.options["prompt_token_ids"])
 
-    with running(model, ipc), fdcomm.Client(ipc) as client:
-        with serving(fdcomm.Pipeline(client)) as http:
-            _, reply = http.complete(prompt="", prompt_token_ids=[5, 6])
+    client = fdcomm.Client(ipc)
+    with running(model, ipc), client, serving(fdcomm.Pipeline(client)) as http:
+        _, reply = http.complete(prompt="", prompt_token_ids=[5, 6])
     assert reply["choices"][0]["text"] == "[5, 6]"

@@ -10,7 +10,7 @@ import zmq
 
 import fdcomm
 from fdcomm.limits import BATCH_BYTES, FRAME_MESSAGES
-from fdcomm.transport.caller_side.uplink import MOST_FRAMES, Uplink
+from fdcomm.transport.caller_side.uplink import MOST_FRAMES, WORTH_A_FRAME, Uplink
 
 from ..support import PATIENCE, wait_until
 
@@ -28,6 +28,26 @@ class Recorder:
     def send(self, frame):
         self.frames.append(frame)
         self.during_send()
+
+
+def test_messages_left_to_the_io_thread_call_it_once_and_share_a_frame():
+    channel = Recorder()
+    for _ in range(2):
+        for message in (b"a", b"b"):
+            channel.uplink.post(message)
+            channel.uplink.flush_soon()
+        channel.uplink.flush()
+    assert channel.frames == [b"a\nb", b"a\nb"]
+    assert len(channel.calls_for_help) == 2
+
+
+def test_enough_messages_for_a_frame_do_not_wait_for_the_io_thread():
+    channel = Recorder()
+    for _ in range(WORTH_A_FRAME):
+        assert channel.frames == []
+        channel.uplink.post(b"a")
+        channel.uplink.flush_soon()
+    assert [frame.count(b"a") for frame in channel.frames] == [WORTH_A_FRAME]
 
 
 def test_a_thread_that_finds_the_socket_taken_leaves_its_message_to_the_holder():

@@ -97,7 +97,7 @@ class Session:
             if confirm:
                 self._wait_for_confirmation(reader, timeout)
             has_company = len(receiver.open) > 1
-        if has_company and reader.callback is not None:
+        if has_company and reader.callback is not None:  # a busy server, with more calls to come
             self._uplink.flush_soon()
         else:
             self._uplink.flush()

@@ -3,6 +3,7 @@
 Any thread posts and flushes. `lock` guards the socket, and only `detach` ever waits for it: a
 thread that finds it taken leaves its message to the holder. Threads that queued for the socket
 would cost two context switches each. This way their messages make one frame together.
+`_has_called` has no lock: it is cleared before each flush, so a race costs only a spare call.
 """
 
 from __future__ import annotations
