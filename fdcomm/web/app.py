@@ -193,6 +193,9 @@ class App:
         handle: Callable[..., Json | EventStream] = self.pipeline.handle
         try:
             body = read_json(request.read_body(), request.headers, share, self.pipeline.limits)
+            if "visit" not in keywords:
+                # Nothing will say when the body leaves, and a running call must not hold room.
+                share.release()
             return _success(handle(route, body, request.connected, **keywords), visit)
         finally:
             share.release()

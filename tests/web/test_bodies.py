@@ -148,6 +148,19 @@ def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, puppet):
         assert running.answer()[0] == 200
 
 
+def test_a_running_body_holds_nothing_under_a_subclass_with_the_short_handle(start, puppet):
+    class Short(fdcomm.Pipeline):
+        def handle(self, route, body, connected):
+            return super().handle(route, body, connected)
+
+    web = start(Short, bodies_bytes=100_000, max_waiting_time=0)
+    with Raw(web, raw_post({**LARGE, **HELD})) as running:
+        puppet.wait_running(1)
+        assert web.complete(**LARGE)[0] == 200
+        puppet.gates.add("go")
+        assert running.answer()[0] == 200
+
+
 def test_a_waiting_body_counts_for_its_parsed_values_too(start, puppet):
     web = start(max_concurrency=1)
     with Raw(web, raw_post(HELD)) as first:
