@@ -14,6 +14,7 @@ import mmap
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import Callable
 
@@ -128,8 +129,10 @@ class SharedMetrics:
         while True:
             try:
                 caller, _ = self._bell.accept()
-            except OSError:  # nobody has asked for a while
+            except socket.timeout:  # nobody has asked for a while
                 self._save()
+            except OSError:  # no descriptor: the caller stays in the backlog, so we would spin
+                time.sleep(ANSWER_WAIT)
             else:
                 with caller:
                     self._save()

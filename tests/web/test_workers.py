@@ -1,11 +1,13 @@
 """What several workers share: the slots of max_concurrency, and their metrics."""
 
+import errno
 import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 
 import pytest
 
@@ -129,3 +131,21 @@ def test_a_workers_replacement_inherits_its_counters_but_not_its_gauges(ipc_dire
     wait_until(lambda: first.samples() == {"a_total": 11, "busy": 11})
     SharedMetrics(ipc_directory, 1, lambda: {"a_total": 100, "busy": 100})
     wait_until(lambda: first.samples() == {"a_total": 111, "busy": 101})
+
+
+def test_a_worker_with_no_descriptor_to_answer_a_scrape_does_not_spin(ipc_directory, monkeypatch):
+    monkeypatch.setattr("fdcomm.web.workers.ANSWER_WAIT", 0.02)
+    metrics = SharedMetrics(ipc_directory, 0, lambda: {"a_total": 1})
+    bell = metrics._bell
+    tries = []
+
+    class Exhausted:
+        def accept(self):
+            tries.append(time.monotonic())
+            if len(tries) == 2:
+                metrics._bell = bell
+            raise OSError(errno.EMFILE, "Too many open files")
+
+    metrics._bell = Exhausted()
+    wait_until(lambda: metrics.samples() == {"a_total": 1} and len(tries) == 2)
+    assert tries[1] - tries[0] >= 0.02
