@@ -24,7 +24,7 @@ def log_call(what: str, status: int, visit: Visit, caller_id: str | None, began:
     fields.append(f"prompt_tokens={usage['prompt_tokens']}")
     fields.append(f"completion_tokens={usage['completion_tokens']}")
     fields.append(f"seconds={time.monotonic() - began:.3f}")
-    if visit.error is not None:
+    if visit.error is not None and status != 204:  # that one only stops an EventSource
         fields.append(f"error={_code(visit.error)}")
     logger.info("%s", " ".join(fields))
 

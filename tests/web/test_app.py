@@ -275,7 +275,8 @@ def test_an_origin_that_no_browser_sends_is_an_error(typed):
 # Streams for browsers and proxies
 
 
-def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either):
+def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either, caplog):
+    caplog.set_level(logging.INFO, "fdcomm.web.call_log")
     web = start_either(allow_origin=PAGE)
     path = "/v1/streams/" + web.stream(**SHORT, resumable=True)[0]["id"]
     with web.open("GET", path + "?once=true") as response:
@@ -285,6 +286,8 @@ def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either):
     again = fetch(web, "GET", path + "?once=true", headers=headers)
     assert (again.status, again.data) == (204, b"")
     assert again.headers["Access-Control-Allow-Origin"] == PAGE
+    [line] = [line for line in caplog.messages if line.startswith("GET streams 204")]
+    assert "error=" not in line
 
 
 def test_a_silent_stream_gets_its_status_line_and_comments(start_either, puppet):
