@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import InvalidRequest
 from ..messages import is_integer, is_list_of, require
 from ..web.body import Json, without_nulls
+from ..web.tools import check_is_function
 
 _SEND_IT_ALL = "no conversation is stored, so send all of its items in input"
 _USE_CHAT = "it belongs to /v1/chat/completions"
@@ -76,14 +77,9 @@ def _take_object(body: Json, name: str) -> Json:
 
 def _nested(tool: Json, param: str) -> Json:
     """A function's fields stand beside its type here, and in an object of their own in a chat."""
+    check_is_function(tool, param)
     function = without_nulls(tool)
-    kind = function.pop("type", None)
-    if kind != "function":
-        raise InvalidRequest(
-            f"{param} takes only the type function, not {kind!r:.40}: "
-            "offer the tool as a function, and run it yourself",
-            param,
-        )
+    del function["type"]
     return {"type": "function", "function": function}
 
 

@@ -9,7 +9,7 @@ from ..errors import InvalidRequest
 from ..limits import META_BYTES, Limits
 from ..messages import Request, is_shallow, require
 from ..transport.wire import to_json
-from ..web.body import Json, take_flag
+from ..web.body import Json, is_whole_float, take_flag
 from ..web.call import Visit
 from ..web.chat import Chat
 from ..web.reply import Reply
@@ -54,6 +54,8 @@ class ResponseCall(Chat):
             not (self.background and forbids_storing), "store", "true for a background response"
         )
         take_flag(body, "store")
+        if is_whole_float(body.get("max_output_tokens")):
+            body["max_output_tokens"] = int(body["max_output_tokens"])
         self.settings = {name: body.get(name, default) for name, default in _SETTINGS.items()}
         metadata = self.settings["metadata"]
         require(type(metadata) is dict and is_shallow(metadata), "metadata", "an object")

@@ -37,11 +37,12 @@ def respell(body: Json) -> None:
     for name, value in body.items():
         if name in _TEXT_FIELDS:
             body[name] = _with_whole_characters(value)
-        elif name in _INTEGER_FIELDS and _is_whole_float(value):
-            body[name] = int(value)  # some languages write every number with a point
+        elif name in _INTEGER_FIELDS and is_whole_float(value):
+            body[name] = int(value)
 
 
-def _is_whole_float(value: object) -> bool:
+def is_whole_float(value: object) -> bool:
+    """Some languages write every number with a point."""
     return type(value) is float and value.is_integer() and abs(value) < 2**53
 
 

@@ -27,13 +27,17 @@ def check_tools(body: Json) -> None:
         require(is_known, "tool_choice", "none, auto, required or a function")
 
 
-def _function_name(tool: Json, param: str) -> str:
+def check_is_function(tool: Json, param: str) -> None:
     if tool.get("type") != "function":
         raise InvalidRequest(
             f"{param} takes only the type function, not {tool.get('type')!r:.40}: "
             "offer the tool as a function, and run it yourself",
             param,
         )
+
+
+def _function_name(tool: Json, param: str) -> str:
+    check_is_function(tool, param)
     function = tool.get("function")
     name: Any = function.get("name") if type(function) is dict else None
     if type(name) is not str or not name:

@@ -170,6 +170,12 @@ def test_the_token_limit_makes_it_incomplete(tooled):
         assert response["usage"]["output_tokens"] == 2
 
 
+def test_the_token_limit_may_be_written_with_a_point(tooled):
+    status, response = create(tooled, max_output_tokens=2.0)
+    assert status == 200
+    assert repr(response["max_output_tokens"]) == repr(tooled.engine.seen[-1].max_tokens) == "2"
+
+
 def test_a_failure_is_a_status_if_it_can_be_and_else_the_last_event(tooled):
     assert create(tooled, script=["a", {"raise": "boom"}])[0] == 500
     assert create(tooled, script=[{"raise": "boom"}], stream=True)[0] == 500
