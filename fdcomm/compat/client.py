@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from functools import partial
-from typing import Any, NoReturn, Sequence
+from typing import Any, NoReturn, Sequence, cast
 
 from ..errors import Aborted, ConfigError, InvalidRequest, UnknownRequest
 from ..limits import ID_CHARS, Limits
@@ -32,7 +32,7 @@ _CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # th
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", re.MULTILINE | re.ASCII)
 
 
-class Client(BaseClient[DialectSession]):
+class Client(BaseClient):
     """Sends requests to a FastDeploy engine and reads them. Blocking, thread-safe and fork-safe.
 
     `check` and `load` go by the links alone, so they can't show an engine that is stuck.
@@ -171,6 +171,9 @@ class Client(BaseClient[DialectSession]):
     def _reads_by_id(self) -> bool:
         """Only then can a request be read later, or by another client."""
         return self.mode == "per-query"
+
+    def _session(self) -> DialectSession:
+        return cast(DialectSession, super()._session())
 
     def _new_session(self) -> DialectSession:
         return DialectSession(self._plan)

@@ -105,6 +105,7 @@ class Server(BaseServer):
 
     def drain(self) -> bool:
         """Refuse new requests from now on. Returns whether those taken are finished and sent."""
+        self._io.check_process("Server")
         with self._lock:
             self._draining = True
             queue = self._cache.queue

@@ -44,8 +44,8 @@ class Job:
                 return token  # most tokens need no change, and this saves copying them
 
         output = Output(**vars(token))
-        is_last = reason is not None or failed
-        output.text = self._text.feed(token.text, is_last, self._tokens >= self._min_tokens)
+        ends = reason is not None or failed
+        output.text = self._text.feed(token.text, ends, self._tokens >= self._min_tokens)
         if token.logprobs and isinstance(token.text, bytes):
             output.logprobs = _with_bytes(token.logprobs, token.text)
         output.prompt = self._prompt

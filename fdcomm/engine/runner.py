@@ -208,23 +208,31 @@ class Runner:
 
     def _step(self) -> None:
         began = self._note_activity()
-        outputs = self._compute()
-        self._activity = None
-        now = time.monotonic()
-        self._admission_time = max(ADMISSION_TIME, now - began)
-        rest_until = self._step_began + self._step_time
-        if not outputs:
-            rest_until = max(rest_until, began + EMPTY_STEP_TIME)
-        if rest_until > now:
-            time.sleep(rest_until - now)
-        self._step_began = time.monotonic()
+        outputs: list[Output] = []
+        try:
+            self._compute(outputs)
+            self._activity = None
+            self._rest(began, is_empty=not outputs)
+        except BaseException:  # a Ctrl-C or an exit must leave no hole in a stream
+            with contextlib.suppress(Closed):
+                self._server.send(outputs)
+            raise
         self._server.send(outputs)
         if self._was_idle and self._jobs:
             time.sleep(FIRST_TOKEN_PAUSE)
         self._was_idle = False
 
-    def _compute(self) -> list[Output]:
-        outputs = []
+    def _rest(self, began: float, is_empty: bool) -> None:
+        now = time.monotonic()
+        self._admission_time = max(ADMISSION_TIME, now - began)
+        rest_until = self._step_began + self._step_time
+        if is_empty:
+            rest_until = max(rest_until, began + EMPTY_STEP_TIME)
+        if rest_until > now:
+            time.sleep(rest_until - now)
+        self._step_began = time.monotonic()
+
+    def _compute(self, outputs: list[Output]) -> None:
         try:
             for token in list(self._engine.step()):
                 job = self._jobs.get(token.request_id)
@@ -240,7 +248,6 @@ class Runner:
         except BaseException as error:  # there is no telling which request caused it
             failure = blame_engine(error, *self._jobs)
             outputs += [self._fail(request_id, failure) for request_id in list(self._jobs)]
-        return outputs
 
     # Endings
 

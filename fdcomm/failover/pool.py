@@ -173,7 +173,7 @@ def _side_by_side(
     clients: list[Client], question: Question, has_enough: Callable[[], bool]
 ) -> Iterator[Answer]:
     """Yields answers as they come. Once it has enough, it waits for no node that is silent."""
-    answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+    answers: queue.Queue[Answer] = queue.Queue()
 
     def ask(client: Client) -> None:
         try:

@@ -55,7 +55,7 @@ class SplitNodes(Nodes):
         self._prefill = Nodes(prefill)
         self._lock = threading.Lock()
         self._pairs: dict[str, _Pair] = {}  # by ticket
-        self._endings: queue.SimpleQueue[tuple[_Pair, Error | None]] = queue.SimpleQueue()
+        self._endings: queue.Queue[tuple[_Pair, Error | None]] = queue.Queue()
         self._thread: threading.Thread | None = None
 
     @property

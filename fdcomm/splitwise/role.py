@@ -76,7 +76,7 @@ class Role(Engine):
         self._waiting_bytes = 0
         self._ended: list[str] = []  # for the runner to hear of
         self._expire_at = 0.0
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         self._prepare()
         self._connector = Connector(server.address, self._post, timeout=handoff_timeout, **link)
         server.register("get_node_metrics", self._connector.metrics)

@@ -122,13 +122,17 @@ class Lookup:
     def __init__(self, name: str) -> None:
         self._name = name
         self._number: str | None = None
-        self.answered_at: float | None = None  # even if the answer was that there is no such host
+        self._answered_at: float | None = None  # even if the answer was that there is no such host
         self._thread: threading.Thread | None = None
+
+    @property
+    def found_nothing(self) -> bool:
+        return self._answered_at is not None and self._number is None
 
     def latest(self) -> str | None:
         """The last answer, if there has been one. If it is old, another is asked for."""
         is_running = self._thread is not None and self._thread.is_alive()
-        is_fresh = self.answered_at is not None and time.monotonic() - self.answered_at < LOOKUP_AGE
+        is_fresh = self._answered_at and time.monotonic() - self._answered_at < LOOKUP_AGE
         if not (is_running or is_fresh):
             is_first = self._thread is None
             self._thread = threading.Thread(target=self._run, name="fdcomm-lookup", daemon=True)
@@ -140,7 +144,7 @@ class Lookup:
     def _run(self) -> None:
         with contextlib.suppress(ConfigError):  # its link stays down, and that is reported
             self._number = resolve(self._name)
-        self.answered_at = time.monotonic()
+        self._answered_at = time.monotonic()
 
 
 # Files

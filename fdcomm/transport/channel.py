@@ -96,7 +96,7 @@ class Channel:
     ) -> list[list[Any]]:
         """The messages that are waiting, but not so many that reading them holds up all else.
 
-        A frame shorter than `piece_bytes` ends its message. Asking costs three times its `recv`.
+        A frame shorter than `piece_bytes` is taken as its message's last, which saves a slow call.
         """
         messages: list[list[Any]] = []
         enough = self.bytes_received + enough_bytes

@@ -54,7 +54,7 @@ class Sockets:
 
     def __init__(self, side: str, largest: int, secret: str | None, insecure: bool) -> None:
         self._side = side
-        self._largest = largest
+        self.largest = largest
         self._secret = _clean_secret(secret)
         if self._secret and not zmq.has("curve"):
             raise ConfigError("a secret is set, but this libzmq was built without CURVE")
@@ -128,7 +128,7 @@ class Sockets:
             **(ALWAYS_HEARTBEAT if endpoint.host else {}),
             **(_ROUTER_OPTIONS if kind == zmq.ROUTER else {}),
             zmq.HANDSHAKE_IVL: self.handshake_ms,
-            zmq.MAXMSGSIZE: self._largest,
+            zmq.MAXMSGSIZE: self.largest,
             zmq.IPV6: int(":" in endpoint.host),
             **options,
         }

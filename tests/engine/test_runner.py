@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -320,3 +321,20 @@ def test_stopping_drains_until_the_deadline_and_then_says_why(
             until_error(stream, fdcomm.Unavailable, "shut down")
         thread.join(PATIENCE)
         assert not thread.is_alive()
+
+
+def test_a_ctrl_c_between_a_step_and_its_send_leaves_no_hole(monkeypatch):
+    def model(request):
+        yield from ["one a", "two b"]
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    desk = Desk()
+    desk.put("held", stop=["aq"])
+    desk.put("finished", max_tokens=1)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=interrupt)
+    monkeypatch.setattr("fdcomm.engine.runner.time", clock)
+    pytest.raises(KeyboardInterrupt, fdcomm.Runner(desk, model, step_ms=60_000).run)
+    assert [output.text for output in desk.outputs if output.request_id == "held"] == ["one ", "a"]
+    assert desk.ending("finished").finish_reason == "length"

@@ -60,9 +60,12 @@ def test_an_engine_takes_no_more_clients_than_it_has_descriptors_for(rig):
     assert_serves(first)
 
     crowd = [rig.client() for _ in range(60)]
-    with rig.within(rig.limits.connect_timeout + 1, "60 clients are served or refused"):
-        calls = [rig.background(assert_serves, client) for client in crowd]
-        errors = [call.exception(PATIENCE) for call in calls]
+    errors = []
+    # No faster: libzmq accepts before fdcomm can look, so only the spare descriptors take a burst.
+    for start in range(0, 60, 5):
+        with rig.within(rig.limits.connect_timeout + 1, "five clients are served or refused"):
+            calls = [rig.background(assert_serves, client) for client in crowd[start : start + 5]]
+            errors += [call.exception(PATIENCE) for call in calls]
     refusals = [error for error in errors if error is not None]
     assert engine.popen.poll() is None
     assert 0 < len(refusals) < 60

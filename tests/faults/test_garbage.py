@@ -7,7 +7,10 @@ import socket
 
 import zmq
 
+import fdcomm
 from fdcomm.limits import HEADROOM_BYTES, MIB, Limits
+from fdcomm.transport import wire
+from fdcomm.transport.addresses import channel_of
 
 from ..engines import counted
 from ..support import free_port, total, wait_until
@@ -80,3 +83,15 @@ def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(ri
     assert_serves(web)
     assert "calm" not in rig.journal("removed")
     assert "".join(itertools.islice(stream.texts(), 30)) == counted("calm", 30)
+
+
+def test_a_message_that_is_too_large_is_refused_in_pieces_too(ipc):
+    padded = json.dumps(SYNC).encode() + b" " * (MIB + HEADROOM_BYTES)
+    with fdcomm.Server(ipc, message_bytes=MIB) as server, zmq.Context() as context:
+        stranger = context.socket(zmq.PUSH)
+        stranger.connect(str(channel_of(ipc, "requests")))
+        stranger.send_multipart(wire.pieces_of(padded))
+        try:
+            wait_until(lambda: total(server.metrics(), "fdcomm_messages_rejected_total") == 1)
+        finally:
+            stranger.close(0)

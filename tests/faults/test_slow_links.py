@@ -11,9 +11,10 @@ import pytest
 import fdcomm
 from fdcomm.limits import KIB, MIB
 from fdcomm.splitwise import Connector
+from fdcomm.transport.addresses import Lookup
 
 from ..engines import count, counted
-from ..support import PATIENCE, free_port, running, tcp_address, text_of
+from ..support import PATIENCE, free_port, running, tcp_address, text_of, wait_until
 from .puppet import digest
 from .relay import Relay
 from .rig import SOAK, assert_serves, one_mode, steady_stream
@@ -185,3 +186,20 @@ def test_a_nodes_slow_name_delays_only_that_node(rig, resolver):
         resolver.allow()
         delayed.result(PATIENCE)
     assert [arrived.get_nowait().request_id for _ in range(2)] == ["near", "far"]
+
+
+def test_a_name_that_has_just_been_found_is_not_taken_for_an_unknown_one():
+    lookup = Lookup("localhost")
+    assert not lookup.found_nothing
+    wait_until(lookup.latest)
+    assert not lookup.found_nothing
+
+
+@pytest.mark.parametrize("mode", ["per-worker"])
+def test_a_slow_name_to_bind_is_resolved_only_by_the_constructor(rig, resolver):
+    rig.address = tcp_address()
+    resolver.allow()
+    with running(count, rig.address):
+        client = rig.client(reply_bind=f"tcp://{SLOW_NAME}:*", connect_timeout=PATIENCE)
+        resolver.seconds = None  # any further lookup raises
+        assert_serves(client)

@@ -1,5 +1,7 @@
 """A stream's ending is told truly, whoever asks and however often."""
 
+import random
+import sys
 import threading
 
 import pytest
@@ -10,7 +12,7 @@ from fdcomm.messages import new_id
 from fdcomm.transport.caller_side.timer import Timer
 
 from ..engines import count, counted
-from ..support import PATIENCE, in_background, running, text_of, wait_until
+from ..support import PATIENCE, in_background, python, running, text_of, total, wait_until
 
 
 @pytest.fixture
@@ -122,3 +124,60 @@ def test_a_rerun_is_never_merged_across_its_seam(ipc):
         merged = list(stream)
     assert [output.count for output in merged] == [3, 7]
     assert text_of(merged) == counted("p", 10)
+
+
+def test_a_timeout_of_zero_fails_no_stream_whose_outputs_are_there(server, client):
+    stream = client.generate("p", timeout=0)
+    request_id = server.receive(PATIENCE).id
+    syncs = total(client.metrics(), "fdcomm_messages_sent_total")
+    wait_until(lambda: total(client.metrics(), "fdcomm_messages_sent_total") > syncs + 2)
+    server.send([Output(request_id, "a", finish_reason="stop")])
+    wait_until(lambda: stream.ended)
+    assert text_of(stream) == "a"
+
+
+HANDLER_OUTLASTS_THE_TIMEOUT = """
+import signal, sys, time
+import fdcomm
+
+with fdcomm.Server(sys.argv[1]), fdcomm.Client(sys.argv[1], connect_timeout=30) as client:
+    client.check()
+    stream = client.generate("p", timeout=0.2)
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.2))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        stream.wait()
+    except fdcomm.Timeout:
+        print("timed out")
+"""
+
+
+def test_a_signals_handler_that_runs_past_the_timeout_does_not_hang_the_reader(ipc):
+    assert "timed out" in python("-c", HANDLER_OUTLASTS_THE_TIMEOUT, ipc).stdout
+
+
+def test_a_reader_that_goes_on_after_a_ctrl_c_misses_nothing(ipc):
+    dice = random.Random(0)
+    interrupts = 0
+    texts = []
+
+    def interrupt(frame, event, _):
+        is_after_a_wait = event == "c_return" and frame.f_code.co_name == "_wait_for_outputs"
+        is_a_call = event == "call" and frame.f_code.co_name == "needs_room"
+        if (is_after_a_wait or is_a_call) and dice.random() < 0.2:
+            raise KeyboardInterrupt
+
+    with running(count, ipc, step_ms=1), fdcomm.Client(ipc, window=8) as client:
+        stream = client.generate("p", max_tokens=100)
+        while True:
+            try:
+                sys.setprofile(interrupt)
+                for output in stream:
+                    texts.append(output.text)
+                break
+            except KeyboardInterrupt:
+                interrupts += 1
+            finally:
+                sys.setprofile(None)
+    assert interrupts > 10
+    assert "".join(texts) == counted("p", 100)

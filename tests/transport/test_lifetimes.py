@@ -114,9 +114,12 @@ server = fdcomm.Server(sys.argv[1])
 if os.fork():
     os._exit(0)
 try:
-    server.receive(float("inf"))
-except fdcomm.Closed as error:
-    print(error, flush=True)
+    server.drain()
+except fdcomm.Closed:
+    try:
+        server.receive(float("inf"))
+    except fdcomm.Closed as error:
+        print(error, flush=True)
 open(sys.argv[2]).read()
 """
 

@@ -331,12 +331,36 @@ def test_a_long_message_goes_in_pieces_only_to_a_client_that_can_join_them(minor
     assert bench.last_frames == frames
 
 
-def test_a_kept_choice_that_fails_stops_the_others_of_its_call_though_nobody_reads():
+def three_kept_choices():
     bench = Bench()
     ids = [f"cmpl-{'0' * 32}-{number}" for number in range(3)]
     for request_id in ids:
         bench.start(request_id, keep=True, meta={"fdcomm_choices": 3})
     bench.tell("bye")
-    bench.engine.publish([Output(ids[1], error=EngineError("why"))], 0)
-    assert list(bench.cache.queue.cancelled) == [ids[0], ids[2]]
-    assert [log.ending["error"]["message"] for log in bench.cache.logs.values()] == ["why"] * 3
+    return bench, ids
+
+
+@pytest.mark.parametrize("failure", [{"error": EngineError("why")}, {"extra": object()}])
+def test_a_kept_choice_that_fails_stops_the_others_of_its_call_though_nobody_reads(failure):
+    bench, ids = three_kept_choices()
+    bench.engine.publish([Output(ids[1], **failure)], 0)
+    assert {ids[0], ids[2]} <= set(bench.cache.queue.cancelled)
+    errors = [log.ending["error"] for log in bench.cache.logs.values()]
+    assert errors == [errors[1]] * 3
+
+
+def test_an_error_after_a_choices_end_stops_nothing():
+    bench, ids = three_kept_choices()
+    late = Output(ids[1], error=EngineError("why"))
+    bench.engine.publish([Output(ids[1], finish_reason="stop"), late], 0)
+    assert bench.cache.queue.running == {ids[0], ids[2]}
+
+
+@pytest.mark.parametrize("said", [{"text": "a"}, {"token_ids": [1]}, {"reasoning": "hm"}])
+def test_what_comes_with_an_error_is_sent_ahead_of_it(said):
+    bench = Bench()
+    bench.start("x")
+    bench.engine.publish([Output("x", error=EngineError("why"), **said)], 0)
+    first, last = [wire.decode_row("x", 0, row) for row in bench.rows()]
+    assert first == Output("x", **said)
+    assert str(last.error) == "why"

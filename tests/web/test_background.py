@@ -120,9 +120,9 @@ def test_it_outlives_a_disconnect_and_goes_on_live(first, quick_looks):
 
 
 def test_a_cancelled_one_stops_and_can_still_be_retrieved_until_it_is_deleted(first):
+    openai = pytest.importorskip("openai")
     path = begin(first, script=["a", "b", NEVER])
     response_id = wait_for_text(first, path, "ab")["id"]
-    openai = pytest.importorskip("openai")
     with sdk(first.other) as client, first.open("GET", path + "?stream=true") as live:
         cancelled = client.responses.cancel(response_id)
         assert (cancelled.status, cancelled.output_text) == ("cancelled", "ab")

@@ -1,7 +1,7 @@
 """The caller's end of the transport.
 
-`client` and `stream` are what the user holds. `session` has the thread and the lock, and `links`
-the sockets. The rest are plain rules, with no socket:
+`client` and `stream` are what the user holds. `session` has the thread and the lock, and `rounds`
+is how that thread delivers. `links` and `uplink` have the sockets. The rest are plain rules:
 
     receiver   accepts outputs only in order, and asks again for what was lost
     health     whether the engine can take a request, and if not, why

@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, Generic, Mapping, Protocol, TypeVar
+from typing import Any, Mapping, Protocol, TypeVar
 
 from ...errors import Closed, ConfigError
 from ...limits import Limits
@@ -29,17 +29,16 @@ class AnySession(Protocol):
     def close(self) -> None: ...
 
 
-S = TypeVar("S", bound=AnySession)
-C = TypeVar("C", bound="BaseClient[Any]")
+C = TypeVar("C", bound="BaseClient")
 
 
-class BaseClient(ABC, Generic[S]):
+class BaseClient(ABC):
     def __init__(self, address: str, connections: int, limits: Limits) -> None:
         if not is_integer(connections, 1, 256):
             raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
         self.address = address
         self.limits = limits
-        self._sessions: dict[int, S] = {}  # by process id
+        self._sessions: dict[int, AnySession] = {}  # by process id
         self._closed = False
         weakref.finalize(self, _abandon, self._sessions).atexit = False
 
@@ -73,10 +72,10 @@ class BaseClient(ABC, Generic[S]):
         self.close()
 
     @abstractmethod
-    def _new_session(self) -> S:
+    def _new_session(self) -> AnySession:
         """It must start nothing, since two threads may each make one, and only one is kept."""
 
-    def _session(self) -> S:
+    def _session(self) -> AnySession:
         pid = os.getpid()
         session = self._sessions.get(pid) or self._sessions.setdefault(pid, self._new_session())
         if self._closed:  # checked last, so that close() either sees the session or is seen here

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Protocol, Sequence
+from typing import Any, Callable, Protocol, Sequence, cast
 
 from ...errors import ConfigError, InvalidRequest
 from ...limits import ID_CHARS, Limits
 from ...messages import Request, is_integer, is_shallow, new_id, require
 from ...metrics import Samples
 from .. import wire
-from ..addresses import channel_of, parse_endpoint
+from ..addresses import channel_of, parse_endpoint, resolve
 from ..modes import mode_named
 from ..sockets import check_may_bind
 from ..trace import Trace, watcher
@@ -43,7 +43,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class Client(BaseClient[Session]):
+class Client(BaseClient):
     """Sends requests to one engine and reads their outputs. Blocking, thread-safe and fork-safe."""
 
     def __init__(
@@ -64,7 +64,11 @@ class Client(BaseClient[Session]):
         # Sockets come later, but a mistake should show here.
         channel_of(address, "requests")
         if reply_bind:
-            check_may_bind(parse_endpoint(reply_bind), secret, insecure)
+            endpoint = parse_endpoint(reply_bind)
+            if endpoint.host:  # now, as a slow name would hold up the I/O thread
+                endpoint = endpoint._replace(host=resolve(endpoint.host))
+            check_may_bind(endpoint, secret, insecure)
+            reply_bind = str(endpoint)
         if reply_address:
             parse_endpoint(reply_address)
         self._settings = Settings(
@@ -197,7 +201,7 @@ class Client(BaseClient[Session]):
         return reader
 
     def _open(self, reader: Reader, is_work: bool, confirm: bool) -> Stream:
-        session = self._session()
+        session = cast(Session, self._session())
         stream = Stream(reader, session)  # first, so that a Ctrl-C leaves no reading unowned
         session.add(reader, is_work, confirm)
         return stream

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Callable, Generic, TypeVar
 
 from ...errors import Error, Unavailable, copy_of, engine_lost
-from ...messages import Output
+from ...messages import Output, is_last
 from .. import wire
 
 
@@ -136,7 +136,7 @@ class Receiver(Generic[R]):
                 reading.next = seq
                 reading.submission = None
                 self.arrived.setdefault(reading, []).append(output)
-                if output.finish_reason is not None or output.error is not None:
+                if is_last(output):
                     reading.failure = output.error
                     self._remove(reading)
                     break

@@ -1,20 +1,20 @@
 """One request's outputs, as an iterator or through a callback.
 
 The session's I/O thread calls `Reader.deliver`, and the user's thread has the `Stream`. They share
-a queue and a few plain values, with no lock: a stale `consumed` only delays a sync by one tick.
+a deque and a few plain values, which no lock guards: a stale `consumed` only delays a sync by one
+tick. `bell` is only for sleeping on.
 """
 
 from __future__ import annotations
 
 import logging
-import queue
 import threading
 import time
 from collections import deque
 from typing import Any, Callable, List, NoReturn, Protocol
 
 from ...errors import Aborted, Closed, Error
-from ...messages import Output
+from ...messages import Output, is_last
 from .receiver import Reading
 from .timer import Timer
 
@@ -47,7 +47,10 @@ class Reader(Reading):
         super().__init__(request_id, window, start, submission)
         self.timer = timer
         self.callback = callback
-        self.batches: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()  # a window at most
+        self.unread: deque[Output] = deque()  # a window at most
+        # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the timeout.
+        self.bell = threading.Lock()
+        self.bell.acquire()
         self.paused = False
         self.closed = False  # its user has gone
         self.client: object = None  # kept alive while it is being read
@@ -56,14 +59,23 @@ class Reader(Reading):
     def check_timer(self, seconds: float) -> Error | None:
         """The I/O thread calls it at each tick, with the seconds since the last."""
         is_held_back = self.next >= self.limit
-        if self.callback is not None and not is_held_back:
-            self.timer.add_wait(seconds)
+        if self.callback is None or is_held_back:
+            return self.timer.total_expiry()
+        self.timer.add_wait(seconds)
         return self.timer.expiry()
+
+    def hand_over(self, outputs: list[Output]) -> None:
+        """Give them to the iterator, and wake it."""
+        self.unread.extend(outputs)
+        try:  # noqa: SIM105  (suppress() costs a microsecond)
+            self.bell.release()
+        except RuntimeError:
+            pass  # it has rung already
 
     def deliver(self, outputs: list[Output], source: Source) -> None:
         self.timer.progress.deliveries += 1
         if self.callback is None:
-            self.batches.put(outputs)
+            self.hand_over(outputs)
             return
         last = outputs[-1]
         try:
@@ -74,9 +86,9 @@ class Reader(Reading):
             source.leave(self)
             self.failure = Aborted(f"the callback raised {error!r}")
             last = Output(self.request_id, error=self.failure)
-        if last.finish_reason is not None or last.error is not None:
+        if is_last(last):
             ending = Output(self.request_id, "", [], last.finish_reason, error=last.error, count=0)
-            self.batches.put([ending])  # for `wait`
+            self.hand_over([ending])  # for `wait`
             self.callback = None  # it often holds the stream, and a cycle waits for the collector
         elif not self.paused:
             self.consumed = last.seq + last.count
@@ -90,7 +102,6 @@ class Stream:
     def __init__(self, reader: Reader, source: Source) -> None:
         self._reader = reader
         self._source = source
-        self._unread: deque[Output] = deque()
         self._finished = False  # its ending has been handed over
         self._raised: Error | None = None
         self._closed_by: threading.Thread | None = None  # not its id, which another may get
@@ -120,50 +131,46 @@ class Stream:
     def __next__(self) -> Output:
         if self._finished:
             raise StopIteration
-        while not self._unread and self._closed_by is None:
-            self._unread.extend(self._wait_for_outputs())
+        reader = self._reader
+        while not reader.unread and self._closed_by is None:
+            self._wait_for_outputs()
         if self._closed_by is not None:
             if self._closed_by is threading.current_thread():
                 raise StopIteration
             self._raise(Aborted("another thread closed the stream"))  # or it would look complete
-        output = self._unread.popleft()
+        output = reader.unread[0]
         if output.error is not None:
             self._raise(output.error)
+        reader.consumed = output.seq + output.count
+        if reader.needs_room:
+            self._source.make_room(reader)
         if output.finish_reason is not None:
             self._finished = True
             if output.count == 0:
                 raise StopIteration
-        reader = self._reader
-        reader.consumed += output.count
-        if reader.needs_room:
-            self._source.make_room(reader)
-        return output
+        return reader.unread.popleft()  # last, so that a Ctrl-C above loses nothing
 
     def _raise(self, error: Error) -> NoReturn:
         self._finished = True
         self._raised = error
         raise error
 
-    def _wait_for_outputs(self) -> list[Output]:
+    def _wait_for_outputs(self) -> None:
         reader = self._reader
-        try:
-            return reader.batches.get_nowait()
-        except queue.Empty:
-            if self._source.is_forked:
-                raise Closed("a stream can't be read in a forked child") from None
+        if self._source.is_forked:
+            raise Closed("a stream can't be read in a forked child")
         if reader.callback is not None:
-            return reader.batches.get()  # only its ending comes, and the I/O thread times it
+            reader.bell.acquire()  # only its ending comes, and the I/O thread times it
+            return
         reader.timer.add_wait(0)
         began = time.monotonic()
-        try:
-            return reader.batches.get(timeout=reader.timer.seconds_left())
-        except queue.Empty:
-            reader.timer.add_wait(time.monotonic() - began)
+        if reader.bell.acquire(timeout=reader.timer.seconds_left()):
+            return
+        reader.timer.add_wait(time.monotonic() - began)
         expiry = reader.timer.expiry()
         if expiry is not None:
             self.close()
             self._raise(expiry)
-        return []
 
     def wait(self) -> None:
         """Block until the end, and raise if it was an error."""
@@ -188,7 +195,7 @@ class Stream:
         """Stop reading. That aborts an ordinary request; a kept one runs on."""
         self._closed_by = threading.current_thread()
         self._reader.closed = True
-        self._reader.batches.put([])  # wakes a thread that waits
+        self._reader.hand_over([])  # wakes a thread that waits
         if not self._reader.ended:
             self._source.leave(self._reader)
 

@@ -43,9 +43,13 @@ class Timer:
     def seconds_left(self) -> float:
         return max(min(self._timeout - self._waited, self._ends_at - time.monotonic()), 0)
 
-    def expiry(self) -> Timeout | None:
+    def total_expiry(self) -> Timeout | None:
         if time.monotonic() >= self._ends_at:
             return Timeout(f"the request took too long: total_timeout is {self._total_timeout} s")
-        if self._waited >= self._timeout:
-            return Timeout(f"the engine sent no output for {self._timeout} s")
         return None
+
+    def expiry(self) -> Timeout | None:
+        expiry = self.total_expiry()
+        if expiry is None and self._waited >= self._timeout:
+            return Timeout(f"the engine sent no output for {self._timeout} s")
+        return expiry

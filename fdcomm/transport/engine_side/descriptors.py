@@ -17,12 +17,12 @@ import zmq
 from ..channel import Channel, Monitor
 from ..sockets import SPARE_DESCRIPTORS, descriptor_limit
 
-MOST_RESERVED = 64  # descriptors that no connection may keep; a fifth of all, if that is fewer
+MOST_RESERVED = 64  # descriptors that no connection may keep; a third of all, if that is fewer
 
 
 def _first_reserved() -> int:
     limit = descriptor_limit()
-    return limit - min(limit // 5, MOST_RESERVED)
+    return limit - min(limit // 3, MOST_RESERVED)
 
 
 def descriptors_for_clients() -> int:

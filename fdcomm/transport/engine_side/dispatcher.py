@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable
+from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable, from_dict
 from ...limits import FAILING_AFTER, META_BYTES, REMEMBERED_IDS, Limits
 from ...messages import Output, call_of, is_integer, is_shallow, new_id
 from ...metrics import Metrics
@@ -207,16 +207,21 @@ class Dispatcher:
         was_failing = self._is_failing()
         for output in outputs:
             log = cache.logs.get(output.request_id)
-            if log is None:
+            if log is None or log.ending is not None:
                 continue  # the engine hasn't heard yet that it was given up
             cache.append(log, output, now)
             for cursor in log.cursors:
                 cursor.sender.ready[cursor] = None
-            if log.kept and output.error is not None:  # its call may have no reader to stop it
-                self.stop(_fellow_choices(log), output.error, now)
+            if log.kept and log.ending is not None:
+                self._stop_fellow_choices(log, log.ending, now)
         cache.make_room()
         if self._is_failing() != was_failing:
             self.tell_everyone()
+
+    def _stop_fellow_choices(self, log: Log, ending: Fields, now: float) -> None:
+        """When one choice of a kept call fails, there may be no reader to stop the others."""
+        if "error" in ending:
+            self.stop(_fellow_choices(log), from_dict(ending["error"]), now)
 
     def _is_failing(self) -> bool:
         return self.cache.failures_in_a_row >= FAILING_AFTER

@@ -1,5 +1,7 @@
 """What replay reads from: a log of outputs for each request, all under one budget.
 
+`dispatcher._attach` starts a replay, by opening a cursor in a log. `sender` sends from there.
+
 Rules only. The caller passes the time in, and holds `_lock` of the Server, which guards the cache.
 """
 
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol
 from ... import errors
 from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import REMEMBERED_IDS, Limits
-from ...messages import Output, Request
+from ...messages import Output, Request, count_tokens, is_last
 from ...metrics import Metrics
 from .. import wire
 from .request_queue import RequestQueue
@@ -131,11 +133,11 @@ class ResultCache:
         """Only the output's row is stored, so the engine may go on changing its own objects."""
         if log.ending is not None:
             return
-        if output.error is not None and output.text:  # the reader gets the text, then the error
-            self.append(log, replace(output, error=None, finish_reason=None), now)
-            self.append(log, Output(log.id, error=output.error), now)
-            return
         try:
+            if output.error is not None and count_tokens(output):  # the reader gets those first
+                self.append(log, replace(output, error=None, finish_reason=None), now)
+                self.append(log, Output(log.id, error=output.error), now)
+                return
             row = wire.encode_row(output)
             largest = self._limits.message_bytes
             if len(row) > largest:
@@ -148,7 +150,7 @@ class ResultCache:
         cost = len(row) + ROW_OVERHEAD
         log.size += cost
         self._logs_size += cost
-        if output.finish_reason is not None or output.error is not None:
+        if is_last(output):
             self._finish(log, wire.from_json(row)[2], now)
 
     def _finish(self, log: Log, parts: wire.Fields, now: float) -> None:

@@ -69,7 +69,7 @@ class ResultSockets:
         if channel is self.router:
             return False
         if channel.lookup is not None and channel.dialed is None:
-            return channel.lookup.answered_at is not None  # there is no such host
+            return channel.lookup.found_nothing
         time_enough = (CONNECT_MS + self._sockets.handshake_ms) / 1000
         return time.monotonic() - channel.dialed_at > time_enough
 

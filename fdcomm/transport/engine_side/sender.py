@@ -2,7 +2,7 @@
 
 There is one mechanism. A reader has a cursor in a log, and is sent `log[position:limit]`. If the
 send fails, the cursor stays. A late reader, a slow one and a reconnected one are all just cursors:
-replay is a cursor that starts behind the log's end.
+replay is a cursor that starts behind the log's end, which `dispatcher._attach` opens.
 
 Rules only. The caller passes the time in, and holds the Server's lock.
 """

@@ -91,6 +91,7 @@ class Server(BaseServer):
 
     def drain(self) -> bool:
         """Refuse new requests from now on. Returns whether those taken are finished and read."""
+        self._io.check_process("Server")
         with self._lock:
             if not self._dispatcher.draining and self._close_by is None:
                 self._dispatcher.draining = True
@@ -179,6 +180,9 @@ class Server(BaseServer):
     def _read(self) -> Iterator[tuple[wire.Fields, int]]:
         """Each message that is waiting, and its size."""
         for pieces in self._requests.receive():
+            if sum(map(len, pieces)) > self._sockets.largest:  # libzmq limits only each piece
+                self._requests.reject(wire.BadMessage("its pieces exceed message_bytes"))
+                continue
             fault = None
             for line in wire.lines_of(b"".join(pieces)):
                 try:
