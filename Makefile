@@ -6,6 +6,9 @@ PIP = -m pip install --quiet --disable-pip-version-check
 DEV = .venv/bin
 DYNAMO = 1.6.1
 
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run course test lint soak lessons bench test-real test-hosts test-peer test-release test-matrix vendor clean
 
 run: .venv/.run  ## serve the n-gram engine; ARGS="--port 9000" adds flags
