@@ -36,7 +36,6 @@ class Mode:
     """All that depends on the mode. Delivery, replay and their guarantees do not."""
 
     name: ClassVar[str]
-    descriptors: ClassVar[int] = 2  # that one client takes in the engine's process
 
     # The engine's end
 
@@ -119,7 +118,6 @@ class PerWorker(Mode):
     """
 
     name = "per-worker"
-    descriptors = 4
 
     def open_route(self, sockets: Sockets, to_dealer: Route, reply_to: object) -> Route:
         endpoint = parse_endpoint(reply_to)

@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fdcomm.limits import MIB
+from fdcomm.web.budget import SMALL_BYTES
 
 from ..engines import counted
-from ..support import PATIENCE, allow_descriptors, raw_post, wait_until
+from ..support import HAS_GIL, PATIENCE, allow_descriptors, raw_post, wait_until
 from . import proc
 from .rig import Sse, assert_serves, cap_memory, steady_stream
 
@@ -79,10 +80,13 @@ def test_many_large_bodies_at_once_stay_within_one_budget(rig):
         with Sse(web, "a").response, Sse(web, "b").response:  # they hold both slots
             calls = [pool.submit(web.call, "POST", COMPLETIONS, body) for _ in range(60)]
             wait_until(lambda: web.metrics()["fdcomm_bodies_bytes"] > rig.limits.bodies_bytes)
+            most = rig.limits.bodies_bytes + len(body) + 61 * SMALL_BYTES
+            assert web.metrics()["fdcomm_bodies_bytes"] <= most
         assert [call.result()[0] for call in calls] == [200] * 60
     peak = proc.peak_memory(web.process.pid)
     rig.record("endpoint's peak with 60 large bodies at once, MiB (at most 512)", peak / MIB)
-    assert peak < 512 * MIB
+    if HAS_GIL:  # without it, Python gives each thread a heap of several MiB
+        assert peak < 512 * MIB
 
 
 def test_millions_of_values_are_refused_quickly_but_a_million_token_ids_are_not(rig):

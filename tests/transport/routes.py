@@ -8,8 +8,8 @@ class NoSockets:
 
     links_can_break = True
 
-    def count_places(self):
-        return 1000
+    def has_descriptors(self):
+        return True
 
     def open(self, name, reply_to):
         pass

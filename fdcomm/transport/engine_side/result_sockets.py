@@ -31,11 +31,9 @@ class ResultSockets:
         # Only a link with no network under it goes without heartbeats, and only those cut one.
         self.links_can_break = bool(self.router.socket.getsockopt(zmq.HEARTBEAT_IVL))
         self._reply_file = re.compile(re.escape(parse_endpoint(address).path) + r"\.r[0-9a-f]{8}")
-        self._own_descriptors = count_descriptors()
 
-    def count_places(self) -> int:
-        spare = descriptors_for_clients() - self._own_descriptors
-        return max(spare // self._mode.descriptors, 1)
+    def has_descriptors(self) -> bool:
+        return count_descriptors() < descriptors_for_clients()
 
     def open(self, name: str, reply_to: object) -> None:
         route = self._mode.open_route(self._sockets, self._to_dealer(name), reply_to)

@@ -30,7 +30,7 @@ class Routes(Protocol):
 
     links_can_break: bool  # if not, a client whose link has gone has died
 
-    def count_places(self) -> int: ...
+    def has_descriptors(self) -> bool: ...
     def open(self, name: str, reply_to: object) -> None: ...
     def close(self, name: str) -> None: ...
     def send(self, name: str, *frames: bytes) -> bool: ...
@@ -74,16 +74,16 @@ class Roster:
         return sender
 
     def _make_place(self) -> None:
-        places = min(self._limits.max_clients, self._routes.count_places())
-        if len(self.senders) < places:
+        count = len(self.senders)
+        if count >= self._limits.max_clients:
+            why = f"max_clients is {count}"
+        elif count and not self._routes.has_descriptors():
+            why = f"it has file descriptors for {count}, so raise its ulimit -n"
+        else:
             return
         for sender in sorted(self.senders.values(), key=lambda sender: sender.heard_at):
             if self._forget_if_departed(sender):
                 return
-        if places < self._limits.max_clients:
-            why = f"it has file descriptors for {places}, so raise its ulimit -n"
-        else:
-            why = f"max_clients is {places}"
         raise Overloaded(f"the engine has too many clients: {why}")
 
     def refuse(self, name: str, error: Error) -> None:
