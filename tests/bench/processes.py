@@ -130,7 +130,7 @@ class Tree:
         return sizes
 
     def idle(self, seconds):
-        time.sleep(0.3)  # for what came before to finish
+        time.sleep(2.5)  # for what came before to finish, and for its spare threads to end
         before = sum(self.cpu_seconds())
         start = time.perf_counter()
         time.sleep(seconds)
