@@ -39,7 +39,8 @@ def test_many_deploys_under_load_fail_no_call_and_leak_nothing(
         assert len(proc.children(process.pid)) == replicas + (workers if workers > 1 else 0)
         wait_until(lambda: len(proc.descriptors(process.pid)) <= descriptors, "no leak")
         calls = web.metrics()['fdcomm_requests_total{outcome="success"}']
-        record_property("calls", f"{calls:.0f} through {deploys} deploys, and none failed")
+        record_property("total of deploys", deploys)
+        record_property("total of calls through deploys", calls)
 
 
 def test_a_deploy_waits_for_a_stream_that_outlasts_the_usual_drain(tmp_path):

@@ -20,5 +20,5 @@ class NoSockets:
     def is_connected(self, name):
         return self.send(name, wire.ping(name))
 
-    def cannot_connect(self, name):
+    def cannot_connect(self, name, failing_for):
         return False

@@ -364,3 +364,11 @@ def test_what_comes_with_an_error_is_sent_ahead_of_it(said):
     first, last = [wire.decode_row("x", 0, row) for row in bench.rows()]
     assert first == Output("x", **said)
     assert str(last.error) == "why"
+
+
+def test_an_unknown_id_counts_once_though_two_syncs_ask_for_it():
+    bench = Bench()
+    for _ in range(2):
+        bench.tell("sync", want={"x#1": [0, 9]}, attach=["x#1"])
+        assert bench.errors() == {"x#1": "UnknownRequest"}
+    assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 1

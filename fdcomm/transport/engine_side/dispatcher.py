@@ -147,13 +147,15 @@ class Dispatcher:
                 self._attach(sender, key, received, limit)
             else:
                 sender.unknown.add(key)
+        sender.attaching = set(sender.attached)
 
     def _attach(self, sender: Sender, key: str, start: int, limit: int) -> None:
         """Replay. With room for no output, it is only a question, which the status answers."""
         request_id = wire.request_id_of(key)
         log = self.cache.logs.get(request_id)
         if log is None or not log.kept:
-            self.metrics.add(UNKNOWN)
+            if key not in sender.attaching:  # each sync asks again, until the answer is there
+                self.metrics.add(UNKNOWN)
             sender.refuse(key, self.cache.why_missing(request_id))
             return
         if limit > start:

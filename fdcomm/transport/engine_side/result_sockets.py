@@ -61,7 +61,7 @@ class ResultSockets:
         self.tidy()
         return self.send_refusal(name, wire.ping(name))
 
-    def cannot_connect(self, name: str) -> bool:
+    def cannot_connect(self, name: str, failing_for: float) -> bool:
         """Whether the engine connects to this client itself, and has had time enough to."""
         channel = self._routes[name].channel
         if channel is self.router:
@@ -69,7 +69,7 @@ class ResultSockets:
         if channel.lookup is not None and channel.dialed is None:
             return channel.lookup.found_nothing
         time_enough = (CONNECT_MS + self._sockets.handshake_ms) / 1000
-        return time.monotonic() - channel.dialed_at > time_enough
+        return min(time.monotonic() - channel.dialed_at, failing_for) > time_enough
 
     def tidy(self) -> None:
         """Clients send nothing to the ROUTER, but only a read makes it notice those that left."""

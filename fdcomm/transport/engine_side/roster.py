@@ -36,7 +36,7 @@ class Routes(Protocol):
     def send(self, name: str, *frames: bytes) -> bool: ...
     def send_refusal(self, name: str, frame: bytes) -> bool: ...
     def is_connected(self, name: str) -> bool: ...
-    def cannot_connect(self, name: str) -> bool: ...
+    def cannot_connect(self, name: str, failing_for: float) -> bool: ...
 
 
 class Roster:
@@ -99,9 +99,10 @@ class Roster:
             sender.unanswered_since = now
         sender.unanswered_syncs += 1
         # Time alone would blame a client that was paused; a count alone, an engine that was.
-        is_long = now - sender.unanswered_since > self._limits.grace
+        failing_for = now - sender.unanswered_since
+        is_long = failing_for > self._limits.grace
         are_many = sender.unanswered_syncs > MOST_UNANSWERED_SYNCS
-        if is_long and are_many and self._routes.cannot_connect(sender.name):
+        if is_long and are_many and self._routes.cannot_connect(sender.name, failing_for):
             error = Unavailable(f"the engine can't connect back to {reply_to}: see reply_address")
             self.forget(sender, error)
             raise copy_of(error)

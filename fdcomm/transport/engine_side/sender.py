@@ -53,6 +53,7 @@ class Sender:
         self.n = -1  # the number of the client's latest message
         self.heard_at = 0.0
         self.knows_additions = False
+        self.attaching: set[str] = set()  # as its latest sync said
         self.cursors: dict[str, Cursor] = {}
         self.ready: dict[Cursor, None] = {}  # an ordered set: cursors that may have rows to send
 
