@@ -10,6 +10,9 @@ from .text import TextFilter
 
 
 class Job:
+    # Slots are for what every token touches: see docs/performance.md.
+    __slots__ = ("__dict__", "_changes_nothing", "_max_tokens", "_tokens")
+
     def __init__(self, request: Request, prompt: Prompt | None) -> None:
         """`prompt` is what the engine's `add` returned."""
         prompt = prompt or {}

@@ -12,7 +12,7 @@ from ..errors import Aborted, EngineError
 from ..messages import Output, Request
 from ..web.body import Json
 from ..web.call import Visit
-from ..web.reply import WholeReply
+from ..web.reply import Choice, WholeReply
 from ..web.sse import EventStream
 from .builder import ResponseBuilder
 
@@ -37,12 +37,12 @@ class ResponseStream(EventStream):
         super().__init__(call, requests, connected, visit)
         self._builder = ResponseBuilder(call, largest, self._events, after)
 
-    def _format(self, index: int, outputs: list[Output]) -> None:
+    def _format(self, choice: Choice, outputs: list[Output]) -> None:
         last = outputs[-1]
         were_merged = last.seq + last.count - outputs[0].seq > len(outputs)
         if were_merged and self.call.resumable:
             raise EngineError("an older engine that aggregates can't stream in the background")
-        self.tokens[index] += self._builder.add(outputs)
+        choice.tokens += self._builder.add(outputs)
 
     def _format_ending(self) -> None:
         if self.error is None:
@@ -76,8 +76,8 @@ class ResponseBody(WholeReply):
         self._outputs_read = 0
         self._outputs_wanted = math.inf
 
-    def _take(self, index: int, outputs: list[Output]) -> None:
-        self.tokens[index] += self._builder.add(outputs)
+    def _take(self, choice: Choice, outputs: list[Output]) -> None:
+        choice.tokens += self._builder.add(outputs)
         self._outputs_read = outputs[-1].seq + outputs[-1].count
         if self._has_enough():
             self._ring()

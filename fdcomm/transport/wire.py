@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from itertools import groupby
-from json.encoder import encode_basestring_ascii as quote
+from json.encoder import encode_basestring_ascii
 from operator import index
 from typing import Any, Dict
 
@@ -47,6 +47,7 @@ def _refuse_constant(name: str) -> None:
 _STRICT: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": _as_list}
 to_json = json.JSONEncoder(**_STRICT).encode
 from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+quote = encode_basestring_ascii  # `to_json` for a string, and much cheaper
 _to_unescaped_json = json.JSONEncoder(ensure_ascii=False, **_STRICT).encode
 
 
@@ -206,8 +207,8 @@ def ping(to: str) -> bytes:
     return encode("ping", {"to": to})
 
 
-def run(key: str, seq: int, rows: list[str]) -> str:
-    return f"[{quote(key)},{seq},{','.join(rows)}]"
+def run(quoted_key: str, seq: int, rows: list[str]) -> str:
+    return f"[{quoted_key},{seq},{','.join(rows)}]"
 
 
 def out(to: str, runs: list[str]) -> bytes:
@@ -219,13 +220,11 @@ def out(to: str, runs: list[str]) -> bytes:
 
 def encode_row(output: Output, count: int = 1) -> str:
     """Raises whatever a wrong type causes. The result is ASCII, so its length is its size."""
-    ids = []
-    for token in output.token_ids:  # one or none, as a rule, so a comprehension costs more
-        ids.append(str(int(index(token))))
-    start = f"[{quote(output.text)},[{','.join(ids)}]"
-    if count == 1 and is_bare(output):
-        return start + "]"
-    return f"{start},{_encode_parts(output, count)}]"
+    ids = ""
+    for token in output.token_ids:  # one or none, as a rule, so a list and a join cost more
+        ids += f",{index(token):d}"
+    parts = "" if count == 1 and is_bare(output) else f",{_encode_parts(output, count)}"
+    return f"[{quote(output.text)},[{ids[1:]}]{parts}]"
 
 
 def _encode_parts(output: Output, count: int) -> str:

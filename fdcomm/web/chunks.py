@@ -18,6 +18,7 @@ from ..transport.wire import to_json
 from .body import Json
 from .call import Call, Visit
 from .errors import describe
+from .reply import Choice
 from .sse import EventStream
 
 HELD_BYTES = 16 * MIB  # outputs that wait to be merged into events, over all of a call's choices
@@ -27,6 +28,8 @@ _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 
 
 class ChunkStream(EventStream):
+    __slots__ = ("_after_text", "_has_arrival_time", "_id_format", "_tail")
+
     def __init__(
         self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
     ) -> None:
@@ -48,9 +51,9 @@ class ChunkStream(EventStream):
         # For text alone: each choice's event up to the text, and what follows the text in all.
         is_one_event_each = call.tokens_per_event == 1
         self._after_text = call.after_text() if is_one_event_each else ""
-        self._before_text = [self._head + call.before_text(each) for each in range(call.choices)]
+        for choice in self.choices:
+            choice.before_text = self._head + call.before_text(choice.index)
         self._has_arrival_time = call.has_arrival_time
-        self._end = "}" + self._tail
 
     # Event ids
 
@@ -70,19 +73,20 @@ class ChunkStream(EventStream):
         self._positions = numbers[:choices]
         self.call.offsets = numbers[choices:]
         self._usage_sent = bool(found[2])
-        self.starts = [max(position - 1, 0) for position in self._positions]
+        for choice, position in zip(self.choices, self._positions):
+            choice.start = max(position - 1, 0)
 
     # Events
 
-    def _format(self, index: int, outputs: list[Output]) -> None:
-        if not self._positions[index]:
+    def _format(self, choice: Choice, outputs: list[Output]) -> None:
+        index = choice.index
+        if choice.is_silent and not self._positions[index]:
             self._open(index, outputs[0])
-        before = self._before_text[index]
+        before = choice.before_text
         after = self._after_text
-        end = self._end
         stamp = f"{time.monotonic() - self.began:.6f}" if self._has_arrival_time else ""
         for output in outputs:
-            self.tokens[index] += count_tokens(output)
+            choice.tokens += count_tokens(output)
             if not (after and is_bare(output)):
                 self._hold(index, output)
                 continue
@@ -90,7 +94,7 @@ class ChunkStream(EventStream):
             if self._id_format:
                 self._positions[index] = output.seq + output.count + 1
                 self._events.append(self._id_line())
-            self._events.append(f"{before}{quote(output.text)}{after}{stamp}{end}")
+            self._events.append(f"{before}{quote(output.text)}{after}{stamp}}}{self._tail}")
 
     def _open(self, index: int, first: Output) -> None:
         self._ensure_echo(index, first)

@@ -95,6 +95,8 @@ def _body_length(headers: dict[str, str], version: str) -> int | None:
 
 
 class HttpConnection:
+    __slots__ = ("_deadline", "_input", "_limits", "_socket", "_unsent", "chunked", "input_unread")
+
     def __init__(self, sock: socket.socket, limits: Limits) -> None:
         self._socket = sock
         self._limits = limits

@@ -6,7 +6,6 @@ The engine has all that there is to know of such a call, so any worker can act o
 from __future__ import annotations
 
 import contextlib
-from functools import partial
 from typing import Any, Iterator
 
 from ..errors import (
@@ -50,10 +49,10 @@ def _describe(client: Backend, request_id: str) -> Json:
 
 def attach(client: Backend, reply: Reply) -> None:
     """Feed a reply with its call's outputs: those that are kept, and then the live ones."""
-    for index, start in enumerate(reply.starts):
-        on_outputs = partial(reply.on_outputs, index)
+    for choice in reply.choices:
+        request_id = choice_id(reply.call.id, choice.index)
         with _gone_is_unknown(client):
-            stream = client.attach(choice_id(reply.call.id, index), start, on_outputs=on_outputs)
+            stream = client.attach(request_id, choice.start, on_outputs=choice.on_outputs)
         reply.streams.append(stream)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from functools import partial
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 from ..errors import Aborted, InvalidRequest, UnknownRequest, as_error
@@ -136,9 +135,8 @@ class Pipeline:
         call = reply.call
         meta = call.meta() if call.resumable else None
         for index, request in enumerate(requests):
-            on_outputs = partial(reply.on_outputs, index)
             stream = self.client.generate(
-                request, resumable=call.resumable, meta=meta, on_outputs=on_outputs
+                request, resumable=call.resumable, meta=meta, on_outputs=reply.choices[index].on_outputs
             )
             reply.streams.append(stream)
             if reply.error is not None:

@@ -32,7 +32,29 @@ from .errors import Disconnected
 logger = logging.getLogger(__name__)
 
 
+class Choice:
+    """One choice of a call. Its `on_outputs` is the callback of that choice's stream."""
+
+    __slots__ = ("before_text", "index", "is_silent", "reply", "start", "tokens")
+
+    def __init__(self, reply: Reply, index: int) -> None:
+        self.reply: Reply | None = reply  # until it is closed, as a cycle waits for the collector
+        self.index = index
+        self.start = 0  # the first output that a replay reads
+        self.tokens = 0  # as counted here, for an engine that gives no usage
+        self.is_silent = True  # no event has been made of it yet
+        self.before_text = ""  # how an event of its text begins
+
+    def on_outputs(self, outputs: list[Output]) -> None:
+        reply = self.reply
+        if reply is not None:
+            reply.add(self, outputs)
+
+
 class Reply:
+    # Slots, here and in subclasses, are for what every token touches: see docs/performance.md.
+    __slots__ = ("__dict__", "__weakref__", "_lock", "began", "error", "unfinished")
+
     def __init__(
         self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
     ) -> None:
@@ -40,7 +62,7 @@ class Reply:
         self.call = call
         self.visit = visit
         self.streams: list[Stream] = []
-        self.starts = [0] * call.choices  # the first output that a replay reads of each choice
+        self.choices = [Choice(self, index) for index in range(call.choices)]
         self.error: Error | None = None
         self.failed_for_good = False  # so a replay would meet the same error
         self.delivered = False  # the caller may have seen the call's id
@@ -49,7 +71,6 @@ class Reply:
         self.first_output_at: float | None = None
         self.on_close: Callable[[Reply], None] | None = None  # the pipeline's
         self.after_close: Callable[[], None] | None = None  # the server's
-        self.tokens = [0] * call.choices  # as counted here, for an engine that gives no usage
         self.usages: list[Usage] = [{"prompt_tokens": 0, "completion_tokens": 0}] * call.choices
         self.is_replay = not requests
         self._requests = requests
@@ -62,38 +83,42 @@ class Reply:
     # The Client's thread
 
     def on_outputs(self, index: int, outputs: list[Output]) -> None:
+        """For a pipeline that has a `submit` of its own."""
+        self.add(self.choices[index], outputs)
+
+    def add(self, choice: Choice, outputs: list[Output]) -> None:
         with self._lock:
             if self.error is not None or not self.unfinished:
                 return
-            if self.first_output_at is None and outputs[0].error is None:
+            if choice.is_silent and self.first_output_at is None and outputs[0].error is None:
                 self.first_output_at = time.monotonic()
             last = outputs[-1]
             try:
                 if last.finish_reason is None and last.error is None:
-                    self._take(index, outputs)
+                    self._take(choice, outputs)
                 else:
-                    self._take_last(index, outputs)
+                    self._take_last(choice, outputs)
             except Error as error:
                 self._fail(error, for_good=True)
             except Exception as error:
                 self._fail(_blame_output(error), for_good=True)
 
-    def _take(self, index: int, outputs: list[Output]) -> None:
+    def _take(self, choice: Choice, outputs: list[Output]) -> None:
         """Under the lock: one or more outputs of a choice, none of them an error."""
         raise NotImplementedError
 
-    def _take_last(self, index: int, outputs: list[Output]) -> None:
+    def _take_last(self, choice: Choice, outputs: list[Output]) -> None:
         last = outputs[-1]
         if last.error is not None or last.count == 0:  # an ending, not a token
             outputs = outputs[:-1]
         if outputs:
-            self._take(index, outputs)
+            self._take(choice, outputs)
         if last.error is not None:
             # An ending that is no output of the request may only mean that the link failed.
             may_pass = last.count == 0 and isinstance(last.error, (Unavailable, Timeout, Closed))
             self._fail(last.error, for_good=not may_pass)
         else:
-            self.usages[index] = self._usage(index, last)
+            self.usages[choice.index] = self._usage(choice, last)
         self.unfinished -= 1
         if not self.unfinished:
             self._ring()
@@ -108,14 +133,14 @@ class Reply:
         if self._bell.locked():
             self._bell.release()
 
-    def _usage(self, index: int, last: Output) -> Usage:
+    def _usage(self, choice: Choice, last: Output) -> Usage:
         if last.usage is not None:
             return {
                 "prompt_tokens": int(last.usage["prompt_tokens"]),
                 "completion_tokens": int(last.usage["completion_tokens"]),
             }
-        prompt_tokens = 0 if self.is_replay else self._requests[index].count_prompt()
-        return {"prompt_tokens": prompt_tokens, "completion_tokens": self.tokens[index]}
+        prompt_tokens = 0 if self.is_replay else self._requests[choice.index].count_prompt()
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": choice.tokens}
 
     def _ensure_echo(self, index: int, first: Output) -> None:
         """A loop of the user's own, unlike the runner, may not send the prompt back."""
@@ -157,6 +182,8 @@ class Reply:
             self.streams = []
             self.on_close = None
             self.after_close = None
+            for choice in self.choices:
+                choice.reply = None
             self.visit.error = self.error
             self.visit.usage = self.tokens_so_far()
         for stream in streams:
@@ -167,6 +194,10 @@ class Reply:
         finally:
             if after_close is not None:
                 after_close()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [choice.tokens for choice in self.choices]
 
     def tokens_so_far(self) -> Usage:
         """A choice that was cut short has no usage, but its tokens were counted here."""
@@ -191,11 +222,11 @@ class WholeReply(Reply):
         self._largest = largest
         self._size = 0
 
-    def _take(self, index: int, outputs: list[Output]) -> None:
+    def _take(self, choice: Choice, outputs: list[Output]) -> None:
         for output in outputs:
-            self.tokens[index] += count_tokens(output)
+            choice.tokens += count_tokens(output)
             self._size += size_of(output)
-        self._outputs[index] += outputs
+        self._outputs[choice.index] += outputs
         if self._size > self._largest:
             raise too_large(self._largest, "stream it, or ask for less")
 

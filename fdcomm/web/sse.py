@@ -15,7 +15,7 @@ from ..errors import InvalidRequest
 from ..messages import Output, Request
 from ..transport.caller_side.rounds import after_round
 from .call import Call, Visit
-from .reply import Reply
+from .reply import Choice, Reply
 
 OTHER_CHOICES_WAIT = 0.25  # seconds that the status line waits for a later prompt to be refused
 KEEPALIVE_COMMENT = ": keepalive\n\n"
@@ -23,6 +23,8 @@ KEEPALIVE_COMMENT = ": keepalive\n\n"
 
 class EventStream(Reply):
     """An iterable of bytes, which its consumer must close."""
+
+    __slots__ = ("_asleep", "_events", "_keepalive", "direct_write")
 
     def __init__(
         self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
@@ -32,12 +34,12 @@ class EventStream(Reply):
         self.direct_write: Callable[[bytes], bool] | None = None
         self.over = False  # the bytes just yielded are the last
         self._events: list[str] = []  # of at most two windows of outputs for each choice
-        self._silent = set(range(call.choices))  # the choices that have had no output yet
+        self._silent = call.choices  # how many have had no output yet
         self._asleep = False
         self._keepalive = visit.keepalive or math.inf
         self._wrote_at = self.began
 
-    def _format(self, index: int, outputs: list[Output]) -> None:
+    def _format(self, choice: Choice, outputs: list[Output]) -> None:
         """Add the events of these outputs to `_events`, and count their tokens."""
         raise NotImplementedError
 
@@ -47,17 +49,18 @@ class EventStream(Reply):
 
     # The Client's thread
 
-    def _take(self, index: int, outputs: list[Output]) -> None:
-        self._format(index, outputs)
-        if index in self._silent:  # only now, so that a bad first output still gets an HTTP status
-            self._silent.remove(index)
+    def _take(self, choice: Choice, outputs: list[Output]) -> None:
+        self._format(choice, outputs)
+        if choice.is_silent:  # only now, so that a bad first output still gets an HTTP status
+            choice.is_silent = False
+            self._silent -= 1
             self._ring()
         if self._asleep and self.direct_write is not None:
             after_round(self._write_directly)
         elif self._events:
             # The call's thread has to write. Until it has, the engine keeps this choice's backlog.
-            if index < len(self.streams):
-                self.streams[index].pause()
+            if choice.index < len(self.streams):
+                self.streams[choice.index].pause()
             self._wake()
 
     def _write_directly(self) -> None:
@@ -67,7 +70,8 @@ class EventStream(Reply):
                 return
             data = "".join(self._events).encode()
             self._events.clear()
-            self._wrote_at = time.monotonic()
+            if self._keepalive < math.inf:
+                self._wrote_at = time.monotonic()
             if not self.direct_write(data):
                 self._wake()
 
@@ -90,7 +94,7 @@ class EventStream(Reply):
                 raise self.error
 
     def _has_begun(self) -> bool:
-        return len(self._silent) < self.call.choices
+        return self._silent < self.call.choices
 
     def __iter__(self) -> Iterator[bytes]:
         self.delivered = True

@@ -35,6 +35,8 @@ class Source(Protocol):
 class Reader(Reading):
     """A reading, and where its outputs go."""
 
+    __slots__ = ("callback", "closed", "paused", "timer")
+
     def __init__(
         self,
         request_id: str,

@@ -15,11 +15,15 @@ from ...errors import Timeout
 class Progress:
     """Counts deliveries. The choices of one API call share it, as some may queue behind others."""
 
+    __slots__ = ("__weakref__", "deliveries")
+
     def __init__(self) -> None:
         self.deliveries = 0
 
 
 class Timer:
+    __slots__ = ("_deliveries", "_ends_at", "_timeout", "_total_timeout", "_waited", "progress")
+
     def __init__(self, timeout: float, total_timeout: float = 0) -> None:
         self.progress = Progress()
         self._timeout = timeout

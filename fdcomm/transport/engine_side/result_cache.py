@@ -34,6 +34,9 @@ EVICTED = "fdcomm_results_evicted_total"
 class Log:
     """The outputs of one request, each encoded as a row. `rows[0]` is output number `first`."""
 
+    # Slots are for what every token touches: see docs/performance.md.
+    __slots__ = ("__dict__", "cursors", "ending", "first", "rows", "size")
+
     def __init__(
         self, request_id: str, owner: object = None, kept: bool = False, meta: Any = None
     ) -> None:

@@ -23,11 +23,12 @@ LAST_RETRY = 0.05
 
 
 class Cursor:
-    __slots__ = ("key", "limit", "log", "position", "sender")
+    __slots__ = ("key", "limit", "log", "position", "quoted_key", "sender")
 
     def __init__(self, sender: Sender, key: str, log: Log, position: int, limit: int) -> None:
         self.sender = sender
         self.key = key
+        self.quoted_key = wire.quote(key)
         self.log = log
         self.position = position  # the next output to send
         self.limit = limit  # the first output that the reader has no room for
@@ -136,8 +137,8 @@ class Sender:
         """One run for each cursor that has something to send, so that they take turns."""
         for cursor in list(self.ready):
             log = cursor.log
-            rows = log.rows[cursor.position - log.first : max(cursor.limit - log.first, 0)]
-            if not rows:
+            rows = log.rows[cursor.position - log.first : cursor.limit - log.first]
+            if not rows or cursor.position >= cursor.limit:
                 del self.ready[cursor]
                 continue
             while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
@@ -145,7 +146,7 @@ class Sender:
             position = cursor.position + len(rows)
             if self._aggregate and len(rows) > 1 and log.may_aggregate:
                 rows = wire.merge_rows(rows)
-            yield wire.run(cursor.key, cursor.position, rows), cursor, position
+            yield wire.run(cursor.quoted_key, cursor.position, rows), cursor, position
 
     def _send(self, frame: bytes) -> bool:
         if len(frame) > PIECE_BYTES and self.knows_additions:
