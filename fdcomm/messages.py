@@ -39,8 +39,6 @@ def call_of(request_id: str) -> str:
 
 # Requests
 
-_ID_RULE = f"1 to {ID_CHARS} characters"
-_DEPTH_RULE = f"nested at most {JSON_DEPTH} deep"
 
 
 @dataclass
@@ -94,19 +92,22 @@ class Request:
 
     def check(self) -> None:
         """Raise InvalidRequest, naming the first field that an engine could trip over."""
-        has_id = type(self.id) is str and 0 < len(self.id) <= ID_CHARS
-        require(has_id, "id", _ID_RULE)
-        require(isinstance(self.prompt, str), "prompt", "a string or a list of token ids")
+        if type(self.id) is not str or not 0 < len(self.id) <= ID_CHARS:
+            raise must_be("id", f"1 to {ID_CHARS} characters")
+        if not isinstance(self.prompt, str):
+            raise must_be("prompt", "a string or a list of token ids")
         if self.prompt_token_ids is not None:
             valid = is_list_of(self.prompt_token_ids, int) and min(self.prompt_token_ids) >= 0
             require(valid, "prompt", "a list of token ids, 0 or more")
         if self.messages is not None:
             valid = is_list_of(self.messages, dict) and is_shallow(self.messages)
             require(valid, "messages", "objects")
-        if self.max_tokens is not None:
-            require(is_integer(self.max_tokens, 0), "max_tokens", "an integer, 0 or more")
-        require(is_number(self.temperature, 0, 1e6), "temperature", "a number, 0 or more")
-        require(is_number(self.top_p, 0, 1), "top_p", "a number from 0 to 1")
+        if self.max_tokens is not None and not is_integer(self.max_tokens, 0):
+            raise must_be("max_tokens", "an integer, 0 or more")
+        if not is_number(self.temperature, 0, 1e6):
+            raise must_be("temperature", "a number, 0 or more")
+        if not is_number(self.top_p, 0, 1):
+            raise must_be("top_p", "a number from 0 to 1")
         if self.seed is not None:
             require(is_integer(self.seed, -(2**63), 2**64), "seed", "a 64-bit integer")
         if self.stop != []:
@@ -116,8 +117,10 @@ class Request:
                 raise InvalidRequest(f"stop takes {most} at most", "stop")
         if self.logprobs is not None:
             require(is_integer(self.logprobs, 0, 20), "logprobs", "an integer from 0 to 20")
-        require(type(self.echo) is bool, "echo", "true or false")
-        require(type(self.embed) is bool, "embed", "true or false")
+        if type(self.echo) is not bool:
+            raise must_be("echo", "true or false")
+        if type(self.embed) is not bool:
+            raise must_be("embed", "true or false")
         if self.handoff is not None:
             valid = type(self.handoff) is dict and is_shallow(self.handoff)
             require(valid, "handoff", "an object")
@@ -126,9 +129,11 @@ class Request:
             require(valid, "headers", "an object of strings")
         if self.said not in (None, []):
             require(is_list_of(self.said, int), "said", "a list of token ids")
-        require(type(self.options) is dict, "options", "an object")
+        if type(self.options) is not dict:
+            raise must_be("options", "an object")
         for name, value in self.options.items():
-            require(is_shallow(value), name, _DEPTH_RULE)
+            if not is_shallow(value):
+                raise must_be(name, f"nested at most {JSON_DEPTH} deep")
 
     def count_prompt(self) -> int:
         """The prompt's length where no tokenizer says better: its ids, or its words."""
@@ -338,4 +343,8 @@ def is_shallow(value: Any, depth: int = JSON_DEPTH) -> bool:
 
 def require(holds: bool, param: str, what: str) -> None:
     if not holds:
-        raise InvalidRequest(f"{param} must be {what}", param)
+        raise must_be(param, what)
+
+
+def must_be(param: str, what: str) -> InvalidRequest:
+    return InvalidRequest(f"{param} must be {what}", param)

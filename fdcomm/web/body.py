@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-from ..errors import InvalidRequest
 from ..limits import JSON_DEPTH
-from ..messages import is_integer, is_list_of, require
+from ..messages import is_integer, is_list_of, must_be, require
 
 Json = Dict[str, Any]
 
@@ -64,14 +63,15 @@ def _with_whole_characters(value: Any, depth: int = JSON_DEPTH) -> Any:
 
 def take_flag(body: Json, name: str) -> bool:
     value = body.pop(name, None)
-    require(value is None or type(value) is bool, name, "true or false")
+    if value is not None and type(value) is not bool:
+        raise must_be(name, "true or false")
     return bool(value)
 
 
 def take_integer(body: Json, name: str, default: int, least: int, most: int) -> int:
     value: int = body.pop(name, default)
     if not is_integer(value, least, most):
-        raise InvalidRequest(f"{name} must be an integer from {least} to {most}", name)
+        raise must_be(name, f"an integer from {least} to {most}")
     return value
 
 

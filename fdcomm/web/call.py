@@ -142,9 +142,10 @@ class Call:
         self.stream = take_flag(body, "stream")
         self.resumable = take_flag(body, "resumable")
         require(self.stream or not self.resumable, "resumable", "used with stream")
-        stream_options = body.pop("stream_options", {})
-        require(type(stream_options) is dict, "stream_options", "an object")
-        self.include_usage = take_flag(dict(stream_options), "include_usage")
+        if "stream_options" in body:
+            stream_options = body.pop("stream_options")
+            require(type(stream_options) is dict, "stream_options", "an object")
+            self.include_usage = take_flag(dict(stream_options), "include_usage")
         self.tokens_per_event = take_integer(body, "max_streaming_response_tokens", 1, 1, 65536)
 
     def fan_out(
@@ -222,8 +223,12 @@ def prompt_ids(first: Output) -> list[int]:
 
 def _check_ranges(body: Json) -> None:
     """OpenAI's own ranges and types, which are narrower than an engine's."""
-    require(is_number(body.get("temperature", 1), 0, 2), "temperature", "a number from 0 to 2")
-    for name in ("frequency_penalty", "presence_penalty"):
-        require(is_number(body.get(name, 0), -2, 2), name, "a number from -2 to 2")
-    require(type(body.get("user", "")) is str, "user", "a string")
-    require(type(body.get("ignore_eos", False)) is bool, "ignore_eos", "true or false")
+    for name, value in body.items():
+        if name == "temperature":
+            require(is_number(value, 0, 2), name, "a number from 0 to 2")
+        elif name in ("frequency_penalty", "presence_penalty"):
+            require(is_number(value, -2, 2), name, "a number from -2 to 2")
+        elif name == "user":
+            require(type(value) is str, name, "a string")
+        elif name == "ignore_eos":
+            require(type(value) is bool, name, "true or false")

@@ -16,7 +16,7 @@ from ...limits import BATCH_BYTES, FRAME_MESSAGES
 from .. import wire
 from ..channel import Channel
 
-WORTH_A_FRAME = 4  # messages. Waiting for more would leave the engine idle
+WORTH_A_FRAME = 8  # messages. Waiting for more would leave the engine idle
 MOST_FRAMES = 16  # sent in one flush, so that no caller works for the others without end
 
 
