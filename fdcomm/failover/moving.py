@@ -44,6 +44,9 @@ class Owner(Protocol):
 
 
 class MovingRequest:
+    # Slots are for what every token touches: see docs/performance.md.
+    __slots__ = ("__dict__", "__weakref__", "_delivering", "_progress", "_reader", "id")
+
     def __init__(
         self,
         request: Request,

@@ -24,6 +24,8 @@ class Transcript:
     Logprobs are left out, as their last digits may depend on what else was in the batch.
     """
 
+    __slots__ = ("_others", "_reasoning", "_text", "count", "token_ids")
+
     def __init__(self) -> None:
         self.count = 0
         self.token_ids: list[int] = []
@@ -48,6 +50,8 @@ class Transcript:
 
 class Progress:
     """One request, over all of its runs."""
+
+    __slots__ = ("_repeated", "delivered")
 
     def __init__(self) -> None:
         self.delivered = Transcript()
