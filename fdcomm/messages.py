@@ -40,7 +40,6 @@ def call_of(request_id: str) -> str:
 # Requests
 
 
-
 @dataclass
 class Request:
     id: str = field(default_factory=new_id)

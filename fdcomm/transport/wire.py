@@ -44,12 +44,7 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_STRICT: dict[str, Any] = {
-    "separators": (",", ":"),
-    "allow_nan": False,
-    "check_circular": False,  # a cycle ends in a RecursionError, as any deep value does
-    "default": _as_list,
-}
+_STRICT: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": _as_list}
 to_json = json.JSONEncoder(**_STRICT).encode
 from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
 quote = encode_basestring_ascii  # `to_json` for a string, and much cheaper

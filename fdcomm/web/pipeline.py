@@ -134,9 +134,9 @@ class Pipeline:
     def submit(self, reply: Reply, requests: list[Request]) -> None:
         call = reply.call
         meta = call.meta() if call.resumable else None
-        for index, request in enumerate(requests):
+        for request, choice in zip(requests, reply.choices):
             stream = self.client.generate(
-                request, resumable=call.resumable, meta=meta, on_outputs=reply.choices[index].on_outputs
+                request, resumable=call.resumable, meta=meta, on_outputs=choice.on_outputs
             )
             reply.streams.append(stream)
             if reply.error is not None:

@@ -30,7 +30,7 @@ BROKEN_RULES = {
     "act on stale messages": (Dispatcher, "_handle", 'message["n"] <= sender.n', "False"),
     "ignore the epoch": (Dispatcher, "_submit", 'message.get("epoch") != self.epoch', "False"),
     "keep results for ever": (Dispatcher, "expire", "self.cache.expire(now)", "pass"),
-    "ignore the window": (Sender, "_cut_runs", "max(cursor.limit - log.first, 0)", "None"),
+    "ignore the window": (Sender, "_cut_runs", "cursor.limit - cursor.position", "10**9"),
 }
 
 

@@ -16,7 +16,16 @@ class Reading:
     """One reader's place in one request's outputs. The engine has a cursor to match it."""
 
     # Slots, here and in `Reader`, are for what every token touches: see docs/performance.md.
-    __slots__ = ("__dict__", "attaching", "consumed", "limit", "next", "request_id", "submission", "window")
+    __slots__ = (
+        "__dict__",
+        "attaching",
+        "consumed",
+        "limit",
+        "next",
+        "request_id",
+        "submission",
+        "window",
+    )
 
     def __init__(
         self, request_id: str, window: int, start: int = 0, submission: bytes | None = None

@@ -137,8 +137,10 @@ class Sender:
         """One run for each cursor that has something to send, so that they take turns."""
         for cursor in list(self.ready):
             log = cursor.log
-            rows = log.rows[cursor.position - log.first : cursor.limit - log.first]
-            if not rows or cursor.position >= cursor.limit:
+            start = cursor.position - log.first
+            room = cursor.limit - cursor.position
+            rows = log.rows[start : start + room] if room > 0 else []
+            if not rows:
                 del self.ready[cursor]
                 continue
             while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
