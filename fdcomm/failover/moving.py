@@ -130,8 +130,8 @@ class MovingRequest:
                 return
             error = outputs[-1].error
             if error is None:
-                if outputs[0].seq == 0:  # an engine that has just started may not have said before
-                    self._note_capability()
+                if outputs[0].seq == 0 and not self._is_repeatable:
+                    self._note_capability()  # an engine that had just started may not have said
                 self._pass_on(outputs)
                 return
             self._pass_on(outputs[:-1])

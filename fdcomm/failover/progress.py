@@ -8,9 +8,9 @@ Rules only: no socket, no clock and no lock.
 
 from __future__ import annotations
 
-import hashlib
 import json
 from typing import Any
+from zlib import crc32
 
 from ..errors import Unavailable
 from ..messages import Output
@@ -29,23 +29,24 @@ class Transcript:
     def __init__(self) -> None:
         self.count = 0
         self.token_ids: list[int] = []
-        self._text = hashlib.blake2b()
-        self._reasoning = hashlib.blake2b()
-        self._others = hashlib.blake2b()  # the parts that an engine never merges
+        # The digests. A running CRC is a plain number, which costs a token less than a hash object.
+        self._text = 0
+        self._reasoning = 0
+        self._others = 0  # the parts that an engine never merges
 
     def add(self, output: Output) -> None:
         self.count += output.count
         self.token_ids += output.token_ids
-        self._text.update(output.text.encode("utf-8", "surrogatepass"))
+        self._text = crc32(output.text.encode("utf-8", "surrogatepass"), self._text)
         if output.reasoning:
-            self._reasoning.update(output.reasoning.encode("utf-8", "surrogatepass"))
+            reasoning = output.reasoning.encode("utf-8", "surrogatepass")
+            self._reasoning = crc32(reasoning, self._reasoning)
         if output.tool_calls or output.embedding or output.extra is not None:
             others = [self.count, output.tool_calls, output.embedding, output.extra]
-            self._others.update(json.dumps(others, sort_keys=True).encode())
+            self._others = crc32(json.dumps(others, sort_keys=True).encode(), self._others)
 
     def summary(self) -> tuple[Any, ...]:
-        digests = [each.digest() for each in (self._text, self._reasoning, self._others)]
-        return self.count, self.token_ids, digests
+        return self.count, self.token_ids, (self._text, self._reasoning, self._others)
 
 
 class Progress:
