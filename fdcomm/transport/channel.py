@@ -204,6 +204,8 @@ class Monitor:
 
     def give_up_slow_handshake(self) -> bool:
         """True only once in an outage, since the link itself may have become slower."""
+        if self.socket.poll(0):
+            return False  # the event that is waiting may be the handshake's end
         is_slow = time.monotonic() - self._connected_at > self._patience
         if is_slow:
             self._patience = math.inf

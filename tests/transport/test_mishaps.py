@@ -145,7 +145,9 @@ def test_a_handshake_far_slower_than_the_links_last_is_given_up_once(monkeypatch
     clock = SimpleNamespace(now=100.0)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(channel, "time", clock)
-    monitor = channel.Monitor(SimpleNamespace(get_monitor_socket=lambda *_: None))
+    unread = []
+    events = SimpleNamespace(poll=lambda _: len(unread))
+    monitor = channel.Monitor(SimpleNamespace(get_monitor_socket=lambda *_: events))
 
     def happen(event, then_wait):
         monitor.events = lambda: [(event, 0)]
@@ -159,5 +161,8 @@ def test_a_handshake_far_slower_than_the_links_last_is_given_up_once(monkeypatch
     happen(zmq.EVENT_CONNECTED, then_wait=2)
     assert not monitor.give_up_slow_handshake()
     clock.now += 1
+    unread.append(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    assert not monitor.give_up_slow_handshake()  # it may be this thread that was slow
+    unread.clear()
     assert monitor.give_up_slow_handshake()
     assert not monitor.give_up_slow_handshake()

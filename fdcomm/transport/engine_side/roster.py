@@ -78,7 +78,7 @@ class Roster:
         if count >= self._limits.max_clients:
             why = f"max_clients is {count}"
         elif count and not self._routes.has_descriptors():
-            why = f"it has file descriptors for {count}, so raise its ulimit -n"
+            why = "it is short of file descriptors, so raise its ulimit -n"
         else:
             return
         for sender in sorted(self.senders.values(), key=lambda sender: sender.heard_at):
