@@ -33,6 +33,9 @@ CAPABILITY = "retries"
 RETRIES = "fdcomm_retries_total"
 MISMATCHES = "fdcomm_retry_mismatches_total"
 
+# Every delivery touches its reader's timer. One that is shared stays in the processor's cache.
+_UNREAD_TIMER = Timer(math.inf)
+
 
 class Owner(Protocol):
     """What a request needs from the mover."""
@@ -65,8 +68,12 @@ class MovingRequest:
         self._timeout = timeout
         self._owner = owner
         # As with a Client, an iterator times its own waits. A callback's are timed by each run.
-        self._run_timeout = timeout if on_outputs else math.inf
-        timer = Timer(pool.seconds(timeout), pool.limits.total_timeout)
+        if on_outputs is None:
+            self._run_timeout: float | None = math.inf
+            timer = Timer(pool.seconds(timeout), pool.limits.total_timeout)
+        else:
+            self._run_timeout = timeout
+            timer = _UNREAD_TIMER
         self._reader = Reader(request.id, pool.limits.window, 0, None, timer, on_outputs)
         self._progress = Progress() if retries else None
         self._retries_left = retries
@@ -250,7 +257,7 @@ class MovingRequest:
             return client.generate(request, timeout=self._run_timeout, on_outputs=self._on_outputs)
         seam = self._progress.start_again()
         if self._was_lost:
-            said = list(self._progress.delivered.token_ids)
+            said = list(self._progress.token_ids)
             request = replace(request, id=_id_of_run(self.id, self._runs), said=said)
         self._runs += 1
         return client.rerun(

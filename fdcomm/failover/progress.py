@@ -49,18 +49,18 @@ class Transcript:
         return self.count, self.token_ids, (self._text, self._reasoning, self._others)
 
 
-class Progress:
-    """One request, over all of its runs."""
+class Progress(Transcript):
+    """What the caller has, from all of a request's runs."""
 
-    __slots__ = ("_repeated", "delivered")
+    __slots__ = ("_repeated",)
 
     def __init__(self) -> None:
-        self.delivered = Transcript()
+        super().__init__()
         self._repeated: Transcript | None = None  # by the new run, until it reaches the seam
 
     def start_again(self) -> int:
         """The next outputs are a new run's, from its beginning. Returns the seam."""
-        seam = self.delivered.count
+        seam = self.count
         self._repeated = Transcript() if seam else None
         return seam
 
@@ -72,7 +72,7 @@ class Progress:
         if self._repeated is not None:
             outputs = self._skip(self._repeated, outputs)
         for output in outputs:
-            self.delivered.add(output)
+            self.add(output)
         return outputs
 
     def _skip(self, repeated: Transcript, outputs: list[Output]) -> list[Output]:
@@ -80,14 +80,14 @@ class Progress:
             if output.finish_reason is not None:
                 raise _mismatch()  # the first run went on from here
             repeated.add(output)
-            if repeated.count >= self.delivered.count:
+            if repeated.count >= self.count:
                 self._check(repeated)
                 self._repeated = None
                 return outputs[at + 1 :]
         return []
 
     def _check(self, repeated: Transcript) -> None:
-        if repeated.summary() != self.delivered.summary():
+        if repeated.summary() != self.summary():
             raise _mismatch()
 
 
