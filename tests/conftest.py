@@ -1,3 +1,4 @@
+import signal
 import tempfile
 
 import pytest
@@ -5,6 +6,12 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from .support import MODES, tcp_address  # noqa: E402
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
