@@ -100,11 +100,13 @@ def test_a_client_that_is_dropped_finishes_its_streams_and_then_lets_go(ipc):
     with running(count, ipc, "per-step", step_ms=5) as server:
         before = set(threading.enumerate())
         stream = fdcomm.Client(ipc, sync_interval=0.01, **PATIENT).generate("p", max_tokens=20)
+        new_threads = set(threading.enumerate()) - before  # the runner's watchdog may be among them
+        (thread,) = [each for each in new_threads if each.name == "fdcomm-client"]
         gc.collect()
         assert text_of(stream) == counted("p", 20)
         del stream
         gc.collect()
-        wait_until(lambda: set(threading.enumerate()) <= before, "its thread to end")
+        wait_until(lambda: not thread.is_alive(), "its thread to end")
         wait_until(lambda: server._payload()["clients"] == 0)
 
 
