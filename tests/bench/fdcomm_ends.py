@@ -29,7 +29,7 @@ def engine(directory, mode, streams, **_):
 
 
 def read_outputs(directory, mode, streams, tokens, **_):
-    ended = queue.SimpleQueue()
+    ended = queue.Queue()
 
     def start(tokens):
         texts = []

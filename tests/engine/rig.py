@@ -27,8 +27,8 @@ class Desk:
     """Stands in for a Server, so that a test decides what waits when the runner looks."""
 
     def __init__(self):
-        self.waiting = queue.SimpleQueue()
-        self.given_up = queue.SimpleQueue()
+        self.waiting = queue.Queue()
+        self.given_up = queue.Queue()
         self.outputs = []
         self.figures = {}
 

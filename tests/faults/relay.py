@@ -83,7 +83,7 @@ class Relay:
                 _shut(near)
                 continue
             for source, sink, wire in ((near, far, inward), (far, near, outward)):
-                in_flight = queue.SimpleQueue()
+                in_flight = queue.Queue()
                 self._start(self._take, source, wire, in_flight)
                 self._start(self._deliver, sink, in_flight)
 

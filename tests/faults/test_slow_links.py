@@ -175,7 +175,7 @@ def test_closing_does_not_wait_for_a_name(rig, resolver):
 def test_a_nodes_slow_name_delays_only_that_node(rig, resolver):
     near = tcp_address()
     far = tcp_address()
-    arrived = queue.SimpleQueue()
+    arrived = queue.Queue()
     sender = Connector(tcp_address(), arrived.put)
     with sender, Connector(near, arrived.put), Connector(far, arrived.put):
         delayed = sender.send(by_slow_name(far), "prefill", "far", {})

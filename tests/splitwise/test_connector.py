@@ -30,7 +30,7 @@ def node():
 
         def make(address=None, on_message=None, **arguments):
             address = address or tcp_address()
-            got = queue.SimpleQueue()
+            got = queue.Queue()
             made = stack.enter_context(Connector(address, on_message or got.put, **arguments))
             made.address = address
             made.got = got

@@ -304,7 +304,7 @@ def test_a_submitted_request_outlives_its_front_end(ipc):
 
 def test_a_kept_result_is_cached_on_the_decode_node_alone(ipc):
     with split(ipc) as pair:
-        batches = queue.SimpleQueue()
+        batches = queue.Queue()
         pair.client.generate("a", max_tokens=1, resumable=True, on_outputs=batches.put).wait()
         assert text_of(batches.get_nowait()) == "a0 "
         wait_until(lambda: pair.client.control("get_metrics")["fdcomm_cached_requests"] == 1)

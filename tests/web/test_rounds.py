@@ -23,7 +23,7 @@ class Sleeper:
         self.reply = ChunkStream(call, requests, lambda: True, Visit(keepalive=keepalive))
         self.direct = []
         self.reply.direct_write = lambda data: self.direct.append(data) or True
-        self.blocking = queue.SimpleQueue()
+        self.blocking = queue.Queue()
         self.thread = in_background(lambda: [self.blocking.put(data) for data in self.reply])
         wait_until(lambda: self.reply._asleep)
 
