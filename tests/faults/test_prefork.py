@@ -1,9 +1,12 @@
 """A process for each job, as the recipe in docs/vendoring.md has it.
 
-A pool's processes end with `os._exit`, so none closes its client or says goodbye.
+A pool's processes end with `os._exit`, and say no goodbye. Newer Pythons run `atexit` first, so
+there they do, but the pool may kill one as it closes.
 """
 
 import re
+import signal
+import socket
 
 import pytest
 
@@ -18,6 +21,20 @@ assert complete("parent") == counted("parent", 8)  # the client is in use before
 prompts = [f"job{{number}}-" for number in range({jobs})]
 assert complete_all(prompts) == [counted(prompt, 8) for prompt in prompts]
 assert complete("parent") == counted("parent", 8)
+"""
+
+FROZEN_AT_GOODBYE = """
+import threading
+
+def freeze_at_goodbye(line):
+    if "  bye" in line:
+        threading.Event().wait()
+
+client = fdcomm.Client({address!r}, trace=freeze_at_goodbye)
+client.check()
+print("connected", flush=True)
+client.close()
+threading.Event().wait()
 """
 
 
@@ -51,3 +68,37 @@ def test_jobs_that_each_have_a_process_leave_no_place_taken_and_no_file(rig, kin
     if kind == "ipc":  # over TCP a link may come back, so its socket stays until room is needed
         wait_until(lambda: len(proc.descriptors(engine.pid)) <= descriptors, "descriptors to go")
     assert_serves(rig.client())
+
+
+@pytest.mark.parametrize("mode", ["per-worker"])
+def test_a_client_that_is_killed_just_after_its_goodbye_leaves_no_file(rig):
+    rig.engine("--lease", 600)
+    observer = rig.client()
+    observer.check()
+    files = rig.files()
+
+    job = rig.script(FROZEN_AT_GOODBYE.format(address=rig.address))
+    job.wait_for("connected")
+    wait_until(lambda: observer.control("get_payload")["clients"] == 1, "the goodbye to arrive")
+    job.kill()
+    assert rig.files() == files
+
+
+@pytest.mark.parametrize("mode", ["per-worker"])
+def test_a_stopping_engine_removes_the_files_of_dead_clients_that_it_does_not_know(rig):
+    first_engine = rig.engine("--lease", 600)
+    files = rig.files()
+    job = rig.script("for _ in client.generate('orphan'): pass")
+    rig.wait_for("added", "orphan")
+    job.kill()
+    first_engine.kill()
+    assert len(rig.files()) == len(files) + 1
+
+    (rig.directory / "engine.r00000000").write_text("not a socket")
+    with socket.socket(socket.AF_UNIX) as living_client:
+        living_client.bind(str(rig.directory / "engine.r11111111"))
+        living_client.listen()
+        second_engine = rig.engine()
+        second_engine.signal(signal.SIGTERM)
+        assert second_engine.wait() == 0
+    assert rig.files() == ["engine.r00000000", "engine.r11111111"]

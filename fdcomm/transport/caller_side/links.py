@@ -67,7 +67,7 @@ class Links:
     def fit(self, mode: Mode, now: float) -> str | None:
         """Have the sockets that this mode takes. Returns where the engine is to connect, if so."""
         if self.inlet_file_is_gone():
-            self._close_inlet()
+            self.close_inlet()
         if self._inlet is None:
             self._inlet = mode.bind_inlet(self._bind)
         count = mode.count_dealers(self._settings.connections)
@@ -79,7 +79,7 @@ class Links:
 
     def close(self) -> None:
         """Detach the uplink first."""
-        self._close_inlet()
+        self.close_inlet()
         while self.dealers:
             self._close_last_dealer()
         for requests in list(self._monitors):
@@ -152,7 +152,7 @@ class Links:
         path = self._inlet_file()
         return bool(path) and not os.path.exists(path)
 
-    def _close_inlet(self) -> None:
+    def close_inlet(self) -> None:
         if self._inlet is not None:
             self._io.unwatch(self._inlet.socket)
             self.sockets.close_channel(self._inlet)

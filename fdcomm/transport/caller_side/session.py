@@ -383,6 +383,8 @@ class Session:
 
     def _hang_up(self) -> None:
         with self._lock:
+            # First, as the engine won't remove our file if we are killed after the goodbye.
+            self._links.close_inlet()
             for receiver in self._receivers.values():
                 receiver.say_goodbye()
         self._uplink.detach()

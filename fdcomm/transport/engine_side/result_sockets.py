@@ -6,10 +6,12 @@ They are used only under the Server's lock.
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 import socket
 import time
+from pathlib import Path
 
 import zmq
 
@@ -30,7 +32,8 @@ class ResultSockets:
         self.router.watcher = watcher
         # Only a link with no network under it goes without heartbeats, and only those cut one.
         self.links_can_break = bool(self.router.socket.getsockopt(zmq.HEARTBEAT_IVL))
-        self._reply_file = re.compile(re.escape(parse_endpoint(address).path) + r"\.r[0-9a-f]{8}")
+        self._file_prefix = parse_endpoint(address).file
+        self._reply_file = re.compile(re.escape(self._file_prefix) + r"\.r[0-9a-f]{8}")
 
     def has_descriptors(self) -> bool:
         return count_descriptors() < descriptors_for_clients()
@@ -76,8 +79,10 @@ class ResultSockets:
         self.router.messages_rejected += len(self.router.receive())
 
     def remove_dead_clients_files(self) -> None:
-        for route in self._routes.values():
-            self._remove_if_dead(route.channel.endpoint.file)
+        """It looks in the directory, since a client may have had no route when it died."""
+        if self._file_prefix:
+            for path in glob.glob(glob.escape(self._file_prefix) + ".r*"):
+                self._remove_if_dead(path)
 
     def _remove_if_dead(self, path: str) -> None:
         """A client that was killed leaves its socket file beside ours."""
@@ -87,4 +92,5 @@ class ResultSockets:
                 try:
                     probe.connect(path)
                 except ConnectionRefusedError:
-                    os.unlink(path)
+                    if Path(path).is_socket():  # any other file refuses too
+                        os.unlink(path)
