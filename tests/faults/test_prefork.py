@@ -26,13 +26,16 @@ assert complete("parent") == counted("parent", 8)
 FROZEN_AT_GOODBYE = """
 import threading
 
+is_closing = False
+
 def freeze_at_goodbye(line):
-    if "  bye" in line:
+    if is_closing and "  bye" in line:
+        print("frozen", flush=True)
         threading.Event().wait()
 
 client = fdcomm.Client({address!r}, trace=freeze_at_goodbye)
 client.check()
-print("connected", flush=True)
+is_closing = True
 client.close()
 threading.Event().wait()
 """
@@ -78,7 +81,7 @@ def test_a_client_that_is_killed_just_after_its_goodbye_leaves_no_file(rig):
     files = rig.files()
 
     job = rig.script(FROZEN_AT_GOODBYE.format(address=rig.address))
-    job.wait_for("connected")
+    job.wait_for("frozen")
     wait_until(lambda: observer.control("get_payload")["clients"] == 1, "the goodbye to arrive")
     job.kill()
     assert rig.files() == files
