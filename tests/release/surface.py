@@ -1,87 +1,74 @@
-"""Describes the names and flags of whichever fdcomm is imported.
+"""Prints the names, arguments, flags and limits of either version, as a flat JSON object."""
 
-Run as a module, it prints the flags. That takes a process of its own, since the command line's
-entry point may set up logging and signals.
-"""
-
-import argparse
 import dataclasses
 import importlib
 import inspect
 import json
+import re
+import subprocess
 import sys
-from unittest import mock
+from pathlib import Path
 
-COMMANDS = ["serve", "engine", "http", "complete"]
+import fdcomm
 
-
-def find(path):
-    """The object at `module:Name` or `module:Name.member`."""
-    module, _, names = path.partition(":")
-    found = importlib.import_module(module)
-    for name in names.split("."):
-        found = getattr(found, name)
-    return found
-
-
-def parameters_of(function):
-    """Each parameter's name, kind and, if it has one, default."""
-    described = []
-    for parameter in inspect.signature(function).parameters.values():
-        entry = {"name": parameter.name, "kind": parameter.kind.name}
-        if inspect.isfunction(parameter.default):
-            entry["default"] = "a function"
-        elif parameter.default is not parameter.empty:
-            entry["default"] = repr(parameter.default)
-        described.append(entry)
-    return described
+TREE = Path(fdcomm.__file__).parent.parent
+LAYERS = {
+    "failover": ["Nodes"],
+    "splitwise": ["Nodes", "SplitNodes", "Prefill", "Decode", "Connector", "Message"],
+    "compat": ["Server", "Client", "Connector", "Array"],
+    "web.errors": ["Refused"],
+}
+LAZY = ["Engine", "Runner", "batched", "Pipeline", "WebServer", "WsgiApp"]
+COMMANDS = ["serve", "engine", "http", "complete", "status"]
 
 
-def describe(path):
-    found = find(path)
-    if not inspect.isclass(found):
-        return {"parameters": parameters_of(found)} if callable(found) else {}
-    if issubclass(found, dict):  # a TypedDict, which may gain keys
-        return {"keys": dict.fromkeys(found.__annotations__, True)}
-    described = {"parameters": parameters_of(found)}
-    if issubclass(found, BaseException):
-        described["bases"] = {base.__name__: True for base in found.__mro__[1:]}
-    if dataclasses.is_dataclass(found):
-        described["is_dataclass"] = True
-    return described
+def public_objects():
+    for name in [*fdcomm.__all__, *LAZY]:
+        yield name, getattr(fdcomm, name, None)
+    for layer, names in LAYERS.items():
+        module = importlib.import_module(f"fdcomm.{layer}")
+        for name in names:
+            yield f"{layer}.{name}", getattr(module, name, None)
 
 
-class ParserBuilt(BaseException):
-    """Carries the command line's parser out of `main`, before anything runs."""
+def arguments(path, function):
+    """Each argument's default, and its place if a caller may rely on that."""
+    for place, argument in enumerate(inspect.signature(function).parameters.values()):
+        if argument.name == "self" or argument.kind is argument.VAR_POSITIONAL:
+            continue
+        name = "**" if argument.kind is argument.VAR_KEYWORD else argument.name
+        has_plain_default = not callable(argument.default)
+        yield f"{path}({name})", repr(argument.default) if has_plain_default else "required"
+        if argument.kind in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD):
+            yield f"{path}({name}) is at", place
 
 
-def parser_of(command):
-    def hand_over(parser, *arguments, **keywords):
-        raise ParserBuilt(parser)
+def names():
+    for path, found in public_objects():
+        if found is None:
+            continue
+        yield path, True
+        yield from arguments(path, found)
+        for name, member in inspect.getmembers(found) if inspect.isclass(found) else ():
+            if not name.startswith("_"):
+                yield f"{path}.{name}", True
+                if inspect.isfunction(member):
+                    yield from arguments(f"{path}.{name}", member)
 
-    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", hand_over):
-        try:
-            find("fdcomm.cli:main")([command])
-        except ParserBuilt as built:
-            actions = built.args[0]._actions
-    [commands] = [action for action in actions if isinstance(action, argparse._SubParsersAction)]
-    return commands.choices[command]
+
+def flags():
+    for command in COMMANDS:
+        text = subprocess.check_output(
+            [sys.executable, "-m", "fdcomm", command, "--help"], cwd=TREE, text=True
+        )
+        for flag in re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE):
+            yield f"{command} {flag}", True
 
 
-def flags_of(command):
-    flags = {}
-    for action in parser_of(command)._actions:
-        for flag in action.option_strings or [action.dest]:
-            flags[flag] = {
-                "takes_a_value": action.nargs != 0,
-                "repeats": isinstance(action, argparse._AppendAction),
-                "required": action.required,
-                "choices": list(action.choices or []),
-                "default": action.default,
-                "help": action.help,
-            }
-    return flags
+def limits():
+    for name, default in dataclasses.asdict(fdcomm.limits.Limits()).items():
+        yield f"limits.{name}", default
 
 
 if __name__ == "__main__":
-    json.dump({command: flags_of(command) for command in COMMANDS}, sys.__stdout__, default=str)
+    json.dump(dict([*names(), *flags(), *limits()]), sys.stdout)

@@ -1,0 +1,31 @@
+import json
+import re
+
+from ..support import ROOT
+
+# How each key of `surface.py` that the changelog lets go begins, and the changelog's word for it.
+BREAKS = {}
+# Their other members are internal, and share a documented name by chance.
+DOCUMENTED_MEMBERS = {"splitwise.Prefill": ["close"], "splitwise.Decode": ["close"]}
+
+
+def is_documented(key, words):
+    path = re.split(r"[( ]", key)[0]
+    owner, _, name = path.rpartition(".")
+    return name in DOCUMENTED_MEMBERS.get(owner, words)
+
+
+def test_documented_names_flags_and_limits_hold_but_for_the_changelogs_breaks(versions):
+    pages = [versions.trees["old"] / "docs" / f"{name}.md" for name in ("api", "engines", "http")]
+    pages.append(versions.trees["old"] / "docs" / "guarantees.md")
+    words = set(re.findall(r"`(\w+)", "".join(page.read_text("utf-8") for page in pages)))
+    old = json.loads(versions.script("old", "surface.py"))
+    new = json.loads(versions.script("new", "surface.py"))
+    promised = [key for key in old if is_documented(key, words)]
+    assert {"Client.generate(timeout)", "serve --workers", "limits.window"} < set(promised)
+
+    changed = [key for key in promised if new.get(key, "gone") != old[key]]
+    assert [key for key in changed if not key.startswith(tuple(BREAKS))] == []
+    for start, word in BREAKS.items():
+        assert any(key.startswith(start) for key in changed), f"{start} is no break"
+        assert word in (ROOT / "docs" / "changelog.md").read_text("utf-8")
