@@ -24,7 +24,7 @@ from .transport.caller_side.client import Client
 from .transport.caller_side.stream import Stream
 from .transport.engine_side.server import Server
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 
 # The layers above the transport load at first use, so that a copy without them works.
 _LAZY = {

@@ -7,21 +7,30 @@ import traceback
 from typing import Any, Literal
 
 LONGEST_TEXT = 2000  # characters: an error must fit in any message
+BAD_OUTPUT = "bad_output"  # the code of an EngineError whose message fdcomm wrote
 MOST_CAUSES = 16  # in the log of one failure
 
 
 class Error(Exception):
     """The base of all fdcomm's failures. `param` names the field at fault, if one is."""
 
-    # What became of the request, where that is known. Failover goes by it.
+    # What became of the request, where that is known. It tells whether a retry may run it twice.
     # "lost": its engine died, froze or restarted. "unstarted": it was refused before it ran.
-    fate: Literal["lost", "unstarted"] | None = None
+    request_state: Literal["lost", "unstarted"] | None = None
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.code = code
+
+    @property
+    def fate(self) -> Literal["lost", "unstarted"] | None:
+        return self.request_state
+
+    @fate.setter
+    def fate(self, state: Literal["lost", "unstarted"] | None) -> None:
+        self.request_state = state
 
 
 class ConfigError(Error, ValueError):
@@ -77,17 +86,23 @@ _TYPES = {
 
 def engine_lost(message: str) -> Unavailable:
     error = Unavailable(message)
-    error.fate = "lost"
+    error.request_state = "lost"
     return error
+
+
+def bad_output(message: str) -> EngineError:
+    """The message must quote no text of the engine's or a caller's, as HTTP callers see it."""
+    return EngineError(message, code=BAD_OUTPUT)
 
 
 def as_error(error: BaseException) -> Error:
     """What to tell a caller when the engine's code raises."""
     if not isinstance(error, Error):
-        return EngineError(f"{type(error).__name__}: {_message_of(error)}")
-    if error.fate is None:
+        name = type(error).__name__
+        return EngineError(f"{name}: {_message_of(error)}", code=name)
+    if error.request_state is None:
         return error
-    # That was the fate of some request which the engine's code made, not of the caller's.
+    # That was the state of some request which the engine's code made, not of the caller's.
     return from_dict({**to_dict(error), "fate": None})
 
 
@@ -101,7 +116,7 @@ def to_dict(error: BaseException) -> dict[str, Any]:
         "message": _message_of(error),
         "param": getattr(error, "param", None),  # a subclass may not have called our __init__
         "code": getattr(error, "code", None),
-        "fate": error.fate,
+        "fate": error.request_state,  # its name on the wire
     }
     return {name: str(part)[:LONGEST_TEXT] for name, part in parts.items() if part is not None}
 
@@ -109,7 +124,7 @@ def to_dict(error: BaseException) -> dict[str, Any]:
 def from_dict(parts: dict[str, Any]) -> Error:
     kind = _TYPES.get(parts["type"], Error)
     error = kind(str(parts["message"]), parts.get("param"), parts.get("code"))
-    error.fate = parts.get("fate")
+    error.request_state = parts.get("fate")
     return error
 
 

@@ -58,6 +58,11 @@ class Request:
     handoff: dict[str, Any] | None = None  # the other node of a prefill/decode pair
     headers: dict[str, str] = field(default_factory=dict)  # the caller's, for tracing
     said: list[int] | None = None  # on a retry, the token ids that the caller has already
+    group: str | None = None  # requests of one group, such as an API call's choices, take one turn
+
+    def __post_init__(self) -> None:
+        if self.seed == -1:  # how llama.cpp's and vLLM's callers ask for a random one
+            self.seed = None
 
     @classmethod
     def of(cls, prompt: str | Sequence[int] | Request, given: dict[str, Any]) -> Request:
@@ -128,6 +133,9 @@ class Request:
             require(valid, "headers", "an object of strings")
         if self.said not in (None, []):
             require(is_list_of(self.said, int), "said", "a list of token ids")
+        if self.group is not None:
+            valid = type(self.group) is str and len(self.group) <= ID_CHARS
+            require(valid, "group", f"at most {ID_CHARS} characters")
         if type(self.options) is not dict:
             raise must_be("options", "an object")
         for name, value in self.options.items():
@@ -139,8 +147,7 @@ class Request:
         return len(self.prompt_token_ids or self.prompt.split())
 
 
-# As keywords of `generate`, `headers` and `said` are options like any other unknown name.
-_KEYWORDS = {each.name for each in fields(Request)} - {"headers", "said"}
+_KEYWORDS = {each.name for each in fields(Request)}
 
 
 # Outputs

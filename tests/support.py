@@ -285,7 +285,8 @@ class Http:
 def raw_post(body, path="/v1/completions", version="1.1", headers=""):
     """A call's bytes, for a bare socket. Each of `headers` ends with CRLF."""
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/{version}\r\nHost: x\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
+    head = f"POST {path} HTTP/{version}\r\nHost: localhost\r\n{headers}"
+    head += f"Content-Length: {len(data)}\r\n\r\n"
     return head.encode() + data
 
 

@@ -11,6 +11,7 @@ import ipaddress
 import os
 import re
 import socket
+import stat
 import threading
 import time
 from pathlib import Path
@@ -148,6 +149,28 @@ class Lookup:
 
 
 # Files
+
+
+def check_owner(path: str) -> None:
+    """Where all may write, as in /tmp, any account could take an engine's address before it."""
+    trusted = (0, os.geteuid())
+    for each in (Path(path), *Path(path).parents):
+        with contextlib.suppress(OSError):  # it is not there yet
+            is_open_to_all = each.parent.stat().st_mode & stat.S_IWOTH
+            if is_open_to_all and each.lstat().st_uid not in trusted:
+                raise ConfigError(
+                    f"refusing to use ipc://{path}: another account owns {each}, in a directory "
+                    "that all may write. Use a private directory, or one that a group shares"
+                )
+
+
+def is_strangers(path: str) -> bool:
+    """Asked once a link is up. A stranger could hide by removing its file, so that counts too."""
+    try:
+        check_owner(path)
+    except ConfigError:
+        return True
+    return not os.path.lexists(path)
 
 
 class PathClaim:

@@ -16,7 +16,7 @@ import zmq
 
 from ..limits import BATCH_BYTES
 from ..messages import new_id
-from .addresses import Endpoint, Lookup
+from .addresses import Endpoint, Lookup, is_strangers
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +170,12 @@ class Monitor:
 
     LINK_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 
-    def __init__(self, watched: zmq.Socket[bytes], events: int = LINK_EVENTS) -> None:
+    def __init__(
+        self, watched: zmq.Socket[bytes], events: int = LINK_EVENTS, file: str = ""
+    ) -> None:
+        """`file` is the socket file that it connects to, if there is one."""
+        self._file = file
+        self.is_stranger = False  # another account answered there, so the link doesn't count
         self.socket = watched.get_monitor_socket(events, f"inproc://monitor-{new_id()}")
         self.up = False
         self.down_at = 0.0
@@ -189,7 +194,9 @@ class Monitor:
         changed = False
         for event, _ in self.events():
             was_up = self.up
-            self.up = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            has_answered = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self.is_stranger = has_answered and bool(self._file) and is_strangers(self._file)
+            self.up = has_answered and not self.is_stranger
             self.shaking_hands = event == zmq.EVENT_CONNECTED
             self.handshake_failed = not (was_up or self.up)
             now = time.monotonic()

@@ -153,6 +153,10 @@ def _in_batches(runs: Iterable[Run]) -> Iterator[list[Run]]:
 MODES = {mode.name: mode for mode in (PerQuery(), PerStep(), PerWorker())}
 
 
+def check_mode(name: object) -> str:
+    return mode_named(name).name
+
+
 def mode_named(name: object) -> Mode:
     if not isinstance(name, str) or name not in MODES:
         raise ConfigError(f"there is no mode {name!r}: choose from {', '.join(MODES)}")

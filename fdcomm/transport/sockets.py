@@ -19,7 +19,16 @@ from zmq.utils import z85
 
 from ..errors import ConfigError, Overloaded
 from ..metrics import Samples, labelled
-from .addresses import Endpoint, Lookup, PathClaim, is_loopback, is_numeric, parse_endpoint, resolve
+from .addresses import (
+    Endpoint,
+    Lookup,
+    PathClaim,
+    check_owner,
+    is_loopback,
+    is_numeric,
+    parse_endpoint,
+    resolve,
+)
 from .channel import Channel as Channel
 from .channel import Monitor
 
@@ -95,6 +104,9 @@ class Sockets:
     def connect(
         self, kind: int, endpoint: Endpoint, options: Options | None = None, monitored: bool = False
     ) -> Channel:
+        """A `monitored` link is one to an address that anybody may know, such as an engine's."""
+        if monitored and endpoint.file:
+            check_owner(endpoint.file)
         # IMMEDIATE: while the link is down a send fails, rather than waiting in a queue unseen.
         heartbeats = ALWAYS_HEARTBEAT if monitored else {}
         channel = self._make(kind, endpoint, {zmq.IMMEDIATE: 1, **heartbeats, **(options or {})})
@@ -106,7 +118,7 @@ class Sockets:
             channel.lookup = self._lookups.setdefault(endpoint.host, Lookup(endpoint.host))
         try:
             if monitored:
-                channel.monitor = Monitor(socket)
+                channel.monitor = Monitor(socket, file=endpoint.file)
             channel.redial()
         except zmq.ZMQError as error:
             self.close_channel(channel)

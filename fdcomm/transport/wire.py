@@ -142,7 +142,9 @@ def _body(fields: Fields) -> bytes:
 def submit(request: Request, keep: bool = False, meta: Any = None) -> bytes:
     body: Fields = {"type": "submit", "request": encode_request(request)}
     if keep:
-        body.update(keep=True, meta=meta)
+        body["keep"] = True
+    if meta is not None:
+        body["meta"] = meta
     return _body(body)
 
 

@@ -1,15 +1,17 @@
 """Who can reach a link, and what they can read on it."""
 
 import ast
+import os
 import random
 import re
 import stat
+from pathlib import Path
 
 import pytest
 
 import fdcomm
 
-from ..support import ROOT, free_port
+from ..support import PATIENCE, ROOT, free_port, wait_until
 from . import proc
 from .rig import assert_hung_up_on, assert_serves, one_mode
 
@@ -68,6 +70,60 @@ def test_server_refuses_to_bind_beyond_loopback_without_a_secret(host):
 def test_client_refuses_to_bind_beyond_loopback_without_a_secret(tcp):
     with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET"):
         fdcomm.Client(tcp, reply_bind="tcp://0.0.0.0:*").close()
+
+
+@pytest.fixture
+def give_away(monkeypatch):
+    """Make files another account's. Only root can, so anybody else becomes another account."""
+    ours = os.geteuid()
+
+    def give(*paths):
+        if ours == 0:
+            for path in paths:
+                os.lchown(path, 65534, -1)
+        else:
+            monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
+
+    return give
+
+
+@pytest.mark.parametrize("taken", ["engine.requests", "engine.results", "."])
+def test_another_accounts_socket_or_folder_is_refused_where_all_may_write(
+    ipc_directory, ipc, give_away, taken
+):
+    os.chmod(ipc_directory, 0o1777)
+    with fdcomm.Server(ipc) as stranger, fdcomm.Client(ipc) as client:
+        give_away(Path(ipc_directory, taken))
+        with pytest.raises(fdcomm.ConfigError, match="another account.*private directory"):
+            client.generate("confidential")
+        assert stranger.metrics()["fdcomm_requests_submitted_total"] == 0
+
+
+def test_another_account_cannot_take_the_address_of_an_engine_that_has_stopped(
+    ipc_directory, ipc, give_away
+):
+    os.chmod(ipc_directory, 0o1777)
+    with fdcomm.Server(ipc + "2", "per-query") as stranger, fdcomm.Client(ipc, grace=60) as client:
+        with fdcomm.Server(ipc, "per-query"):
+            client.check(PATIENCE)
+        wait_until(lambda: not client.vitals()["linked"])
+        for channel in ("requests", "results"):
+            file = Path(ipc_directory, f"engine2.{channel}")
+            give_away(file)
+            file.rename(file.with_name(f"engine.{channel}"))
+        with pytest.raises(fdcomm.ConfigError, match="another account"):
+            client.generate("confidential", timeout=PATIENCE)
+        assert stranger.metrics()["fdcomm_requests_submitted_total"] == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_another_accounts_socket_is_used_where_only_a_group_may_write(
+    ipc_directory, ipc, give_away
+):
+    os.chmod(ipc_directory, 0o770)
+    with fdcomm.Server(ipc), fdcomm.Client(ipc) as client:
+        give_away(*Path(ipc_directory).iterdir())
+        assert client.control("get_payload")["clients"] == 1
 
 
 def test_request_ids_have_128_bits_that_do_not_follow_the_random_module():

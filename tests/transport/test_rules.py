@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fdcomm import EngineError, Output
-from fdcomm.limits import BATCH_BYTES, REMEMBERED_IDS, Limits
+from fdcomm.limits import BATCH_BYTES, FAILING_AFTER, FAILING_FOR, REMEMBERED_IDS, Limits
 from fdcomm.transport import wire
 from fdcomm.transport.clock import PatientClock
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
@@ -39,8 +39,9 @@ class Bench(NoSockets):
         frame = wire.encode(kind, {**header, **fields})
         self.engine.handle(wire.decode(frame, wire.UP), len(frame), now)
 
-    def start(self, request_id, who="a", limit=1000, **fields):
-        self.tell("submit", who, stream=f"{request_id}#1", limit=limit, request={}, **fields)
+    def start(self, request_id, who="a", limit=1000, group=None, **fields):
+        request = {"group": group}
+        self.tell("submit", who, stream=f"{request_id}#1", limit=limit, request=request, **fields)
         return self.cache.queue.take()
 
     def take(self, kind, now=0):
@@ -52,6 +53,15 @@ class Bench(NoSockets):
     def errors(self):
         ended = [pair for status in self.take("status") for pair in status["ended"].items()]
         return {key: ending["error"]["type"] for key, ending in ended if "error" in ending}
+
+    def fail(self, count, now=0, group=None):
+        for _ in range(count):
+            request = self.start(f"failed{self.n}", group=group)
+            self.engine.publish([Output(request.id, error=EngineError("no"))], now)
+
+    def is_failing(self, now=0):
+        self.tell("sync", want={"long#1": [0, 9]}, minor=1, now=now)
+        return self.take("status", now)[-1]["failing"]
 
     def rows(self, now=0):
         return [
@@ -372,3 +382,32 @@ def test_an_unknown_id_counts_once_though_two_syncs_ask_for_it():
         bench.tell("sync", want={"x#1": [0, 9]}, attach=["x#1"])
         assert bench.errors() == {"x#1": "UnknownRequest"}
     assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 1
+
+
+def test_the_choices_of_one_call_count_as_one_failure():
+    bench = Bench()
+    bench.fail(32, group="call")
+    bench.fail(FAILING_AFTER - 2)
+    assert not bench.is_failing()
+    bench.fail(1)
+    assert bench.is_failing()
+
+
+def test_an_output_of_any_request_ends_the_count_of_failures():
+    bench = Bench()
+    bench.start("long")
+    bench.fail(FAILING_AFTER)
+    assert bench.is_failing()
+    bench.engine.publish([Output("long", "t")], 0)
+    bench.fail(FAILING_AFTER - 1)
+    assert not bench.is_failing()
+
+
+def test_failing_ends_with_time_and_one_more_failure_renews_it():
+    bench = Bench()
+    bench.fail(FAILING_AFTER)
+    assert bench.is_failing(FAILING_FOR - 1)
+    assert not bench.is_failing(FAILING_FOR + 1)
+    bench.fail(1, now=100)
+    assert bench.is_failing(100 + FAILING_FOR - 1)
+    assert not bench.is_failing(100 + FAILING_FOR + 1)

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 import fdcomm
-from fdcomm import Output, Request
+from fdcomm import Output
 from fdcomm.limits import FAILING_AFTER
 from fdcomm.messages import new_id, short_id
 
@@ -63,11 +63,12 @@ def test_a_short_id(whole, short):
     assert short_id(whole) == short
 
 
-def test_headers_and_said_are_fields_of_a_request_but_options_as_keywords(server, client):
-    with client.generate(Request(headers={"traceparent": "t"}, said=[1]), headers="h", said="s"):
+def test_every_field_of_a_request_is_a_keyword(server, client):
+    with client.generate(headers={"traceparent": "t"}, said=[1], seed=-1, top_k=3):
         request = server.receive(PATIENCE)
     assert (request.headers, request.said) == ({"traceparent": "t"}, [1])
-    assert request.options == {"headers": "h", "said": "s"}
+    assert request.options == {"top_k": 3}
+    assert request.seed is None, "-1 asks for a random one"
 
 
 def test_an_engine_is_failing_after_a_row_of_its_own_errors_until_one_success(server, client):

@@ -187,6 +187,9 @@ class Links:
         is_one_cut = any(monitor.down_at and not monitor.up for monitor in monitors)
         return is_one_cut and any(monitor.up for monitor in monitors)
 
+    def has_met_a_stranger(self) -> bool:
+        return any(monitor.is_stranger for monitor in self._monitors.values())
+
     def why_down(self) -> str:
         address = self._settings.address
         if any(monitor.handshake_failed for monitor in self._monitors.values()):

@@ -186,7 +186,7 @@ class Receiver(Generic[R]):
         if key in status["ended"]:
             ending = wire.decode_row(reading.request_id, 0, ["", [], status["ended"][key]])
             if reading.submission is not None and type(ending.error) is Unavailable:
-                ending.error.fate = "unstarted"  # the engine is draining
+                ending.error.request_state = "unstarted"  # the engine is draining
             self._end(reading, ending)
         elif is_unknown and reading.submission is not None:
             self._submit(reading)

@@ -83,7 +83,7 @@ class Session:
             try:
                 self._wait(self._is_ready, timeout, is_work)
             except Error as error:
-                error.fate = "unstarted"
+                error.request_state = "unstarted"
                 raise
             size = len(reader.submission or b"")
             largest = self._health.message_bytes
@@ -320,6 +320,8 @@ class Session:
             self._on_new_links()
         # An engine that is short of descriptors cuts links. One that it left is of no use alone.
         if not self._health.served and self._links.is_half_cut():
+            self._must_hang_up = True
+        if self._links.has_met_a_stranger():  # connecting afresh then raises why
             self._must_hang_up = True
 
     def _on_new_links(self) -> None:

@@ -10,12 +10,13 @@ from __future__ import annotations
 from typing import Any, Callable, Iterable
 
 from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable, from_dict
-from ...limits import FAILING_AFTER, META_BYTES, REMEMBERED_IDS, Limits
+from ...limits import META_BYTES, REMEMBERED_IDS, Limits
 from ...messages import Output, call_of, is_integer, is_shallow, new_id
 from ...metrics import Metrics
 from .. import wire
 from ..modes import Mode
 from ..wire import Fields
+from .breaker import Breaker
 from .request_queue import RequestQueue
 from .result_cache import EVICTED, EXPIRED, Log, ResultCache
 from .roster import LAPSED, Roster, Routes
@@ -49,6 +50,7 @@ class Dispatcher:
         self.commands: list[tuple[str, str, Fields]] = []  # id, name and arguments, still to run
         self.capabilities: list[str] = []
         self.draining = False
+        self._breaker = Breaker()
 
     # From clients
 
@@ -118,6 +120,7 @@ class Dispatcher:
         request = wire.decode_request(log.id, message["request"])
         log.kept = message.get("keep") is True
         log.meta = message.get("meta")
+        log.group = request.group or log.id
         self.cache.add(log, request, now, _size_of_meta(log.meta), size)
         self.metrics.add(SUBMITTED)
 
@@ -206,7 +209,8 @@ class Dispatcher:
 
     def publish(self, outputs: Iterable[Output], now: float) -> None:
         cache = self.cache
-        was_failing = self._is_failing()
+        failed_calls = self._breaker.failed
+        was_failing = self._breaker.is_open(now)
         for output in outputs:
             log = cache.logs.get(output.request_id)
             if log is None or log.ending is not None:
@@ -214,19 +218,24 @@ class Dispatcher:
             cache.append(log, output, now)
             for cursor in log.cursors:
                 cursor.sender.ready[cursor] = None
-            if log.kept and log.ending is not None:
-                self._stop_fellow_choices(log, log.ending, now)
+            if log.ending is not None:
+                self._on_ending(log, log.ending, now)
+            elif failed_calls:
+                failed_calls.clear()
         cache.make_room()
-        if self._is_failing() != was_failing:
+        if self._breaker.is_open(now) != was_failing:
             self.tell_everyone()
 
-    def _stop_fellow_choices(self, log: Log, ending: Fields, now: float) -> None:
-        """When one choice of a kept call fails, there may be no reader to stop the others."""
-        if "error" in ending:
+    def _on_ending(self, log: Log, ending: Fields, now: float) -> None:
+        if log.is_command:
+            return
+        if "error" not in ending:
+            self._breaker.failed.clear()
+            return
+        if ending["error"]["type"] == "EngineError":
+            self._breaker.on_failure(log.group, now)
+        if log.kept:  # there may be no reader to stop the other choices of its call
             self.stop(_fellow_choices(log), from_dict(ending["error"]), now)
-
-    def _is_failing(self) -> bool:
-        return self.cache.failures_in_a_row >= FAILING_AFTER
 
     # To clients
 
@@ -238,13 +247,13 @@ class Dispatcher:
     def flush(self, now: float) -> float | None:
         """Send all that can be sent. Returns when to try again, if anything had to stay."""
         retries = [
-            sender.flush(now, self._describe_engine)
+            sender.flush(now, lambda sender: self._describe_engine(sender, now))
             for sender in self.roster.senders.values()
             if sender.ready or sender.status_due
         ]
         return min(filter(None, retries), default=None)
 
-    def _describe_engine(self, sender: Sender) -> Fields:
+    def _describe_engine(self, sender: Sender, now: float) -> Fields:
         fields: Fields = {
             "epoch": self.epoch,
             "load": len(self.queue) + len(self.queue.running),
@@ -255,7 +264,7 @@ class Dispatcher:
         }
         if sender.knows_additions:
             fields["minor"] = wire.MINOR
-            fields["failing"] = self._is_failing()
+            fields["failing"] = self._breaker.is_open(now)
             fields["capabilities"] = self.capabilities
             fields["states"] = {
                 key: {"state": self.cache.state_of(log), "outputs": log.end}

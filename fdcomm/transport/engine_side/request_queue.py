@@ -69,7 +69,7 @@ class RequestQueue:
         if size is None or self.size + size > NEARLY_EMPTY * self._cache_bytes:
             held = self._pack(request)
             size = len(held)
-        waiting = Waiting(held, size, size + log_size, call_of(request.id))
+        waiting = Waiting(held, size, size + log_size, request.group or call_of(request.id))
         # Half is left for outputs, so that a flood of requests can't fail the running ones.
         if self._cost + waiting.cost > self._cache_bytes // 2:
             raise Overloaded(f"no room to queue the request: cache_bytes is {self._cache_bytes}")

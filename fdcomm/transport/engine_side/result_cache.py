@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from ... import errors
-from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
+from ...errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import REMEMBERED_IDS, Limits
 from ...messages import Output, Request, count_tokens, is_last
 from ...metrics import Metrics
@@ -44,6 +44,7 @@ class Log:
         self.owner = owner  # who submitted it
         self.kept = kept  # it stays whole for late readers. Otherwise it is trimmed as it is read
         self.meta = meta
+        self.group = request_id
         self.is_command = False
         self.began = 0.0
         self.rows: list[str] = []
@@ -86,7 +87,6 @@ class ResultCache:
         self.queue = queue  # it shares the budget, and hears when a request is over
         self.store: Store | None = None
         self.logs: dict[str, Log] = {}
-        self.failures_in_a_row = 0  # of the latest requests, how many raised in the engine
         self._logs_size = 0
         self._expiries: OrderedDict[str, float] = OrderedDict()  # of kept results, soonest first
         self._tombstones: OrderedDict[str, Error] = OrderedDict()  # why a request is gone
@@ -147,7 +147,7 @@ class ResultCache:
                 raise ValueError(f"it has {len(row)} bytes: message_bytes is {largest}")
         except Exception as error:
             self.queue.end(log.id, tell_engine=True)
-            output = Output(log.id, error=EngineError(f"an output can't be sent: {error}"))
+            output = Output(log.id, error=errors.bad_output(f"an output can't be sent: {error}"))
             row = wire.encode_row(output)
         log.rows.append(row)
         cost = len(row) + ROW_OVERHEAD
@@ -164,10 +164,6 @@ class ResultCache:
         self.queue.end(log.id, tell_engine=False)
         if log.is_command:
             return
-        if "error" not in parts:
-            self.failures_in_a_row = 0
-        elif parts["error"]["type"] == "EngineError":
-            self.failures_in_a_row += 1
         if log.kept:
             self.keep(log, now)
 

@@ -7,13 +7,13 @@ step's outputs leave on the engine's own thread. No send blocks.
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 from typing import Any, Iterator
 
 import zmq
 
+from ... import layers
 from ...errors import Aborted, ConfigError, from_dict
 from ...limits import LONGEST_TIME, Limits
 from ...messages import Output, is_list_of, is_number
@@ -266,9 +266,8 @@ def _kept_ids_in(message: wire.Fields) -> list[str]:
 
 def _open_store(directory: str | os.PathLike[str], limits: Limits) -> Store:
     """The store is in an optional layer, which loads only when it is asked for."""
-    try:
-        module = importlib.import_module("...failover.store", __package__)
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"a store needs failover/ and sqlite3: {error}") from None
-    store: Store = module.Store(directory, limits)
+    found = layers.find("store")
+    if not found:
+        raise ConfigError("this copy of fdcomm has no store: vendor it with all its parts")
+    store: Store = found[0].Store(directory, limits)
     return store
