@@ -1,17 +1,20 @@
-"""Who may call: the API key, and the origins whose pages a browser lets read our replies."""
+"""Who may call the API, and whose web pages may read its replies.
+
+With an API key, the key alone decides. With none, a page of another origin is refused, and so is
+any caller that is not on this machine, unless `allow_anyone` is set.
+"""
 
 from __future__ import annotations
 
 import hmac
-import logging
+import ipaddress
 import os
 import re
+from functools import lru_cache
 from typing import Iterable, List, Mapping, Tuple
 
 from ..errors import ConfigError
 from .errors import Refused
-
-logger = logging.getLogger(__name__)
 
 Headers = List[Tuple[str, str]]
 
@@ -23,30 +26,98 @@ PREFLIGHT_HEADERS = [
 _EXPOSED = ("Access-Control-Expose-Headers", "X-Request-Id, Retry-After")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(?:[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?")
 _DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
+_PORT = re.compile(r":[0-9]+\Z")
+_PROXY_HEADERS = frozenset(
+    ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"]
+)
+_REMEDY = (
+    "set an API key (--api-key, api_key= or FDCOMM_API_KEY), "
+    "or serve any caller with --allow-anyone (allow_anyone=True)"
+)
+
+
+class Access:
+    def __init__(
+        self,
+        api_key: str | None = None,
+        allow_origin: str | Iterable[str] = (),
+        allow_anyone: bool = False,
+    ) -> None:
+        if not isinstance(allow_anyone, bool):  # the text "false" would open the door
+            raise ConfigError(f"allow_anyone must be True or False, not {allow_anyone!r}")
+        self._key = read_api_key(api_key)
+        self.origins = Origins(allow_origin)
+        self._allow_anyone = allow_anyone
+
+    def check_host(self, host: str) -> None:
+        """At start-up, with the address to listen on."""
+        if not (self._key or self._allow_anyone or _is_loopback(host)):
+            raise ConfigError(f"other machines can reach the host {host!r}: {_REMEDY}")
+
+    def check(self, peer: str, headers: Mapping[str, str]) -> None:
+        """For each request under /v1. `peer` is the caller's address: empty on a unix socket."""
+        if self._key:
+            self._check_key(headers.get("authorization", ""))
+            return
+        if "origin" in headers:
+            self._check_origin(headers["origin"], headers.get("host", ""))
+        if not self._allow_anyone:
+            _check_local(peer, headers)
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, offered = authorization.partition(" ")
+        matches = hmac.compare_digest(offered.strip(" ").encode("latin-1"), self._key)
+        if not matches or scheme.lower() != "bearer":
+            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+            raise Refused(401, message, "invalid_api_key")
+
+    def _check_origin(self, origin: str, host: str) -> None:
+        """A browser lets any page post to any port, even if it may not read the reply."""
+        _, has_scheme, origins_host = origin.partition("://")
+        is_own = has_scheme and origins_host.lower() == host.lower()
+        if not (is_own or self.origins.allows(origin)):
+            remedy = "name it with --allow-origin (allow_origin=)"
+            raise Refused(403, f"a page of {origin!r:.100} may not call: {remedy}", "forbidden")
+
+
+def _check_local(peer: str, headers: Mapping[str, str]) -> None:
+    host = headers.get("host", "localhost")  # only a program on a bare socket sends none
+    if peer and not _is_loopback(peer):
+        reason = "this one is on another machine"
+    elif not _PROXY_HEADERS.isdisjoint(headers):
+        reason = "this one came through a proxy"
+    elif not _is_loopback(_PORT.sub("", host)):
+        # DNS rebinding: a page's own name can be made to lead to 127.0.0.1.
+        reason = f"this one asked for the host {host!r:.100}, not localhost"
+    else:
+        return
+    raise Refused(403, f"only local callers are served, and {reason}: {_REMEDY}", "forbidden")
+
+
+@lru_cache(maxsize=16)  # ipaddress is slow, and each request asks about the same two
+def _is_loopback(host: str) -> bool:
+    if host.lower() == "localhost":
+        return True
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return False
+    mapped = getattr(address, "ipv4_mapped", None)  # an IPv4 caller of an IPv6 socket
+    return (mapped or address).is_loopback
 
 
 def read_api_key(given: str | None) -> bytes:
     """The key without the newline or BOM of the file that it came from. Empty if there is none."""
-    # An empty argument is usually an unset variable, so it must not turn the check off.
-    typed = given or os.environ.get("FDCOMM_API_KEY", "")
+    typed = os.environ.get("FDCOMM_API_KEY") if given is None else given
+    if typed is None:
+        return b""
+    source = "FDCOMM_API_KEY" if given is None else "the API key"
     key = os.fsdecode(typed).lstrip("\ufeff").strip()
-    source = "the API key" if given else "FDCOMM_API_KEY"
-    if typed and not key:
-        raise ConfigError(f"{source} is only white space")
+    if not key:  # usually a variable that was never set, so it must not turn the check off
+        raise ConfigError(f"{source} is empty: give it a value, or leave it out to have no key")
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", key):
         raise ConfigError(f"{source} holds a line break or a control character: no header can")
-    if given is not None and not key:
-        logger.warning("the API key is empty, so every caller is let in")
     return os.fsencode(key)
-
-
-def check_key(key: bytes, authorization: str) -> None:
-    if not key:
-        return
-    scheme, _, offered = authorization.partition(" ")
-    matches = hmac.compare_digest(offered.strip(" ").encode("latin-1"), key)
-    if not matches or scheme.lower() != "bearer":
-        raise Refused(401, "the API key is missing or wrong", "invalid_api_key")
 
 
 class Origins:
@@ -56,11 +127,13 @@ class Origins:
         typed = [allowed] if isinstance(allowed, str) else allowed
         self._allowed = {_as_a_browser_sends(origin) for origin in typed}
 
+    def allows(self, origin: str | None) -> bool:
+        return "*" in self._allowed or origin in self._allowed
+
     def is_preflight(self, method: str, headers: Mapping[str, str]) -> bool:
         """Whether a browser asks what an allowed page may send. It never brings the key."""
-        if method != "OPTIONS" or "access-control-request-method" not in headers:
-            return False
-        return "*" in self._allowed or headers.get("origin") in self._allowed
+        is_asking = method == "OPTIONS" and "access-control-request-method" in headers
+        return is_asking and self.allows(headers.get("origin"))
 
     def headers_for(self, origin: str | None) -> Headers:
         if not self._allowed:

@@ -19,7 +19,7 @@ from ..messages import is_number, new_id, short_id
 from ..metrics import Metrics, Samples, prometheus_text, total
 from ..transport.wire import to_json
 from . import call_log
-from .access import PREFLIGHT_HEADERS, Headers, Origins, check_key, read_api_key
+from .access import PREFLIGHT_HEADERS, Access, Headers
 from .budget import Budget
 from .call import Json, Visit
 from .decoding import read_json
@@ -54,6 +54,7 @@ class Incoming(NamedTuple):
     read_body: Callable[[], Iterable[bytes]]  # called only for a caller that is let in
     connected: Callable[[], bool]
     query: str = ""
+    peer: str = ""  # the caller's address: empty on a unix socket
 
 
 class Response(NamedTuple):
@@ -72,18 +73,13 @@ def check_keepalive(seconds: float | None) -> None:
 
 class App:
     def __init__(
-        self,
-        pipeline: Pipeline,
-        api_key: str | None = None,
-        allow_origin: str | Iterable[str] = (),
-        keepalive: float | None = None,
+        self, pipeline: Pipeline, access: Access | None = None, keepalive: float | None = None
     ) -> None:
         check_keepalive(keepalive)
         self.pipeline = pipeline
         self.budget = Budget(pipeline.limits)
         self.worker_metrics: Callable[[], Samples] = self.own_metrics  # or the sum over workers
-        self._api_key = read_api_key(api_key)
-        self._origins = Origins(allow_origin)
+        self._access = access or Access()
         self._keepalive = keepalive
         self._probes = Probes()
         self._responses = Metrics()
@@ -94,7 +90,7 @@ class App:
 
     def respond(self, request: Incoming) -> Response:
         """Raises only `Disconnected`. The caller must close a body that is a stream."""
-        if self._origins.is_preflight(request.method, request.headers):
+        if self._access.origins.is_preflight(request.method, request.headers):
             return self._finish(Response(204, PREFLIGHT_HEADERS, b""), request.headers)
         began = time.monotonic()
         visit = Visit(keepalive=self._keepalive)
@@ -131,7 +127,7 @@ class App:
         """What every reply gets."""
         self._responses.add(f'fdcomm_http_responses_total{{status="{response.status}"}}')
         headers = [*response.headers, ("X-Request-Id", reply_id or _new_reply_id())]
-        headers += self._origins.headers_for(asked.get("origin"))
+        headers += self._access.origins.headers_for(asked.get("origin"))
         return Response(response.status, headers, response.body)
 
     def _log(self, request: Incoming, status: int, visit: Visit, began: float) -> None:
@@ -150,7 +146,7 @@ class App:
     def _answer(self, request: Incoming, visit: Visit) -> Response:
         path = request.path.rstrip("/")
         if path == "/v1" or path.startswith("/v1/"):
-            check_key(self._api_key, request.headers.get("authorization", ""))
+            self._access.check(request.peer, request.headers)
             pages = self._api_pages(path[len("/v1/") :])
         elif path == "/health":
             pages = {"GET": self._health, "HEAD": self._health}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from email.utils import formatdate
 from functools import lru_cache, partial
@@ -70,8 +71,10 @@ class Handler(BaseHTTPRequestHandler):
             return
         if is_welcome:
             read_body = partial(self.http.read_body, head)
+            peer = "" if self.request.family == socket.AF_UNIX else self.client_address[0]
+            connected = self.http.connected
             request = Incoming(
-                head.method, head.path, head.headers, read_body, self.http.connected, head.query
+                head.method, head.path, head.headers, read_body, connected, head.query, peer
             )
             response = app.respond(request)
         else:

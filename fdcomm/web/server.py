@@ -19,6 +19,7 @@ from http.server import ThreadingHTTPServer
 from typing import Any, Iterable
 
 from ..errors import ConfigError
+from .access import Access
 from .app import App
 from .errors import Refused
 from .handler import Handler, whole_reply
@@ -59,9 +60,15 @@ class WebServer(ThreadingHTTPServer):
         listener: socket.socket | None = None,
         allow_origin: str | Iterable[str] = (),
         keepalive: float | None = None,
+        allow_anyone: bool = False,
     ) -> None:
         """`listener` takes the place of host and port, for workers that share one."""
-        self.app = App(pipeline, api_key, allow_origin, keepalive)
+        access = Access(api_key, allow_origin, allow_anyone)
+        if listener is None:
+            access.check_host(host)
+        elif listener.family != socket.AF_UNIX:
+            access.check_host(listener.getsockname()[0])
+        self.app = App(pipeline, access, keepalive)
         self.limits = pipeline.limits
         self.draining = False
         self.idle = IdleConnections(self.limits.idle_timeout, self._serve, self.shutdown_request)

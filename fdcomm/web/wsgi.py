@@ -6,6 +6,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, Callable, Iterable, Iterator
 
+from .access import Access
 from .app import App, Incoming
 from .decoding import PIECE_BYTES, check_size, content_length
 from .errors import Refused
@@ -22,8 +23,9 @@ class WsgiApp:
         api_key: str | None = None,
         allow_origin: str | Iterable[str] = (),
         keepalive: float | None = None,
+        allow_anyone: bool = False,
     ) -> None:
-        self._app = App(pipeline, api_key, allow_origin, keepalive)
+        self._app = App(pipeline, Access(api_key, allow_origin, allow_anyone), keepalive)
         self._limits = pipeline.limits
 
     def __call__(
@@ -36,6 +38,7 @@ class WsgiApp:
             read_body=partial(self._read_body, environ),
             connected=lambda: True,
             query=environ.get("QUERY_STRING", ""),
+            peer=environ.get("REMOTE_ADDR", ""),
         )
         status, headers, body = self._app.respond(request)
         status_line = f"{status} {HTTPStatus(status).phrase}"

@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.web.rig")
 from fdcomm.engine.ngram import NgramEngine  # noqa: E402
 
 from ..support import running  # noqa: E402
-from .rig import Puppet, endpoint, under_wsgi  # noqa: E402
+from .rig import Puppet, endpoint, take_server_settings, under_wsgi  # noqa: E402
 
 CORPUS = (
     "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
@@ -69,12 +69,10 @@ def start_either(request, start):
         return
     with contextlib.ExitStack() as stack:
 
-        def start_site(*arguments, api_key=None, allow_origin=(), keepalive=None, **settings):
+        def start_site(*arguments, **settings):
+            for_site = take_server_settings(settings)
             pipeline = start(*arguments, **settings).pipeline
-            site = under_wsgi(
-                pipeline, api_key=api_key, allow_origin=allow_origin, keepalive=keepalive
-            )
-            return stack.enter_context(site)
+            return stack.enter_context(under_wsgi(pipeline, **for_site))
 
         yield start_site
 

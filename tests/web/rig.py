@@ -76,14 +76,16 @@ def _parts_of(piece):
 NEVER = {"wait": "never"}
 
 
+def take_server_settings(arguments):
+    """Leaves those of the pipeline."""
+    names = {"api_key", "allow_origin", "allow_anyone", "keepalive"} & arguments.keys()
+    return {name: arguments.pop(name) for name in names}
+
+
 @contextlib.contextmanager
 def endpoint(address, kind=fdcomm.Pipeline, client_limits=(), **arguments):
     """Yields an `Http` whose `pipeline` is the one behind it."""
-    for_server = {
-        name: arguments.pop(name)
-        for name in ("api_key", "allow_origin", "keepalive")
-        if name in arguments
-    }
+    for_server = take_server_settings(arguments)
     with fdcomm.Client(address, **dict(client_limits)) as client:
         pipeline = kind(client, **arguments)
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -141,7 +143,7 @@ def refusal(answer):
     return status, error["param"], error["code"]
 
 
-GET_HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
+GET_HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 class Raw:
