@@ -45,7 +45,7 @@ test-peer: .venv-peer/.ready  ## PEER=folder with fastdeploy_peer.py and FastDep
 	FDCOMM_PEER=$(abspath $(PEER)) .venv-peer/bin/python -m pytest -q -o addopts= tests/peer $(ARGS)
 
 test-release: .venv/.dev  ## the last release, from git, as today's peer
-	$(DEV)/python -m pytest -q -n 2 -o addopts= tests/release/peers $(ARGS)
+	$(DEV)/python -m pytest -q -n 2 -o addopts= tests/release $(ARGS)
 
 test-matrix:  ## Python 3.8 with pyzmq 18.1, the newest Python, and a free-threaded one
 	$(PYTHON) -m tests.matrix $(ARGS)
