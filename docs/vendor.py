@@ -1,12 +1,14 @@
 """Copy fdcomm into another codebase: python docs/vendor.py DEST [PART ...]
 
-The copy records a checksum of each file, and only a copy that still matches is ever replaced.
+The copy records its parts, which an upgrade keeps, and a checksum of each file. Only a copy that
+still matches is ever replaced.
 """
 
 import hashlib
 import json
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -26,7 +28,7 @@ PARTS = {
     "compat": ["transport", "engine"],
     "commands": ["transport", "engine", "web"],
 }
-CORE = ["transport", "engine", "web"]  # the name "core" stands for these, and nothing more
+GROUPS = {"core": ["transport", "engine", "web"], "all": list(PARTS)}
 ENTRY_POINTS = {"__main__.py", "cli.py"}  # these belong to the commands
 
 
@@ -35,17 +37,16 @@ class Refusal(Exception):
 
 
 def choose(names):
-    """The parts to copy: those named, and those that they need. No name means all."""
+    """The parts to copy: those named, and those that they need."""
     wanted = set()
-    for name in names or PARTS:
-        if name == "core":
-            wanted.update(CORE)
+    for name in names:
+        if name in GROUPS:
+            wanted.update(GROUPS[name])
         elif name in PARTS:
             wanted.update([name, *PARTS[name]])
         else:
-            raise Refusal(f"there is no part {name!r}: choose from core, {', '.join(PARTS)}")
-    if "core" not in names and wanted.issuperset(PARTS["commands"]):
-        wanted.add("commands")
+            choices = ", ".join([*GROUPS, *PARTS])
+            raise Refusal(f"there is no part {name!r}: choose from {choices}")
     return [part for part in PARTS if part in wanted]
 
 
@@ -65,7 +66,7 @@ def sources(parts):
     left_out = PARTS.keys() - parts
     if "commands" in left_out:
         left_out |= ENTRY_POINTS
-    files = {"LICENSE": ROOT / "LICENSE"}
+    files = {"LICENSE": ROOT / "LICENSE", "CHANGELOG.md": ROOT / "docs" / "changelog.md"}
     for name, path in files_in(PACKAGE).items():
         top = name.split("/")[0]
         if top not in left_out and path.suffix in (".py", ".typed"):
@@ -82,15 +83,28 @@ def version():
     return re.search(r'^__version__ = "(.+)"', source, re.MULTILINE)[1]
 
 
-def check_replaceable(dest):
+def commit():
+    """The checkout's commit, with "-dirty" if it has changes. None if git can't tell."""
+    if not shutil.which("git"):
+        return None
+    # Without --git-dir, a tree unpacked in the host's repository would get the host's commit.
+    git = ["git", f"--git-dir={ROOT / '.git'}"]
+    describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    result = subprocess.run([*git, *describe], cwd=ROOT, capture_output=True, text=True)
+    return result.stdout.strip() or None
+
+
+def earlier_parts(dest):
+    """The parts of the copy at `dest`, or None if nothing is there. Refuses anything else."""
     if dest == PACKAGE or PACKAGE in dest.parents:
         raise Refusal(f"{dest} is in fdcomm's own source")
     is_empty = dest.is_dir() and not any(dest.iterdir())
     if is_empty or not dest.exists():
-        return
+        return None
     try:
         record = json.loads((dest / RECORD).read_bytes())
         checksums = dict(record["fdcomm_files"])
+        parts = list(record["parts"])
     except (OSError, ValueError, LookupError, TypeError):
         advice = f"name the new package, as in {dest}/fdcomm"
         raise Refusal(f"{dest} exists and is not a vendored copy: {advice}") from None
@@ -100,6 +114,7 @@ def check_replaceable(dest):
         if path.is_symlink() or checksums.get(name) != checksum(path):
             advice = "save it, delete it, and try again"
             raise Refusal(f"{path} was changed or added since the copy was made: {advice}")
+    return parts
 
 
 def build(directory, parts):
@@ -109,12 +124,13 @@ def build(directory, parts):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
         checksums[name] = checksum(copy)
-    record = {"version": version(), "parts": parts, "fdcomm_files": checksums}
+    record = {"version": version(), "commit": commit(), "parts": parts, "fdcomm_files": checksums}
     (directory / RECORD).write_text(json.dumps(record, indent=1) + "\n")
 
 
-def vendor(dest, parts):
-    check_replaceable(dest)
+def vendor(dest, names):
+    recorded = earlier_parts(dest)
+    parts = choose(names or recorded or ["all"])
     dest.parent.mkdir(parents=True, exist_ok=True)
     # Build it aside, so that a failure leaves the old copy whole.
     with tempfile.TemporaryDirectory(prefix=".vendor-", dir=dest.parent) as scratch:
@@ -132,7 +148,7 @@ def main(arguments):
             raise Refusal("usage: python docs/vendor.py DEST [PART ...]")
         dest = Path(arguments[0]).expanduser().resolve()
         names = " ".join(arguments[1:]).replace(",", " ").split()
-        vendor(dest, choose(names))
+        vendor(dest, names)
     except (Refusal, OSError) as error:
         sys.exit(f"vendor: {error}")
 

@@ -1,4 +1,4 @@
-"""A wheel and a git URL each install a package that serves from outside the checkout."""
+"""The installed package serves from outside the checkout."""
 
 import shutil
 import subprocess
@@ -10,6 +10,7 @@ import pytest
 import fdcomm
 
 from ..support import ROOT, Process, run, streamed_text
+from .common import commit_all
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 PIP += ["--retries=1", "--timeout=10"]
@@ -50,8 +51,10 @@ def check_that_it_serves(directory):
     assert which_copy == str(site / "fdcomm" / "__init__.py")
 
 
-def test_a_wheel_holds_the_whole_package_and_serves(source, tmp_path):
-    pip("wheel", source, cwd=tmp_path)
+@pytest.mark.skipif(not shutil.which("git"), reason="there is no git")
+def test_a_wheel_built_from_a_git_url_holds_the_whole_package_and_serves(source, tmp_path):
+    commit_all(source)
+    pip("wheel", f"git+{source.as_uri()}", cwd=tmp_path)
     (wheel,) = tmp_path.glob(f"fdcomm-{fdcomm.__version__}-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
@@ -63,17 +66,4 @@ def test_a_wheel_holds_the_whole_package_and_serves(source, tmp_path):
     needs = [line for line in lines if line.startswith("Requires-Dist")]
     assert [line for line in needs if "extra" not in line] == ["Requires-Dist:pyzmq>=18.1"]
     pip("install", "--target", "site", wheel, cwd=tmp_path)
-    check_that_it_serves(tmp_path)
-
-
-@pytest.mark.skipif(not shutil.which("git"), reason="there is no git")
-def test_an_install_from_git_serves(source, tmp_path, monkeypatch):
-    for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):  # set if a hook runs the tests
-        monkeypatch.delenv(name, raising=False)
-    git = ["git"]
-    for setting in ("user.name=test", "user.email=test@example.com", "commit.gpgsign=false"):
-        git += ["-c", setting]
-    for arguments in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
-        run(*git, *arguments, cwd=source)
-    pip("install", "--target", "site", f"git+{source.as_uri()}", cwd=tmp_path)
     check_that_it_serves(tmp_path)

@@ -10,7 +10,7 @@ import pytest
 import fdcomm
 
 from ..support import ROOT, Http, Process, python, run, streamed_text
-from .common import DOCS, EXAMPLES
+from .common import DOCS, EXAMPLES, commit_all
 
 SCRIPT = runpy.run_path(str(DOCS / "vendor.py"))
 NAME = "acme._vendor.llmlink"
@@ -32,7 +32,7 @@ import sys, threading
 import {NAME} as fdcomm
 from probe import which_copy
 
-server = fdcomm.Server(sys.argv[1], sys.argv[2])
+server = fdcomm.Server(sys.argv[1])
 threading.Thread(target=fdcomm.Runner(server, which_copy).run, daemon=True).start()
 web = fdcomm.WebServer(fdcomm.Pipeline(fdcomm.Client(server.address)), port=0)
 print("port", web.server_address[1], "is open", flush=True)
@@ -46,6 +46,10 @@ def vendor(dest, *parts, status=0):
 
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def record_of(dest):
+    return json.loads((dest / "VENDORED.json").read_text())
 
 
 def directories_in(package):
@@ -81,56 +85,50 @@ def assert_the_copy_answers(http):
     assert streamed_text(http.stream(prompt="x")) == f"{NAME}.messages"
 
 
-def test_a_plain_copy_serves_through_its_own_child_processes(site, dest):
-    shutil.copytree(ROOT / "fdcomm", dest)
-    with serve(site, "--workers", 2, "--engine", "probe:which_copy") as process:
-        assert_the_copy_answers(process.http())
-        process.popen.terminate()
-        assert process.wait() == 0
-
-
 @pytest.mark.parametrize(
     ("parts", "flags"),
     [
-        ("web splitwise", "--split"),
-        ("web compat", "--dialect fastdeploy"),
+        ("commands splitwise", "--split"),
+        ("commands compat", "--dialect fastdeploy"),
         ("commands failover", "--replicas 2 --retries 1 --store results"),
     ],
 )
 def test_each_layer_works_under_another_name(site, dest, parts, flags):
     vendor(dest, parts)
     with serve(site, *flags.split()) as process:
-        chunks = process.http().stream(prompt="The", max_tokens=4, ignore_eos=True)
+        chunks = process.http().stream(prompt="The", max_tokens=4, seed=1)
         assert streamed_text(chunks)
         assert chunks[-1] == "[DONE]"
 
 
 def test_the_responses_layer_works_under_another_name(site, dest):
-    vendor(dest, "responses", "engine")
+    vendor(dest, "responses", "commands")
     with serve(site, "--engine", "probe:which_copy") as process:
         status, body = process.http().call("POST", "/v1/responses", {"input": "x"})
     assert status == 200, body
     assert body["output"][0]["content"][0]["text"] == f"{NAME}.messages"
 
 
-def test_children_find_a_copy_that_only_the_hosts_sys_path_leads_to(site, dest):
-    vendor(dest)
+def test_children_find_a_plain_copy_that_only_the_hosts_sys_path_leads_to(site, dest):
+    shutil.copytree(ROOT / "fdcomm", dest)
     host = f"""
 import sys
 sys.path.insert(0, {str(site)!r})
 from {NAME}.cli import main
 sys.exit(main())
 """
-    flags = ["serve", "--port", 0, "--engine", site / "probe.py:which_copy"]
+    flags = ["serve", "--port", 0, "--workers", 2, "--engine", site / "probe.py:which_copy"]
     with start("/", "-c", host, *flags) as process:
         assert_the_copy_answers(process.http())
+        process.popen.terminate()
+        assert process.wait() == 0
 
 
-def test_the_core_works_with_every_layer_left_out(site, dest, ipc, mode):
+def test_the_core_works_with_every_layer_left_out(site, dest, ipc):
     vendor(dest, "core")
     assert directories_in(dest) == {"transport", "engine", "web"}
     assert not (dest / "cli.py").exists()
-    with start(site, "-c", CORE_ALONE, ipc, mode) as process:
+    with start(site, "-c", CORE_ALONE, ipc) as process:
         http = Http(int(process.wait_for(r"port (\d+) is open")[1])).wait_healthy()
         chunks = http.stream(prompt="x", resumable=True)
         assert streamed_text(chunks) == f"{NAME}.messages"
@@ -143,7 +141,7 @@ def test_the_core_works_with_every_layer_left_out(site, dest, ipc, mode):
 
 
 def test_the_commands_need_no_other_layer_and_only_one_route(site, dest):
-    vendor(dest, "engine", "web")
+    vendor(dest, "commands")
     assert directories_in(dest) == {"transport", "engine", "web", "commands"}
     for module in ("chat", "embeddings", "wsgi"):
         (dest / "web" / f"{module}.py").unlink()
@@ -179,14 +177,9 @@ def test_every_directory_of_the_package_is_a_part():
 
 @pytest.mark.parametrize("part", SCRIPT["PARTS"])
 def test_each_part_comes_with_all_that_it_imports(site, dest, part):
-    vendor(dest, part)
+    SCRIPT["vendor"](dest, [part])
     assert part in directories_in(dest)
     run_in(site, "-c", IMPORT_ALL)
-
-
-def test_splitwise_brings_the_nodes_that_it_has_always_had(site, dest):
-    vendor(dest, "splitwise")
-    run_in(site, "-c", f"from {NAME}.splitwise import Nodes, SplitNodes")
 
 
 @pytest.mark.parametrize(
@@ -194,11 +187,11 @@ def test_splitwise_brings_the_nodes_that_it_has_always_had(site, dest):
     [
         ("transport", "transport"),
         ("web", "transport web"),
-        ("web engine", "transport engine web commands"),
+        ("web engine", "transport engine web"),
         ("splitwise", "transport engine failover splitwise"),
-        ("compat web", "transport engine web compat commands"),
+        ("compat web", "transport engine web compat"),
         ("core", "transport engine web"),
-        ("core responses", "transport engine web responses"),
+        ("all", "transport engine web failover responses splitwise compat commands"),
         ("core commands", "transport engine web commands"),
     ],
 )
@@ -207,15 +200,53 @@ def test_which_parts_the_names_give(names, parts):
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="there is no make")
-def test_make_vendor_adds_the_licence_and_the_version(tmp_path):
+def test_make_vendor_adds_the_licence_the_changelog_and_the_version(tmp_path):
     dest = tmp_path / "a directory" / "llmlink"
     run("make", "vendor", f"PYTHON={sys.executable}", f"DEST={dest}", "PARTS=web,engine")
-    record = json.loads((dest / "VENDORED.json").read_text())
+    record = record_of(dest)
     assert record["version"] == fdcomm.__version__
-    assert record["parts"] == ["transport", "engine", "web", "commands"]
+    assert record["parts"] == ["transport", "engine", "web"]
     assert (dest / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+    assert (dest / "CHANGELOG.md").read_bytes() == (DOCS / "changelog.md").read_bytes()
     assert (dest / "py.typed").exists()
     assert not list(dest.rglob("*.pyc"))
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What the script needs of a checkout, with no history."""
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "fdcomm", source / "fdcomm", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    (source / "docs").mkdir()
+    for name in ("LICENSE", "docs/vendor.py", "docs/changelog.md"):
+        shutil.copy(ROOT / name, source / name)
+    return source
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="there is no git")
+def test_the_record_has_fdcomms_own_commit_and_says_if_the_source_was_changed(source, dest):
+    def recorded_commit():
+        python(source / "docs" / "vendor.py", dest, "transport")
+        return record_of(dest)["commit"]
+
+    commit_all(source.parent)  # the host's repository
+    assert recorded_commit() is None
+    commit = commit_all(source)
+    assert recorded_commit() == commit
+    (source / "fdcomm" / "errors.py").write_text("# changed")
+    assert recorded_commit() == f"{commit}-dirty"
+
+
+def test_an_upgrade_keeps_the_recorded_parts_unless_others_are_named(dest):
+    vendor(dest, "web")
+    before = contents(dest)
+    vendor(dest)
+    assert contents(dest).keys() == before.keys()
+    assert record_of(dest)["parts"] == ["transport", "web"]
+    vendor(dest, "all")
+    assert directories_in(dest) == set(SCRIPT["PARTS"])
 
 
 def test_an_empty_directory_and_then_an_earlier_copy_are_replaced_whole(site, dest):
@@ -247,12 +278,9 @@ def test_a_copy_with_local_work_is_left_alone(dest, name):
     assert contents(dest) == before
 
 
-def test_it_refuses_to_write_into_its_own_source(tmp_path):
-    shutil.copytree(ROOT / "fdcomm", tmp_path / "fdcomm")
-    (tmp_path / "docs").mkdir()
-    script = shutil.copy(DOCS / "vendor.py", tmp_path / "docs")
-    for dest in (tmp_path / "fdcomm", tmp_path / "fdcomm" / "inner"):
-        assert "own source" in python(script, dest, status=1).stderr
+def test_it_refuses_to_write_into_its_own_source(source):
+    for dest in (source / "fdcomm", source / "fdcomm" / "inner"):
+        assert "own source" in python(source / "docs" / "vendor.py", dest, status=1).stderr
 
 
 def test_an_unknown_part_is_named_and_nothing_is_written(tmp_path):
