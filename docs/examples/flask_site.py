@@ -1,13 +1,14 @@
 """A Flask site with the endpoint mounted under /llm, and a view of its own that calls the engine.
 
-    python -m fdcomm engine --bind ipc:///tmp/engine
-    export ENGINE=ipc:///tmp/engine
+    python -m fdcomm engine --bind ipc://~/.fdcomm-engine
+    export ENGINE=ipc://~/.fdcomm-engine
     gunicorn --preload --workers 2 --threads 8 --chdir docs/examples flask_site:app
     curl -N localhost:8000/llm/v1/completions -d '{"prompt": "The", "stream": true}'
     curl 'localhost:8000/suggest?text=The'
 
 With --preload this module runs once, before the fork. Each worker connects when it first uses the
 Client. A stream holds one of gunicorn's threads until it ends, or with `-k gevent` one greenlet.
+/llm serves only local callers, unless FDCOMM_API_KEY is set.
 """
 
 import os
@@ -32,5 +33,8 @@ def suggest():
 
 @app.errorhandler(fdcomm.Error)
 def engine_failed(error):
-    status = 400 if isinstance(error, fdcomm.InvalidRequest) else 503
-    return {"error": str(error)}, status
+    if isinstance(error, fdcomm.InvalidRequest):
+        return {"error": str(error)}, 400
+    # Any other message may hold the engine's secrets, or another caller's prompt.
+    app.logger.error("the engine failed", exc_info=error)
+    return {"error": type(error).__name__}, 503

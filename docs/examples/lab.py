@@ -18,7 +18,7 @@ _hushed = False
 
 @contextlib.contextmanager
 def address():
-    # In /tmp, because a socket's path must be short.
+    # A directory that only this account can enter, in /tmp because a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="lesson-", dir="/tmp") as directory:
         yield f"ipc://{directory}/engine"
 

@@ -13,7 +13,7 @@ SYNC_MS = 250
 SILENT_SYNCS = 40  # 10 seconds
 
 
-class Reading:
+class Reader:
     def __init__(self, context, address, prompt):
         self.name = uuid.uuid4().hex
         self.key = f"{uuid.uuid4().hex}#1"  # random, since whoever knows the id can abort it
@@ -104,14 +104,14 @@ def main():
     if len(sys.argv) != 3:
         sys.exit("usage: python plain_client.py ipc://PATH PROMPT")
     context = zmq.Context()
-    reading = Reading(context, address=sys.argv[1], prompt=sys.argv[2])
+    reader = Reader(context, address=sys.argv[1], prompt=sys.argv[2])
     try:
-        reading.run()
+        reader.run()
     finally:
-        reading.send("bye")
+        reader.send("bye")
         context.destroy(linger=500)  # lets the bye leave, without waiting long for a dead engine
-    if "error" in reading.ending:
-        sys.exit(reading.ending["error"]["message"])
+    if "error" in reader.ending:
+        sys.exit(reader.ending["error"]["message"])
 
 
 if __name__ == "__main__":

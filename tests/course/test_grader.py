@@ -29,10 +29,10 @@ def test_a_stage_passes_once_it_and_the_earlier_ones_are_done(stage, tmp_path, c
     assert passed, report
 
 
-@pytest.mark.parametrize("stage", range(1, 8))
-def test_the_solution_passes(stage, capsys):
+def test_the_solution_passes(capsys):
     """For stage 8 the test above has graded it, as nothing is left out by then."""
-    assert grade.grade(stage, start.SOLUTION), capsys.readouterr().out
+    for stage in range(1, 8):
+        assert grade.grade(stage, start.SOLUTION), capsys.readouterr().out
 
 
 @pytest.mark.parametrize("stage", grade.PAGES)

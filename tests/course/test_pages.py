@@ -75,7 +75,7 @@ def test_links_lead_to_what_they_name(page):
 
 def test_the_primers_example_runs(ipc_directory):
     (code,) = blocks(PAGES["primer.md"], "python")
-    assert python("-c", code.replace("/tmp/", f"{ipc_directory}/")).stderr == ""
+    assert python("-c", code, env={"HOME": ipc_directory}).stderr == ""
 
 
 def test_an_engine_that_is_done_up_to_stage_4_serves_that_pages_example(ipc, tmp_path):
@@ -83,5 +83,5 @@ def test_an_engine_that_is_done_up_to_stage_4_serves_that_pages_example(ipc, tmp
     student.write_text(start.starter(solved=4), "utf-8")
     (code,) = blocks(PAGES[grade.PAGES[4]], "python")
     with Process("engine", ipc, "per-query", program=(sys.executable, student)).ready():
-        result = python("-c", code.replace("ipc:///tmp/mine", ipc))
+        result = python("-c", code.replace("ipc://~/.mine", ipc))
     assert f"It prints `{result.stdout.strip()}`" in PAGES[grade.PAGES[4]]

@@ -47,6 +47,8 @@ def call_the_application(prompt, **fields):
     environ = {
         "REQUEST_METHOD": "POST",
         "PATH_INFO": "/v1/completions",
+        "REMOTE_ADDR": "127.0.0.1",
+        "HTTP_HOST": "localhost",
         "CONTENT_LENGTH": str(len(body)),
         "wsgi.input": io.BytesIO(body),
     }

@@ -44,8 +44,8 @@ def test_the_python_of_a_page_runs(page, ipc_directory):
     code = blocks(PAGES[page].read_text("utf-8"), "python")
     assert code
     for block in code:
-        program = block.replace("ipc:///tmp/", f"ipc://{ipc_directory}/")
-        assert python("-c", program, cwd=ipc_directory).stderr == ""
+        result = python("-c", block, cwd=ipc_directory, env={**IMPORTABLE, "HOME": ipc_directory})
+        assert result.stderr == ""
 
 
 @contextlib.contextmanager

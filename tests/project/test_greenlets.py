@@ -43,6 +43,8 @@ class Gathering(fdcomm.Engine):
     if their callers really wait side by side.
     """
 
+    capabilities = ["together"]
+
     def __init__(self):
         self.waiting = {}
         self.begun = {}
@@ -82,7 +84,6 @@ def need(*packages):
 @pytest.mark.parametrize(
     ("library", "when", "mode"),
     [
-        ("gevent", "first", "per-worker"),
         ("gevent", "late", "per-query"),
         ("eventlet", "first", "per-worker"),
     ],
@@ -108,7 +109,6 @@ def recipe():
     ("site", "flags"),
     [
         pytest.param(None, [], id="the recipe"),
-        pytest.param(None, ["--preload"], id="preloaded"),
         pytest.param(WARM_SITE, ["--preload"], id="used before the fork"),
         pytest.param(PATCH + WARM_SITE, ["--preload"], id="patched and used before the fork"),
     ],

@@ -1,4 +1,7 @@
-"""Imports point down, are relative, and reach out only to the standard library and pyzmq."""
+"""Imports point down, are relative, and reach out only to the standard library and pyzmq.
+
+Those in a function or under TYPE_CHECKING count like any other.
+"""
 
 import ast
 import importlib.util
@@ -11,12 +14,16 @@ import pytest
 from ..support import ROOT
 
 PACKAGE = ROOT / "fdcomm"
-MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
+SOURCES = {
+    path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8")
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
 # From the bottom. Members of a row don't import each other.
 ORDER = [
     ["errors"],
-    ["limits"],
-    ["messages", "metrics", "fields"],
+    ["limits", "layers"],
+    ["messages", "metrics"],
+    ["options", "fields"],
     ["transport"],
     ["engine", "web"],
     # The core ends here, so it imports none of the layers.
@@ -63,10 +70,8 @@ def is_standard(name):
 
 
 def test_every_import_of_the_package_keeps_the_rules():
-    assert "transport/wire.py" in MODULES
-    found = {
-        module: list(faults(module, (PACKAGE / module).read_text("utf-8"))) for module in MODULES
-    }
+    assert "transport/wire.py" in SOURCES
+    found = {module: list(faults(module, source)) for module, source in SOURCES.items()}
     assert {module: each for module, each in found.items() if each} == {}
 
 

@@ -1,13 +1,17 @@
-"""Each lesson, changed as its exercise says, does what the tutorial's answer says."""
+"""Each lesson does what the tutorial draws and, changed as its exercise says, what it answers."""
 
 import os
+import re
+import runpy
 
 import pytest
 
 from ..support import ROOT, python
 
 EXAMPLES = ROOT / "docs" / "examples"
-TUTORIAL = " ".join((ROOT / "docs" / "tutorial.md").read_text("utf-8").split())
+LESSONS = sorted(path.name for path in EXAMPLES.glob("lesson_*.py"))
+DIAGRAMS = runpy.run_path(str(ROOT / "docs" / "diagrams.py"))
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
 
 # A lesson's number -> its edits, and the words that both its output and the tutorial must have.
 EXERCISES = {
@@ -60,6 +64,30 @@ except fdcomm.Error as error:
 """
 
 
+def outline(diagram):
+    """What doesn't depend on timing: the notes, and who sends what to whom, apart from syncs."""
+    notes = re.findall(r"Note over .*?: (.*)", diagram.replace("<br>", " "))
+    arrows = re.findall(r"(\w+)->>(\w+): (?!refuse|drop|bye)(\w+)", diagram)
+    return [re.sub(r"[\d.]+", "N", note) for note in notes], set(arrows)
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_a_lesson_shows_what_the_tutorial_draws_and_ends_with_an_exercise(lesson):
+    result = python(EXAMPLES / lesson)
+    assert "Traceback" not in result.stderr
+    assert result.stdout.strip().split("\n\n")[-1].startswith("Exercise: ")
+    (section,) = [each for each in TUTORIAL.split("\n## ") if f"](examples/{lesson})" in each]
+    assert "The exercise's answer" in section
+    if not DIAGRAMS["ARROW"].search(result.stdout):
+        assert "```mermaid" not in section
+        return
+    drawn = DIAGRAMS["DIAGRAM"].search(section)[2]
+    assert all(outline(drawn))
+    assert outline(DIAGRAMS["mermaid"](result.stdout)) == outline(drawn), "run docs/diagrams.py"
+    if "refuse" in result.stdout:  # the sync that has the right mode must not pass for a repeat
+        assert result.stdout.partition("  status ")[0].count("  sync\n") >= 2
+
+
 @pytest.mark.parametrize("number", EXERCISES)
 def test_an_exercise_has_the_answer_that_the_tutorial_gives(number, tmp_path):
     edits, answers = EXERCISES[number]
@@ -74,4 +102,4 @@ def test_an_exercise_has_the_answer_that_the_tutorial_gives(number, tmp_path):
     story = result.stdout.partition("\nRead, in")[0]
     for answer in answers:
         assert answer in story
-        assert f"`{answer}`" in TUTORIAL
+        assert f"`{answer}`" in " ".join(TUTORIAL.split())
