@@ -1,21 +1,9 @@
 """Several engines as one, streams that outlive their engine, and results that outlive a restart.
 
-`nodes` chooses among engines. `progress` has the rules of a retry, and `moving` applies them to
-real streams. `store` is on the engine's side, and stands alone.
+`nodes` takes a Client's place, and `pool` chooses among the engines. `retry` runs a request again,
+by the rules in `progress`, on the thread in `watcher`. `store` is on the engine's side.
 """
 
-from __future__ import annotations
+from .nodes import Nodes
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .nodes import Nodes as Nodes
-
-
-def __getattr__(name: str) -> Any:
-    """Loads at first use, as every command imports this package for its flags."""
-    if name != "Nodes":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .nodes import Nodes
-
-    return Nodes
+__all__ = ["Nodes"]

@@ -1,9 +1,10 @@
-"""Several Clients, used as one. It has no lock, and keeps one `Mover` for each process."""
+"""Several Clients, used as one. It has no lock, and keeps one `Watcher` for each process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 from typing import Any, Sequence
 
 from ..errors import Aborted, ConfigError, Expired, UnknownRequest
@@ -11,8 +12,9 @@ from ..messages import Request, is_integer
 from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Stream
-from .mover import Mover
 from .pool import Answer, Pool
+from .retry import Retry
+from .watcher import Watcher
 
 
 class Nodes:
@@ -24,7 +26,8 @@ class Nodes:
             raise ConfigError(f"retries must be an integer, 0 or more, not {retries!r}")
         self._pool = Pool(clients)
         self._retries = retries
-        self._movers: dict[int, Mover] = {}
+        self._watchers: dict[int, Watcher] = {}  # by process id
+        self.limits = self._pool.limits
 
     def add(self, client: Client) -> None:
         """It gets requests once its engine is live."""
@@ -49,7 +52,9 @@ class Nodes:
         """As `Client.generate`."""
         request = Request.of(prompt, fields)
         if not resumable:
-            return self._mover().generate(request, timeout, on_outputs)
+            watcher = self._watcher()
+            retry = Retry(request, meta, timeout, on_outputs, self._retries, self._pool, watcher)
+            return retry.begin(time.monotonic())
 
         # A kept request never runs again: a later reader couldn't tell which run it had read.
         def start(client: Client) -> Stream:
@@ -88,8 +93,9 @@ class Nodes:
 
     def abort(self, request_id: str) -> bool:
         """Returns whether some node knew it. Raises if none did, but one could not answer."""
-        if self._mover().abort(request_id):
-            return True
+        for request in self._watcher().requests():  # no engine knows the id of one that has moved
+            if isinstance(request, Retry) and request.id == request_id and request.abort():
+                return True
         answers = self._pool.search(
             lambda client: client.abort(request_id), settles=lambda answer: bool(answer.value)
         )
@@ -121,21 +127,21 @@ class Nodes:
         """`up` counts the live nodes. Each of the rest is what holds for all of those."""
         every = [self._pool.look_at(client) for client in self._pool.clients]
         live = [vitals for vitals in every if vitals["up"]]
-        capabilities = [set(vitals["capabilities"]) for vitals in live or every]
+        # While none is live, those that were last heard from are the best guess.
+        heard = live or [vitals for vitals in every if vitals["capabilities"]]
         return {
             "up": len(live),
             "failing": bool(live) and all(vitals["failing"] for vitals in live),
-            "capabilities": sorted(set.intersection(*capabilities)),
+            "capabilities": common_capabilities(heard),
         }
 
     def metrics(self) -> Samples:
-        samples = [client.metrics() for client in self._pool.clients]
-        return total([*samples, self._mover().metrics.samples()])
+        return total([self._pool.metrics(), self._watcher().metrics.samples()])
 
     def close(self) -> None:
         for client in self._pool.clients:
             client.close()
-        self._mover().close()
+        self._watcher().close()
 
     def __enter__(self) -> Nodes:
         return self
@@ -143,12 +149,12 @@ class Nodes:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _mover(self) -> Mover:
+    def _watcher(self) -> Watcher:
         """A forked child gets its own, and leaves its parent's requests alone."""
         pid = os.getpid()
-        if pid not in self._movers:
-            self._movers.setdefault(pid, Mover(self._pool, self._retries))
-        return self._movers[pid]
+        if pid not in self._watchers:
+            self._watchers.setdefault(pid, Watcher(self._pool, self._retries))
+        return self._watchers[pid]
 
     def _find(self, request_id: str, timeout: float | None) -> Answer:
         """The description of a kept request, from the node that has it."""
@@ -162,6 +168,13 @@ class Nodes:
         if best.error is not None:
             raise best.error
         return best
+
+
+def common_capabilities(nodes: list[dict[str, Any]]) -> list[str]:
+    """What every one of these nodes honours, given their vitals."""
+    lists = [vitals["capabilities"] for vitals in nodes]
+    names = {name for capabilities in lists for name in capabilities}
+    return sorted(name for name in names if all(name in capabilities for capabilities in lists))
 
 
 def _rank(answer: Answer) -> int:

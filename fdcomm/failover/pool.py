@@ -1,7 +1,7 @@
 """Clients of engines that are alike: which one gets a request, and how all are asked a question.
 
 The list of clients is replaced whole, under `_changing`, so reading it needs no lock. Each question
-to each node has a short-lived thread, and the answers share a queue.
+to each node has a short-lived thread, which completes a future.
 """
 
 from __future__ import annotations
@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import queue
 import threading
 import time
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar
+from concurrent.futures import Future, as_completed, wait
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from ..errors import Closed, ConfigError, Error, Overloaded, Timeout, Unavailable, as_error
 from ..messages import is_number, require
+from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
 
-LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
+LOOK_INTERVAL = 0.01  # seconds between looks at the nodes, while a request may be waiting for one
 BLOCKED_AFTER = 0.5  # seconds of silence, after which a node is the last to be chosen or asked
 
 _GONE = {"up": 0, "linked": False, "capabilities": [], "load": math.inf}
@@ -39,8 +40,10 @@ class Pool:
             raise ConfigError("there must be at least one node")
         self.clients = list(clients)
         self.limits = clients[0].limits
+        self.unlinked: set[Client] = set()  # as `look_at_links` last found
         self._turn = itertools.count()
         self._changing = threading.Lock()
+        self._past_metrics: Samples = {}  # of removed clients, so that no counter goes back
 
     def add(self, client: Client) -> None:
         with self._changing:
@@ -51,7 +54,13 @@ class Pool:
             others = [each for each in self.clients if each is not client]
             if not others:
                 raise ConfigError("there must be at least one node")
+            if len(others) < len(self.clients):
+                self._past_metrics = total([self._past_metrics, client.metrics()])
             self.clients = others
+
+    def metrics(self) -> Samples:
+        with self._changing:
+            return total([self._past_metrics, *[client.metrics() for client in self.clients]])
 
     def look_at(self, client: Client) -> dict[str, Any]:
         """Its vitals and its load. It may have been removed, and so closed, just now."""
@@ -61,6 +70,13 @@ class Pool:
             if self.was_removed(client, error):
                 return _GONE
             raise
+
+    def look_at_links(self) -> bool:
+        """Returns whether some link has gone down, or come up, since the last look."""
+        before = self.unlinked
+        with contextlib.suppress(Closed):
+            self.unlinked = {each for each in self.clients if not each.vitals()["linked"]}
+        return self.unlinked != before
 
     # Choosing
 
@@ -90,7 +106,7 @@ class Pool:
                 return client, start(client)
             except Error as error:
                 # Only a kept request waits for an answer, so only it can fail after it was sent.
-                may_have_started = kept and error.fate != "unstarted"
+                may_have_started = kept and error.request_state != "unstarted"
                 if may_have_started or not self.has_gone(client, error):
                     raise
                 refused = [each for each in [*refused, client] if each in self.clients]
@@ -139,9 +155,7 @@ class Pool:
 
     def ask_all(self, question: Question) -> dict[str, Any]:
         """The reply of each node that gave one, by address. Raises only if none did."""
-        clients = self.clients
-        answers = list(_side_by_side(clients, question, lambda: False))
-        answers.sort(key=lambda answer: clients.index(answer.client))
+        answers = [future.result() for future in _ask(self.clients, question)]
         replies = {each.client.address: each.value for each in answers if each.error is None}
         if answers[0].error is not None and not replies:
             raise answers[0].error
@@ -156,49 +170,43 @@ class Pool:
         everyone = self.clients
         prompt = [client for client in everyone if _is_prompt(self.look_at(client))]
         slow = [client for client in everyone if client not in prompt]
-        answers: list[Answer] = []
-
-        def is_settled() -> bool:
-            return any(map(settles, answers))
-
+        futures: list[Future[Answer]] = []
         for clients in (prompt, slow):
-            if not is_settled():
-                for answer in _side_by_side(clients, question, is_settled):
-                    answers.append(answer)
+            futures += _ask(clients, question)
+            if any(settles(future.result()) for future in as_completed(futures)):
+                wait(futures, BLOCKED_AFTER)
+                break
+        answers = [future.result() for future in futures if future.done()]
         # A node that was removed meanwhile has nothing, so its silence leaves no doubt.
         return [each for each in answers if each.error is None or each.client in self.clients]
 
 
-def _side_by_side(
-    clients: list[Client], question: Question, has_enough: Callable[[], bool]
-) -> Iterator[Answer]:
-    """Yields answers as they come. Once it has enough, it waits for no node that is silent."""
-    answers: queue.Queue[Answer] = queue.Queue()
+def _ask(clients: list[Client], question: Question) -> list[Future[Answer]]:
+    """Ask side by side. An executor's threads would delay the exit, and not survive a fork."""
 
-    def ask(client: Client) -> None:
+    def ask(client: Client, future: Future[Answer]) -> None:
         try:
-            answers.put(Answer(client, question(client), None))
+            future.set_result(Answer(client, question(client), None))
         except Exception as error:
-            answers.put(Answer(client, None, as_error(error)))
+            future.set_result(Answer(client, None, as_error(error)))
 
+    futures: list[Future[Answer]] = [Future() for _ in clients]
     if len(clients) == 1:
-        ask(clients[0])
-    else:
-        for client in clients:
-            try:
-                threading.Thread(target=ask, args=[client], name="fdcomm-ask", daemon=True).start()
-            except RuntimeError as error:
-                answers.put(Answer(client, None, Overloaded(f"a thread can't start: {error}")))
-    for _ in clients:
+        ask(clients[0], futures[0])
+        return futures
+    for client, future in zip(clients, futures):
         try:
-            yield answers.get(timeout=BLOCKED_AFTER if has_enough() else None)
-        except queue.Empty:
-            return
+            threading.Thread(
+                target=ask, args=[client, future], name="fdcomm-ask", daemon=True
+            ).start()
+        except RuntimeError as error:
+            future.set_result(Answer(client, None, Overloaded(f"a thread can't start: {error}")))
+    return futures
 
 
 def _is_prompt(node: dict[str, Any]) -> bool:
     """A link alone doesn't show it: libzmq answers heartbeats while something holds the GIL."""
-    return bool(node.get("linked", True) and node.get("silent_for", 0) <= BLOCKED_AFTER)
+    return bool(node["linked"] and node["silent_for"] <= BLOCKED_AFTER)
 
 
 def _left_until(deadline: float) -> float:

@@ -1,15 +1,12 @@
 """The one rule of a retry: run it again, skip what the caller has, and check that it matches.
 
-The number of outputs that the caller has is the seam. A new run's outputs before the seam are
-only compared with the first run's. Those after it are passed on, and only if all before it matched.
-
 Rules only: no socket, no clock and no lock.
 """
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from dataclasses import dataclass, field
 from zlib import crc32
 
 from ..errors import Unavailable
@@ -18,51 +15,43 @@ from ..messages import Output
 MISMATCH = "retry_mismatch"  # the code of the error that ends a run which differs
 
 
+@dataclass
 class Transcript:
     """What a run has said, in little memory. It is the same however the outputs were merged.
 
     Logprobs are left out, as their last digits may depend on what else was in the batch.
     """
 
-    __slots__ = ("_others", "_reasoning", "_text", "count", "token_ids")
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.token_ids: list[int] = []
-        # The digests. A running CRC is a plain number, which costs a token less than a hash object.
-        self._text = 0
-        self._reasoning = 0
-        self._others = 0  # the parts that an engine never merges
+    count: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    # The digests. A running CRC is a plain number, which costs a token less than a hash object.
+    text: int = 0
+    reasoning: int = 0
+    others: int = 0  # the parts that an engine never merges
 
     def add(self, output: Output) -> None:
         self.count += output.count
         self.token_ids += output.token_ids
-        self._text = crc32(output.text.encode("utf-8", "surrogatepass"), self._text)
+        self.text = crc32(output.text.encode("utf-8", "surrogatepass"), self.text)
         if output.reasoning:
             reasoning = output.reasoning.encode("utf-8", "surrogatepass")
-            self._reasoning = crc32(reasoning, self._reasoning)
+            self.reasoning = crc32(reasoning, self.reasoning)
         if output.tool_calls or output.embedding or output.extra is not None:
             others = [self.count, output.tool_calls, output.embedding, output.extra]
-            self._others = crc32(json.dumps(others, sort_keys=True).encode(), self._others)
-
-    def summary(self) -> tuple[Any, ...]:
-        return self.count, self.token_ids, (self._text, self._reasoning, self._others)
+            self.others = crc32(json.dumps(others, sort_keys=True).encode(), self.others)
 
 
-class Progress(Transcript):
+class Progress:
     """What the caller has, from all of a request's runs."""
 
-    __slots__ = ("_repeated",)
-
     def __init__(self) -> None:
-        super().__init__()
-        self._repeated: Transcript | None = None  # by the new run, until it reaches the seam
+        self._delivered = Transcript()
+        self._repeated: Transcript | None = None  # by the new run, until it has caught up
 
-    def start_again(self) -> int:
-        """The next outputs are a new run's, from its beginning. Returns the seam."""
-        seam = self.count
-        self._repeated = Transcript() if seam else None
-        return seam
+    def start_again(self) -> list[int]:
+        """Expect a new run's outputs, unmerged, from its start. Returns the caller's token ids."""
+        self._repeated = Transcript() if self._delivered.count else None
+        return list(self._delivered.token_ids)
 
     def take(self, outputs: list[Output]) -> list[Output]:
         """Of a run's next outputs, none of them an error, return those that are new to the caller.
@@ -72,7 +61,7 @@ class Progress(Transcript):
         if self._repeated is not None:
             outputs = self._skip(self._repeated, outputs)
         for output in outputs:
-            self.add(output)
+            self._delivered.add(output)
         return outputs
 
     def _skip(self, repeated: Transcript, outputs: list[Output]) -> list[Output]:
@@ -80,15 +69,12 @@ class Progress(Transcript):
             if output.finish_reason is not None:
                 raise _mismatch()  # the first run went on from here
             repeated.add(output)
-            if repeated.count >= self.count:
-                self._check(repeated)
+            if repeated.count >= self._delivered.count:
+                if repeated != self._delivered:
+                    raise _mismatch()
                 self._repeated = None
                 return outputs[at + 1 :]
         return []
-
-    def _check(self, repeated: Transcript) -> None:
-        if repeated.summary() != self.summary():
-            raise _mismatch()
 
 
 def _mismatch() -> Unavailable:

@@ -1,8 +1,8 @@
 """Finished kept results on disk, so that they outlive their engine. Engines may share a folder.
 
 The store's own thread does all the writing, as a commit can take many milliseconds. `_changed`
-guards the work that waits for it. Whoever calls `load` reads, under `_reading`. A fault of the
-disk or the file is logged and never raised: the engine goes on with what it has in memory.
+guards the work that waits for it. Whoever calls `load` reads, under `_reading`. A store that can't
+be opened is a start-up error. A later fault is only logged, and the engine goes on from memory.
 """
 
 from __future__ import annotations
@@ -54,17 +54,18 @@ class Store:
         self._to_save: dict[str, tuple[Log, float]] = {}
         self._to_delete: deque[str] = deque(maxlen=REMEMBERED_IDS)
         self._reading = threading.Lock()
-        self._is_open = False
+        self._is_open = True
         self._is_failing = False
         self._thread = threading.Thread(target=self._run, name="fdcomm-store", daemon=True)
         try:
             self._writer = _open_for_writing(self._path)
             self._reader = sqlite3.connect(self._path, timeout=READ_WAIT, check_same_thread=False)
-            self._is_open = True
-            self._thread.start()
-        except (*_FAULTS, RuntimeError) as error:
-            self._is_open = False
-            self._complain("is left as it is, and results are kept in memory only", error)
+        except _FAULTS as error:
+            raise ConfigError(
+                f"can't use the store {self._path}: {error}. It is left as it is. "
+                "Move its folder away, or name another with --store"
+            ) from None
+        self._thread.start()
 
     def save(self, log: Log) -> None:
         """Takes a finished log, which no longer changes. Never blocks."""
@@ -184,20 +185,30 @@ def _private_folder(directory: str | os.PathLike[str]) -> Path:
 
 def _open_for_writing(path: Path) -> sqlite3.Connection:
     """Writes nothing to a file unless it is new, or a store of this format."""
-    with contextlib.ExitStack() as on_failure, _alone_in(path.parent):
+    with _alone_in(path.parent):
+        is_new = not path.exists() or _is_blank(path)
         database = sqlite3.connect(path, timeout=WRITE_WAIT, check_same_thread=False)
-        on_failure.callback(database.close)
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        (tables,) = database.execute("SELECT count(*) FROM sqlite_master").fetchone()
-        if version > FORMAT:
-            raise ValueError(f"a newer fdcomm wrote it, in format {version}")
-        if version != FORMAT and tables:
-            raise ValueError("it is another program's database")
         database.execute("PRAGMA journal_mode = WAL")  # so that a read never waits for a write
-        if not tables:
+        if is_new:
             database.executescript(_SCHEMA)
-        on_failure.pop_all()
     return database
+
+
+def _is_blank(path: Path) -> bool:
+    """False for a sound store of this format. Raises if the file is neither that nor blank."""
+    read_only = path.as_uri() + "?mode=ro"  # or closing would fold its write-ahead log into it
+    with contextlib.closing(sqlite3.connect(read_only, timeout=WRITE_WAIT, uri=True)) as database:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        if version == 0 and not names:
+            return True
+        if version > FORMAT:
+            raise ValueError(f"a newer fdcomm, or another program, wrote it in format {version}")
+        if version != FORMAT or not names >= {"results", "by_expiry"}:
+            raise ValueError("it is another program's database")
+        if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise ValueError("it is damaged")
+    return False
 
 
 @contextlib.contextmanager

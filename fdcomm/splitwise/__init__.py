@@ -15,11 +15,9 @@ _LAZY = {
     "Message": ".link",
     "Prefill": ".prefill",
     "Decode": ".decode",
-    "Nodes": "..failover.nodes",
     "SplitNodes": ".nodes",
 }
 if TYPE_CHECKING:
-    from ..failover.nodes import Nodes as Nodes
     from .connector import Connector as Connector
     from .decode import Decode as Decode
     from .link import Message as Message

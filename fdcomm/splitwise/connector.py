@@ -23,7 +23,6 @@ from ..errors import (
     Timeout,
     Unavailable,
     copy_of,
-    log_failure,
 )
 from ..limits import HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, LONGEST_TIME, Limits
 from ..messages import is_number, is_shallow, require
@@ -217,7 +216,7 @@ class Connector:
             if message is not None:
                 self._on_message(message)
         except BaseException as error:  # even sys.exit() must not end the thread
-            log_failure(logger, "on_message raised", error)
+            logger.error("on_message raised", exc_info=error)
 
     def _inbox(self, link: str, now: float) -> Inbox:
         inbox = self._inboxes.pop(link, None) or Inbox()

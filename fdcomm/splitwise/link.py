@@ -4,7 +4,7 @@ A message is one packet, then one for each chunk of its buffers. Requests take t
 packet, so a large transfer doesn't hold up a small one.
 
 On a slow link a long packet outlasts the heartbeats, which cut the connection. So after any cut the
-sender asks whether its peer can join pieces, and then sends in pieces until it has caught up.
+sender sends in pieces, until it has caught up.
 
 Rules only: no socket, no clock and no lock.
 """
@@ -32,9 +32,6 @@ PACKETS: wire.Shapes = {
     "cancel": _PLACE,
 }
 ACKS: wire.Shapes = {"ack": {"next": int, "refused": dict}}
-
-# It has no place in the order, so a receiver of any version only acknowledges it.
-_PROBE = wire.to_json({"type": "cancel", "id": ""})
 
 
 class Message(NamedTuple):
@@ -132,7 +129,6 @@ class Outbox:
         self._unacknowledged_bytes = 0
         self._first = 0  # the number of the oldest unacknowledged packet
         self._sent = 0  # how many of them the present connection has had
-        self._is_probing = False  # only the probe goes out, until an ack comes
         self._is_in_pieces = False
 
     def add(self, transfer: Transfer) -> None:
@@ -147,12 +143,11 @@ class Outbox:
 
     def peek(self) -> list[Any]:
         """The frames to send next, if there are any. Call `sent` once they have left."""
-        if self._is_probing:
-            return [] if self._sent else [self._header(-1, _PROBE)]
         if self._sent == len(self._unacknowledged) and not self._cut_another():
             return []
         packet = self._unacknowledged[self._sent]
-        frames: list[Any] = [self._header(self._first + self._sent, packet.fields)]
+        place = f'"link":"{self._name}","seq":{self._first + self._sent},"first":{self._first}'
+        frames: list[Any] = [f'{{"v":{wire.VERSION},{place},{packet.fields[1:]}'.encode()]
         if packet.data is not None:
             frames.append(packet.data)
         return _in_pieces(frames) if self._is_in_pieces else frames
@@ -163,12 +158,7 @@ class Outbox:
     def rewind(self) -> None:
         """The connection is a new one, and what the old one held may be lost."""
         self._sent = 0
-        self._is_probing = bool(self._unacknowledged)
-        self._is_in_pieces = False
-
-    def _header(self, seq: int, fields: str) -> bytes:
-        place = f'"link":"{self._name}","seq":{seq},"first":{self._first}'
-        return f'{{"v":{wire.VERSION},{place},{fields[1:]}'.encode()
+        self._is_in_pieces = bool(self._unacknowledged)
 
     def _window_has_room(self) -> bool:
         if len(self._unacknowledged) >= WINDOW_PACKETS:
@@ -206,10 +196,6 @@ class Outbox:
         return packet
 
     def on_ack(self, ack: wire.Fields) -> None:
-        if self._is_probing:
-            self._is_probing = False
-            self._sent = 0
-            self._is_in_pieces = wire.knows_additions(ack)
         while self._unacknowledged and self._first < ack["next"]:
             packet = self._unacknowledged.popleft()
             refusal = ack["refused"].get(str(self._first))

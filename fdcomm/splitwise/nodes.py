@@ -1,50 +1,28 @@
 """The front end's side: a request goes to a prefill node and to a decode node.
 
-One thread does what a Client's callback may not, because it waits. It lives while any hand-off is
-open. `_lock` guards the hand-offs, and which thread it is.
+When either node's stream fails, the other must hear of it, as its peer may be dead. The prefill
+Client's thread only notes how its stream ended. The watcher's thread does the telling, which waits.
 """
 
 from __future__ import annotations
 
 import contextlib
-import queue
-import threading
-import time
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 from typing import Any, Sequence
 
 from .. import errors
-from ..errors import Closed, ConfigError, Error, Overloaded
-from ..failover.nodes import Nodes
-from ..failover.pool import BLOCKED_AFTER
+from ..errors import Closed, ConfigError, Error
+from ..failover.nodes import Nodes, common_capabilities
+from ..failover.pool import BLOCKED_AFTER, Pool
+from ..failover.watcher import Watcher
 from ..messages import Output, Request, new_id
 from ..metrics import Samples, total
 from ..transport.addresses import parse_endpoint
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Stream
 
-WATCH_INTERVAL = 0.1  # seconds between looks at unfinished hand-offs
-
-
-@dataclass(eq=False)
-class _Pair:
-    """One request's two streams, until the prefill node's ends."""
-
-    ticket: str
-    kept: bool
-    decode: Client
-    stream: Stream
-    prefill: Client
-    prefill_stream: Stream
-    orphaned: bool = False
-
-    def is_unwanted(self) -> bool:
-        """A kept request outlives its reader, and this process too."""
-        if not self.kept:
-            return self.stream.ended
-        failure = self.stream.failure
-        return failure is not None and not isinstance(failure, Closed)
+DONE_WAIT = 0.1  # seconds: a short request can end just ahead of the prefill node's "done"
 
 
 class SplitNodes(Nodes):
@@ -53,10 +31,6 @@ class SplitNodes(Nodes):
     def __init__(self, prefill: Sequence[Client], decode: Sequence[Client]) -> None:
         super().__init__(decode)
         self._prefill = Nodes(prefill)
-        self._lock = threading.Lock()
-        self._pairs: dict[str, _Pair] = {}  # by ticket
-        self._endings: queue.Queue[tuple[_Pair, Error | None]] = queue.Queue()
-        self._thread: threading.Thread | None = None
 
     @property
     def _all(self) -> Nodes:
@@ -74,41 +48,23 @@ class SplitNodes(Nodes):
     ) -> Stream:
         request = Request.of(prompt, fields)
         ticket = new_id()
-        ending: Future[Error | None] = Future()  # of the prefill node's stream
+        for_decode = replace(request, handoff={"role": "decode", "ticket": ticket})
 
         def start_decode(client: Client) -> Stream:
-            for_decode = replace(request, handoff={"role": "decode", "ticket": ticket})
             return client.generate(
                 for_decode, timeout=timeout, resumable=resumable, meta=meta, on_outputs=on_outputs
             )
 
-        def start_prefill(client: Client) -> Stream:
-            handoff = {
-                "role": "prefill",
-                "ticket": ticket,
-                # In full, as the nodes may have other working directories.
-                "prefill": str(parse_endpoint(client.address)),
-                "decode": str(parse_endpoint(decode.address)),
-            }
-            for_prefill = replace(request, handoff=handoff)
-            return client.generate(for_prefill, resumable=resumable, on_outputs=on_ending)
-
-        def on_ending(outputs: list[Output]) -> None:
-            if not ending.done():
-                ending.set_result(_error_of_prefill(outputs[-1]))
-
         decode, stream = self._pool.start(start_decode, timeout, resumable)
         try:
-            prefill, prefill_stream = self._prefill._pool.start(start_prefill, timeout, resumable)
-            pair = _Pair(ticket, resumable, decode, stream, prefill, prefill_stream)
-            self._add(pair)
+            pair = _Pair(ticket, resumable, decode, stream, self._watcher())
+            pair.start_prefill(request, self._prefill._pool, timeout)
         except BaseException:
             stream.close()
             if resumable:
                 with contextlib.suppress(Error):
                     decode.abort(request.id)
             raise
-        ending.add_done_callback(lambda done: self._endings.put((pair, done.result())))
         return stream
 
     def submit(self, prompt: str | Sequence[int] | Request = "", **arguments: Any) -> str:
@@ -133,74 +89,99 @@ class SplitNodes(Nodes):
         return replies
 
     def check(self, timeout: float | None = None) -> None:
-        self._all.vitals()  # so that all start connecting at once
+        self.vitals()  # so that all start connecting at once
         super().check(timeout)
         self._prefill.check(timeout)
 
     def vitals(self) -> dict[str, Any]:
-        """The decode nodes', whose streams the callers read. None is of use without prefill."""
-        vitals = super().vitals()
-        return vitals if self._prefill.vitals()["up"] else {**vitals, "up": 0}
+        """`up` counts the decode nodes. Every request needs both roles, and so do its options."""
+        decode = super().vitals()
+        prefill = self._prefill.vitals()
+        return {
+            "up": decode["up"] if prefill["up"] else 0,
+            "failing": decode["failing"] or prefill["failing"],
+            "capabilities": common_capabilities([decode, prefill]),
+        }
 
     def metrics(self) -> Samples:
-        return self._all.metrics()
+        return total([super().metrics(), self._prefill.metrics()])
 
     def close(self) -> None:
         self._all.close()
-
-    def _add(self, pair: _Pair) -> None:
-        with self._lock:
-            self._pairs[pair.ticket] = pair
-            if self._thread is None or not self._thread.is_alive():  # also after a fork
-                thread = threading.Thread(target=self._watch, name="fdcomm-handoffs", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise Overloaded(f"a thread can't start: {error}") from None
-                self._thread = thread
-
-    def _watch(self) -> None:
-        """When either stream fails, the other node must hear of it, as its peer may be dead."""
-        look_at = 0.0
-        while True:
-            with contextlib.suppress(queue.Empty):
-                pair, error = self._endings.get(timeout=WATCH_INTERVAL)
-                self._settle(pair, error)
-            if time.monotonic() < look_at:
-                continue
-            look_at = time.monotonic() + WATCH_INTERVAL
-            with self._lock:
-                pairs = list(self._pairs.values())
-                if not pairs:
-                    self._thread = None
-                    return
-            for pair in pairs:
-                if pair.orphaned:
-                    self._settle(pair, None)
-                # It takes two looks: a short request can end just ahead of prefill's "done".
-                pair.orphaned = pair.is_unwanted()
-
-    def _settle(self, pair: _Pair, error: Error | None) -> None:
-        with self._lock:
-            if self._pairs.pop(pair.ticket, None) is None:
-                return
-        pair.prefill_stream.close()
-        request_id = pair.stream.id
-        if error is not None and not isinstance(error, Closed):
-            failure = errors.to_dict(error)
-            _tell(pair.decode, "prefill_failed", request_id, ticket=pair.ticket, error=failure)
-        if pair.kept:  # it was kept only so that it would outlive this process
-            _tell(pair.prefill, "abort", request_id)
+        self._watcher().close()
 
 
-def _tell(node: Client, command: str, request_id: str, **args: Any) -> None:
-    """If the node doesn't hear, its own deadline ends the request."""
-    with contextlib.suppress(Error):
-        node.control(command, timeout=node.limits.connect_timeout, request_id=request_id, **args)
+class _Pair:
+    """One request's two streams, until the prefill node's ends."""
 
+    def __init__(
+        self, ticket: str, kept: bool, decode: Client, stream: Stream, watcher: Watcher
+    ) -> None:
+        self._ticket = ticket
+        self._kept = kept
+        self._decode = decode
+        self._stream = stream
+        self._watcher = watcher
+        self._error: Error | None = None  # of the prefill node
+        self._is_done = False
+        self._give_up_at = math.inf
 
-def _error_of_prefill(output: Output) -> Error | None:
-    """A prefill node answers with an ending alone. Tokens or usage show an ordinary engine."""
-    if output.error is None and (output.finish_reason is None or output.usage is not None):
-        return ConfigError("a --prefill node lacks --role prefill")
-    return output.error
+    def start_prefill(self, request: Request, pool: Pool, timeout: float | None) -> None:
+        def start(client: Client) -> Stream:
+            handoff = {
+                "role": "prefill",
+                "ticket": self._ticket,
+                # In full, as the nodes may have other working directories.
+                "prefill": str(parse_endpoint(client.address)),
+                "decode": str(parse_endpoint(self._decode.address)),
+            }
+            for_prefill = replace(request, handoff=handoff)
+            return client.generate(for_prefill, resumable=self._kept, on_outputs=self._on_prefill)
+
+        self._prefill, self._prefill_stream = pool.start(start, timeout, self._kept)
+        self._watcher.add(self)
+        if self._is_done:  # before the watcher knew of it
+            self._watcher.wake()
+
+    def _on_prefill(self, outputs: list[Output]) -> None:
+        """A prefill node answers with an ending alone. Tokens or usage show an ordinary engine."""
+        if self._is_done:
+            return
+        last = outputs[-1]
+        self._error = last.error
+        if last.error is None and (last.finish_reason is None or last.usage is not None):
+            self._error = ConfigError("a --prefill node lacks --role prefill")
+        self._is_done = True
+        if self._error is not None or self._kept:
+            self._watcher.wake()
+        else:
+            self._watcher.forget(self)
+
+    def tend(self, now: float) -> bool:
+        if self._is_unwanted():
+            self._give_up_at = min(self._give_up_at, now + DONE_WAIT)
+        if not self._is_done and now < self._give_up_at:
+            return self._give_up_at < math.inf
+        self._watcher.forget(self)
+        self._prefill_stream.close()
+        if isinstance(self._error, Closed):  # this process is going, and a kept request goes on
+            return False
+        if self._error is not None:
+            failure = errors.to_dict(self._error)
+            self._tell(self._decode, "prefill_failed", ticket=self._ticket, error=failure)
+        if self._kept:  # it was kept only so that it would outlive this process
+            self._tell(self._prefill, "abort")
+        return False
+
+    def _is_unwanted(self) -> bool:
+        """A kept request outlives its reader, and this process too."""
+        if not self._kept:
+            return self._stream.ended
+        failure = self._stream.failure
+        return failure is not None and not isinstance(failure, Closed)
+
+    def _tell(self, node: Client, command: str, **args: Any) -> None:
+        """If the node doesn't hear, its own deadline ends the request."""
+        timeout = node.limits.connect_timeout
+        with contextlib.suppress(Error):
+            node.control(command, timeout=timeout, request_id=self._stream.id, **args)

@@ -1,6 +1,6 @@
 """Requests that move among engines which die, refuse and change their minds. No socket, no clock.
 
-The real `MovingRequest`, `Pool` and `Progress` run against make-believe Clients. One seed decides
+The real `Retry`, `Pool` and `Progress` run against make-believe Clients. One seed decides
 everything, so a failure can be repeated.
 """
 
@@ -10,9 +10,9 @@ from collections import Counter
 
 import fdcomm
 from fdcomm.errors import engine_lost
-from fdcomm.failover.moving import MovingRequest
 from fdcomm.failover.pool import Pool
 from fdcomm.failover.progress import MISMATCH
+from fdcomm.failover.retry import Retry
 from fdcomm.limits import Limits
 from fdcomm.messages import merge
 from fdcomm.metrics import Metrics
@@ -58,13 +58,14 @@ def aggregates(output):
 class Run:
     """A Client's stream, and the engine's work on it."""
 
-    def __init__(self, outputs, seam, on_outputs):
+    def __init__(self, outputs, may_merge, on_outputs):
         self.outputs = outputs
-        self.seam = seam
+        self.may_merge = may_merge
         self.on_outputs = on_outputs
         self.position = 0
         self.paused = False
         self.is_open = True
+        self.late = []
 
     def pause(self):
         self.paused = True
@@ -73,13 +74,16 @@ class Run:
         self.paused = False
 
     def close(self):
-        self.is_open = False
+        """A delivery may be under way on the Client's thread."""
+        if self.is_open:
+            self.is_open = False
+            self.late = [fdcomm.Output("", "late", seq=self.position)]
 
     def advance(self, dice):
-        """Send a few outputs, merged at random, but never across the seam."""
+        """Send a few outputs, merged at random."""
         groups = []
         for output in self.outputs[self.position : self.position + dice.randint(1, WINDOW)]:
-            joins = groups and output.seq != self.seam and dice.random() < 0.5
+            joins = groups and self.may_merge and dice.random() < 0.5
             if joins and aggregates(output) and aggregates(groups[-1][-1]):
                 groups[-1].append(output)
             else:
@@ -109,36 +113,45 @@ class Node:
         return len(self.runs) if self.is_up else math.inf
 
     def vitals(self):
-        return {"up": int(self.is_up), "capabilities": ["retries"] if self.is_capable else []}
+        capabilities = ["retries"] if self.is_capable else []
+        return {
+            "up": self.is_up,
+            "linked": self.is_up,
+            "silent_for": 0,
+            "capabilities": capabilities,
+        }
 
     def check(self, timeout):
         if not self.is_up:
             raise fdcomm.Unavailable("no engine")
 
-    def generate(self, request, timeout, on_outputs):
-        return self.rerun(request, 0, timeout, on_outputs)
-
-    def rerun(self, request, seam, timeout, on_outputs, **_):
+    def generate(self, request, timeout, meta, on_outputs):
         self.check(0)
         caller = self.world.callers[request.prompt]
+        may_merge = not (meta and meta["fdcomm_unmerged"])
         if self.world.dice.random() < 0.1:
-            run = Run([], seam, on_outputs)
+            run = Run([], may_merge, on_outputs)
             refusal = fdcomm.Unavailable("it is shutting down")
-            refusal.fate = "unstarted"
+            refusal.request_state = "unstarted"
             run.fail(refusal)  # even before the caller has the stream
             return run
-        run = Run(caller.run_on(self, request), seam, on_outputs)
+        run = Run(caller.run_on(self, request), may_merge, on_outputs)
         self.runs.append(run)
         return run
 
     def tick(self, dice):
+        """A dead engine's runs fail a while later."""
+        for run in self.runs:
+            if run.late:
+                run.on_outputs(run.late)
         self.runs = [run for run in self.runs if run.is_open]
         if not self.is_up:
-            self.is_up = dice.random() < 0.1
+            for run in self.runs:
+                if dice.random() < 0.5:
+                    run.fail(engine_lost("it died"))
+            self.is_up = not self.runs and dice.random() < 0.1
         elif dice.random() < 0.04:
             self.is_up = False
-            for run in self.runs:
-                run.fail(engine_lost("it died"))
         else:
             for run in self.runs:
                 if run.is_open and not run.paused:
@@ -157,7 +170,7 @@ class Caller:
         self.run_ids = set()
         self.got = []
         request = fdcomm.Request(id=name, prompt=name)
-        self.moving = MovingRequest(request, world.pool, self.retries, None, self.take, world)
+        self.retry = Retry(request, None, None, self.take, self.retries, world.pool, world)
 
     def run_on(self, node, request):
         assert request.id not in self.run_ids, "an id served twice"
@@ -203,7 +216,7 @@ class Caller:
 
 
 class World:
-    """It also plays the mover."""
+    """It also plays the watcher."""
 
     def __init__(self, seed):
         self.dice = random.Random(seed)
@@ -211,25 +224,29 @@ class World:
         self.nodes = [Node(self, number) for number in range(self.dice.randint(1, 3))]
         self.pool = Pool(self.nodes)
         self.callers = {name: Caller(self, name) for name in "abcdef"}
-        self.open = [caller.moving for caller in self.callers.values()]
+        self.open = []
+
+    def add(self, retry):
+        self.open.append(retry)
 
     def wake(self):
         pass
 
-    def forget(self, moving):
-        self.open = [each for each in self.open if each is not moving]
+    def forget(self, retry):
+        self.open = [each for each in self.open if each is not retry]
 
 
 def simulate(seed):
     """Returns how many requests had each outcome."""
     world = World(seed)
     for caller in world.callers.values():
-        caller.stream = caller.moving.begin(0)
+        caller.stream = caller.retry.begin(0)
     for now in range(2000):
         for node in world.nodes:
             node.tick(world.dice)
-        for moving in world.open:
-            moving.tend(now)
+        world.pool.look_at_links()
+        for retry in world.open:
+            retry.tend(now)
         for caller in world.callers.values():
             if world.dice.random() < 0.3:
                 caller.stream.resume()

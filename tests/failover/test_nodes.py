@@ -110,9 +110,9 @@ def test_a_request_whose_node_is_removed_just_as_it_is_chosen_goes_to_another(ip
     def be_replaced(*args, **arguments):
         nodes.add(last)
         nodes.remove(doomed)
-        return fdcomm.Client.rerun(doomed, *args, **arguments)
+        return fdcomm.Client.generate(doomed, *args, **arguments)
 
-    doomed.rerun = be_replaced
+    doomed.generate = be_replaced
     with contextlib.ExitStack() as stack:
         for client in (first, doomed, last):
             stack.enter_context(running(Cycling(), client.address))

@@ -31,16 +31,16 @@ def skip_one_too_many(self, repeated, outputs, skip=Progress._skip):
     return skip(self, repeated, outputs)[1:]
 
 
-def check_nothing(self, repeated):
-    pass
+def compare_nothing(self, other):
+    return True
 
 
-def only_the_ids(self):
-    return self.count, self.token_ids
+def only_the_ids(self, other):
+    return self.token_ids == other.token_ids
 
 
-def only_the_digests(self, summary=Transcript.summary):
-    return summary(self)[2]
+def only_the_digests(self, other):
+    return {**vars(self), "token_ids": []} == {**vars(other), "token_ids": []}
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def only_the_digests(self, summary=Transcript.summary):
     [
         (Progress, "_skip", skip_nothing, "lost or doubled"),
         (Progress, "_skip", skip_one_too_many, "lost or doubled|it hangs"),
-        (Progress, "_check", check_nothing, "spliced"),
-        (Transcript, "summary", only_the_ids, "spliced"),
-        (Transcript, "summary", only_the_digests, "spliced"),
+        (Transcript, "__eq__", compare_nothing, "spliced"),
+        (Transcript, "__eq__", only_the_ids, "spliced"),
+        (Transcript, "__eq__", only_the_digests, "spliced"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, complaint):

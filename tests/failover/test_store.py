@@ -1,6 +1,7 @@
 """Kept results across restarts, and what a bad disk or a bad file does."""
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import stat
@@ -21,6 +22,7 @@ from ..support import (
     Process,
     events,
     in_background,
+    python,
     running,
     serving,
     streamed_text,
@@ -33,7 +35,7 @@ RECORDED = Path(__file__).with_name("store_format_1.sqlite3")
 
 @pytest.fixture
 def folder(tmp_path):
-    return tmp_path / "store"
+    return tmp_path / "a store?#%"
 
 
 @contextlib.contextmanager
@@ -168,32 +170,45 @@ def spoil_the_file(folder):
     (folder / FILE_NAME).write_bytes(b"not a database, " * 100)
 
 
+def spoil_a_page(folder):
+    with open(folder / FILE_NAME, "r+b") as file:
+        file.seek(-4096, os.SEEK_END)
+        file.write(bytes(4096))
+
+
 def make_it_newer(folder):
-    sql(folder, f"PRAGMA user_version = {FORMAT + 1}")
+    """Its engine was killed, so the change is still in the write-ahead log."""
+    change = f"database.execute('PRAGMA user_version = {FORMAT + 1}')"
+    connect = "database = sqlite3.connect(sys.argv[1])"
+    python("-c", f"import os, sqlite3, sys; {connect}; {change}; os._exit(0)", folder / FILE_NAME)
 
 
 def make_it_anothers(folder):
-    sql(folder, "PRAGMA user_version = 0")
+    sql(folder, "ALTER TABLE results RENAME TO customers")
 
 
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (spoil_the_file, "not a database"),
-        (make_it_newer, "a newer fdcomm wrote it"),
+        (spoil_a_page, "damaged|malformed"),
+        (make_it_newer, "a newer fdcomm"),
         (make_it_anothers, "another program's"),
     ],
 )
-def test_a_file_that_cannot_be_used_is_named_and_left_alone(ipc, folder, caplog, spoil, words):
+def test_a_file_that_cannot_be_used_is_a_start_up_error_and_is_left_alone(
+    ipc, folder, spoil, words
+):
     with engine(ipc, folder) as client:
         finished(client)
     spoil(folder)
     before = (folder / FILE_NAME).read_bytes()
-    with engine(ipc, folder) as client:
-        assert text_of(client.attach(finished(client))) == counted("a", 3)
-    assert words in caplog.text
-    assert str(folder) in caplog.text
+    with pytest.raises(fdcomm.ConfigError, match=words) as refusal:
+        fdcomm.Server(ipc, store=folder)
+    assert str(folder) in str(refusal.value)
+    assert "name another with --store" in str(refusal.value)
     assert (folder / FILE_NAME).read_bytes() == before
+    fdcomm.Server(ipc).close()  # the refusal left the address free
 
 
 def test_a_damaged_result_is_not_served_and_the_others_are(ipc, folder, caplog):
@@ -232,7 +247,7 @@ def test_a_full_disk_stops_no_stream_and_saving_goes_on_when_there_is_room(
 def test_the_folder_is_made_private_unless_it_has_other_uses(ipc, folder, monkeypatch):
     folder.mkdir(0o755)
     monkeypatch.setenv("HOME", str(folder.parent))
-    Store("~/store", Limits()).close()
+    Store(f"~/{folder.name}", Limits()).close()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     folder.chmod(0o755)
     (folder / "notes.txt").touch()

@@ -104,21 +104,14 @@ def test_every_message_arrives_once_and_in_order_over_breaking_connections(seed,
     assert [future.result(0) for future in futures] == [None] * 60
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_after_a_cut_packets_go_in_pieces_until_it_has_caught_up_if_the_peer_knows_how(is_old):
+def test_after_a_cut_packets_go_in_pieces_until_it_has_caught_up():
     outbox = Outbox()
     inbox = Inbox()
     buffer = b"\n" * MIB
     add(outbox, "r", buffer, prompt="a" * MIB)
     drain(outbox)
     outbox.rewind()
-    [probe] = drain(outbox)
-    assert inbox.take(*probe) is None
-    ack = json.loads(inbox.ack())
-    if is_old:
-        del ack["minor"]
-    outbox.on_ack(ack)
-    assert (max(map(len, outbox.peek())) > PIECE_BYTES) == is_old
+    assert max(map(len, outbox.peek())) <= PIECE_BYTES
     [message] = deliver(outbox, inbox, drain(outbox))
     assert (message.body, message.buffers) == ({"prompt": "a" * MIB}, [buffer])
     add(outbox, "r", buffer)

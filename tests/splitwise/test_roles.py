@@ -422,12 +422,10 @@ def test_a_front_end_that_is_half_closed_does_not_abort_a_resumable_request(ipc)
             kept, ordinary = [
                 other.generate("a", max_tokens=2, resumable=each) for each in (True, False)
             ]
-            decode.close()  # as `close` does first
+            wait_until(lambda: pair.prefill.figure("requests_running") == 2)
+            decode.close()
             until_error(ordinary, fdcomm.Closed)
-            wait_until(
-                lambda: all(each.kept for each in list(other._pairs.values())),
-                "the ordinary one to be given up",
-            )
+            wait_until(lambda: pair.prefill.figure("requests_aborted_total") == 1)
         pair.prefill.engine.held.clear()
         assert text_of(pair.client.attach(kept.id)) == counted("a", 2)
 

@@ -1,0 +1,87 @@
+"""The thread that does for open requests what a Client's callback may not, because it waits.
+
+The thread lives while any request is open. `_lock` guards those requests, and which thread it is.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Protocol
+
+from ..errors import Overloaded
+from ..metrics import Metrics
+from .pool import LOOK_INTERVAL, Pool
+
+RETRIES = "fdcomm_retries_total"
+MISMATCHES = "fdcomm_retry_mismatches_total"
+
+IDLE_INTERVAL = 0.25  # seconds between looks at every request, when nothing has happened
+CLOSE_WAIT = 0.1  # seconds that close() waits for the thread
+
+
+class Watched(Protocol):
+    def tend(self, now: float) -> bool:
+        """Do what is due. Returns whether it needs another look soon."""
+
+
+class Watcher:
+    def __init__(self, pool: Pool, retries: int) -> None:
+        self.metrics = Metrics(RETRIES, MISMATCHES) if retries else Metrics()
+        self._pool = pool
+        self._retries = retries
+        self._lock = threading.Lock()
+        self._open: dict[Watched, None] = {}  # an ordered set, so the oldest is tended first
+        self._thread: threading.Thread | None = None
+        self._woken = threading.Event()
+
+    def add(self, request: Watched) -> None:
+        with self._lock:
+            if self._thread is None or not self._thread.is_alive():
+                thread = threading.Thread(target=self._run, name="fdcomm-nodes", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise Overloaded(f"a thread can't start: {error}") from None
+                self._thread = thread
+            self._open[request] = None
+
+    def forget(self, request: Watched) -> None:
+        with self._lock:
+            self._open.pop(request, None)
+
+    def requests(self) -> list[Watched]:
+        with self._lock:
+            return list(self._open)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def close(self) -> None:
+        """Call it once the clients are closed, which ends every request at its next look."""
+        self.wake()
+        thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(CLOSE_WAIT)
+
+    def _run(self) -> None:
+        interval = IDLE_INTERVAL
+        while True:
+            self._rest(interval)
+            self._woken.clear()
+            waits = [request.tend(time.monotonic()) for request in self.requests()]
+            interval = LOOK_INTERVAL if any(waits) else IDLE_INTERVAL
+            with self._lock:
+                if not self._open:
+                    self._thread = None
+                    return
+
+    def _rest(self, seconds: float) -> None:
+        """While requests could move to another node, a link that goes down ends the rest early."""
+        if not self._retries or len(self._pool.clients) == 1:
+            self._woken.wait(seconds)
+            return
+        for _ in range(round(seconds / LOOK_INTERVAL)):
+            is_woken = self._woken.wait(LOOK_INTERVAL)
+            if self._pool.look_at_links() or is_woken:
+                return
