@@ -10,13 +10,11 @@ import math
 import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
 from ..errors import Overloaded
 from .errors import Disconnected
-
-if TYPE_CHECKING:
-    from .workers import Ledger
+from .ledger import Ledger
 
 LOOK_INTERVAL = 1.0  # seconds between looks at whether a waiting caller is still there
 MOST_LOOKS = 256  # in one such interval by the whole line, or looking would be all that we do

@@ -1,102 +1,90 @@
 """Connections between requests. They wait in one selector, and hold no thread.
 
-One thread owns the selector and `_watched`. `_lock` guards `_arrivals` and `_bell`, through which
-the other threads hand it connections.
+One thread owns the selector and `_deadlines`. The others hand it connections through `_arrivals`,
+and ring `_bell`. `_lock` guards those two.
 """
 
 from __future__ import annotations
 
-import contextlib
 import selectors
 import socket
 import threading
 import time
-from collections import OrderedDict
 from typing import Callable
 
 Action = Callable[[socket.socket], None]
 
 
 class IdleConnections:
-    def __init__(self, timeout: float, on_input: Action, on_timeout: Action) -> None:
+    def __init__(self, timeout: float, serve: Action, close: Action) -> None:
         self._timeout = timeout
-        self._on_input = on_input
-        self._on_timeout = on_timeout
+        self._serve = serve
+        self._close = close
         self._lock = threading.Lock()
         self._arrivals: list[socket.socket] = []
-        self._bell: socket.socket | None = None  # set while the thread runs
-        self._watched: OrderedDict[socket.socket, float] = OrderedDict()  # by their deadlines
+        self._is_open = True
+        self._deadlines: dict[socket.socket, float] = {}  # the earliest first
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ear = socket.socketpair()
+        self._selector.register(self._ear, selectors.EVENT_READ, self._ear)
+        threading.Thread(target=self._run, name="fdcomm-idle", daemon=True).start()
 
-    def start(self) -> None:
+    def add(self, connection: socket.socket) -> None:
+        """It goes to `serve` when it has input, or to `close` when its time is up."""
         with self._lock:
-            if self._bell is not None:
+            if self._is_open:
+                if not self._arrivals:  # or else the bell has been rung already
+                    self._bell.send(b"!")
+                self._arrivals.append(connection)
                 return
-            bell, ear = socket.socketpair()
-            selector = selectors.DefaultSelector()
-            selector.register(ear, selectors.EVENT_READ)
-            threading.Thread(
-                target=self._run, args=[selector, ear], name="fdcomm-idle", daemon=True
-            ).start()
-            self._bell = bell
-
-    def add(self, connection: socket.socket) -> bool:
-        """Returns False if nothing is watching, so the caller still has the connection."""
-        with self._lock:
-            if self._bell is None:
-                return False
-            if not self._arrivals:  # or else it has been rung already
-                self._bell.send(b"!")
-            self._arrivals.append(connection)
-            return True
+        self._close(connection)
 
     def close(self) -> None:
-        """Every connection goes to `on_input`."""
+        """Close every idle connection, from now on."""
         with self._lock:
-            if self._bell is not None:
-                with contextlib.suppress(OSError):
-                    self._bell.shutdown(socket.SHUT_WR)  # a forked child may hold a copy
-                self._bell.close()
-                self._bell = None
+            if self._is_open:
+                self._is_open = False
+                self._bell.send(b"!")
 
-    def _run(self, selector: selectors.BaseSelector, ear: socket.socket) -> None:
-        with selector, ear:
+    def _run(self) -> None:
+        with self._selector, self._bell, self._ear:
             is_open = True
             while is_open:
-                seconds = self._expire(selector)
-                for key, _ in selector.select(seconds):
-                    if key.fileobj is ear:
-                        is_open = bool(ear.recv(4096))
-                        self._watch_arrivals(selector)
+                for key, _ in self._selector.select(self._close_expired()):
+                    if key.data is self._ear:
+                        is_open = self._watch_arrivals()
                     else:
-                        self._on_input(self._unwatch(selector, key.data))
-            for connection in list(self._watched):
-                self._on_input(self._unwatch(selector, connection))
+                        self._serve(self._unwatch(key.data))
+        for connection in self._deadlines:
+            self._close(connection)
 
-    def _watch_arrivals(self, selector: selectors.BaseSelector) -> None:
+    def _watch_arrivals(self) -> bool:
+        """Returns whether more may come."""
+        self._ear.recv(16)
         with self._lock:
             arrivals = self._arrivals
             self._arrivals = []
+            is_open = self._is_open
         for connection in arrivals:
             try:
-                selector.register(connection, selectors.EVENT_READ, connection)
+                self._selector.register(connection, selectors.EVENT_READ, connection)
             except OSError:  # the kernel will watch no more
-                self._on_timeout(connection)
+                self._close(connection)
             else:
-                self._watched[connection] = time.monotonic() + self._timeout
+                self._deadlines[connection] = time.monotonic() + self._timeout
+        return is_open
 
-    def _unwatch(
-        self, selector: selectors.BaseSelector, connection: socket.socket
-    ) -> socket.socket:
-        selector.unregister(connection)
-        del self._watched[connection]
+    def _unwatch(self, connection: socket.socket) -> socket.socket:
+        self._selector.unregister(connection)
+        del self._deadlines[connection]
         return connection
 
-    def _expire(self, selector: selectors.BaseSelector) -> float | None:
+    def _close_expired(self) -> float | None:
         """Returns the seconds until the next connection's time is up."""
-        while self._watched:
-            oldest, deadline = next(iter(self._watched.items()))
+        while self._deadlines:
+            oldest, deadline = next(iter(self._deadlines.items()))
             seconds_left = deadline - time.monotonic()
             if seconds_left > 0:
                 return seconds_left
-            self._on_timeout(self._unwatch(selector, oldest))
+            self._close(self._unwatch(oldest))
         return None

@@ -1,38 +1,291 @@
-"""The endpoint on `http.server`: it accepts connections, gives them threads, and drains.
+"""The endpoint on `http.server`: `Handler` answers a connection, and `WebServer` gives it a thread.
 
-The thread in `serve_forever` accepts, and owns `_turned_away`. A connection has a thread of
-`pool` while it has a request, and is in `idle` between requests. `_lock` guards whether we
-accept, the table of connections, and which of them are in the middle of a request.
+The thread in `serve_forever` accepts, and owns `_turned_away`. A connection has one of `threads`
+while it has requests, and waits in `_idle` between them. `_lock` guards the table of connections
+and whether we accept. The Client's thread calls only `Handler.write_now`, and only while the
+connection's own thread is asleep.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import logging
+import os
+import select
 import socket
 import threading
 import time
 from collections import deque
-from functools import partial
-from http.server import ThreadingHTTPServer
-from typing import Any, Iterable
+from email.utils import formatdate
+from functools import lru_cache, partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Callable, Iterable, Iterator
 
 from ..errors import ConfigError
+from ..limits import KIB
 from .access import Access
-from .app import App
-from .errors import Refused
-from .handler import Handler, whole_reply
-from .http1 import LINGER
+from .app import App, Incoming, Response
+from .errors import Disconnected, Refused
 from .idle import IdleConnections
+from .parsing import PIECE_BYTES, read_body, read_head
 from .pipeline import Pipeline
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096  # http.server's own is 5, which resets a burst of connections
-MOST_TURNED_AWAY = 64  # connections beyond max_connections, held open while they read their 503
-DESCRIPTOR_WAIT = 0.05  # seconds between tries to accept, while the process has no descriptor
+STAY_SECONDS = 0.02  # a thread waits so long for the next request, before it leaves the connection
+CROWD = 64  # with more threads at work it leaves at once, or they could all wake together
+LINGER_SECONDS = 2.0  # closing on unread input would reset the caller before it has read our reply
+MOST_TURNED_AWAY = 64  # connections beyond max_connections that linger
+SHORTAGE_SECONDS = 0.05  # between tries, while the system has no descriptor or thread to give
+
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is Linux's own
+_LAST_CHUNK = b"0\r\n\r\n"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """The base class's loop reads a request line, then calls `parse_request` and a `do_` method."""
+
+    server: WebServer
+    raw_requestline: bytes
+    rfile: io.BufferedReader
+    wfile: io.BufferedWriter
+    protocol_version = "HTTP/1.1"
+    request_version = "HTTP/1.1"  # these two are for a refusal before any request line
+    command = ""
+
+    is_idle = False  # the connection stays open after this handler has ended
+    _has_served = False
+    _input_unread = False  # part of a request is still on its way
+    _chunked = False
+    _unsent = b""  # what a direct write left
+
+    def setup(self) -> None:
+        self.connection = self.request
+        self.connection.settimeout(self.server.limits.write_timeout)
+        self._fd = self.connection.fileno()
+        self._input = TimedInput(self._fd)
+        # Small, since each open stream holds them. A short reply still leaves in one packet.
+        self.rfile = io.BufferedReader(self._input, 2 * KIB)
+        self.wfile = self.connection.makefile("wb", 4 * KIB)
+
+    def handle_one_request(self) -> None:
+        self.close_connection = True
+        try:
+            if self._wait_for_request():
+                super().handle_one_request()
+        except Refused as error:
+            self.refuse(error)
+        except Disconnected:
+            self.close_connection = True
+
+    def _wait_for_request(self) -> bool:
+        is_crowded = self._has_served and self.server.threads.working > CROWD
+        self._input.allow(0 if is_crowded else STAY_SECONDS)
+        try:
+            first_byte = self.rfile.peek(1)[:1]
+        except Refused:
+            self.is_idle = True
+            return False
+        if not first_byte:  # the caller has closed
+            return False
+        self._has_served = True
+        self._input_unread = True
+        self._input.allow(self.server.limits.request_timeout)
+        self.command = ""
+        if not (first_byte.isalpha() or first_byte == b"\r"):  # its line may never end
+            raise Refused(400, "this is not an HTTP request: for https, put a proxy in front")
+        return True
+
+    def parse_request(self) -> bool:
+        if self.raw_requestline == b"\r\n":  # some clients send one after a body
+            self._input_unread = False
+            self.close_connection = False
+            return False
+        self.head = read_head(self.raw_requestline, self.rfile, self.server.limits)
+        self.command = self.head.method
+        self._input_unread = self.head.length != 0
+        return True
+
+    def do_GET(self) -> None:
+        self._answer(read_body=list)
+
+    def do_POST(self) -> None:
+        self._answer(read_body=self._read_body)
+
+    # The app knows which methods each route takes.
+    do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_GET  # noqa: N815
+
+    def _answer(self, read_body: Callable[[], Iterable[bytes]]) -> None:
+        app = self.server.app
+        head = self.head
+        if self.server.draining:
+            error = Refused(503, "the server is shutting down", "unavailable")
+            response = app.refuse(error, head.headers)
+        else:
+            has_address = isinstance(self.client_address, tuple)  # not on a unix socket
+            request = Incoming(
+                method=head.method,
+                path=head.path,
+                headers=head.headers,
+                read_body=read_body,
+                connected=self._is_connected,
+                query=head.query,
+                peer=self.client_address[0] if has_address else "",
+            )
+            response = app.respond(request)
+        keep_alive = head.keep_alive and not self._input_unread and not self.server.draining
+        if isinstance(response.body, bytes):
+            self.send_whole(response, keep_alive)
+        else:
+            with contextlib.closing(response.body):
+                self.send_events(response, keep_alive)
+
+    def _read_body(self) -> Iterator[bytes]:
+        head = self.head
+        pieces = read_body(head.length, self.rfile, self.server.limits)
+        if head.version == "1.1" and head.headers.get("expect", "").lower() == "100-continue":
+            self.handle_expect_100()
+            self._write(b"")
+        for piece in pieces:
+            paused_at = time.monotonic()
+            yield piece
+            self._input.deadline += time.monotonic() - paused_at  # our wait for memory, not theirs
+        self._input_unread = False
+
+    def _is_connected(self) -> bool:
+        return not _poll(self._fd, _HUNG_UP, 0)
+
+    # Replies
+
+    def send_whole(self, response: Response, keep_alive: bool) -> None:
+        assert isinstance(response.body, bytes)
+        self._send_head(response, keep_alive)
+        if response.status != 204:
+            self.send_header("Content-Length", str(len(response.body)))
+        self.end_headers()
+        self._write(b"" if self.command == "HEAD" else response.body)
+
+    def send_events(self, response: Response, keep_alive: bool) -> None:
+        events = response.body
+        assert not isinstance(events, bytes)
+        # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
+        self._chunked = self.head.version == "1.1"
+        self._send_head(response, keep_alive and self._chunked)
+        if self._chunked:
+            self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        events.direct_write = self.write_now
+        for data in events:
+            # A client that stops at [DONE] keeps its connection only if the last chunk came too.
+            end = _LAST_CHUNK if events.over and self._chunked else b""
+            self._write(self._unsent + self._framed(data) + end)
+            self._unsent = b""
+
+    def write_now(self, events: bytes) -> bool:
+        """The direct write. False means that the socket is full, and `send_events` has the rest."""
+        data = self._framed(events)
+        try:
+            # A socket with a timeout is non-blocking underneath: only its own methods wait.
+            sent = os.write(self._fd, data)
+        except OSError:  # full or broken: `_write` will find out which
+            sent = 0
+        if sent == len(data):
+            return True
+        self._unsent = data[sent:]
+        return False
+
+    def refuse(self, error: Refused) -> None:
+        with contextlib.suppress(Disconnected):
+            self.send_whole(self.server.app.refuse(error, {}), keep_alive=False)
+
+    def _send_head(self, response: Response, keep_alive: bool) -> None:
+        self.send_response(response.status)
+        for name, value in response.headers:
+            self.send_header(name, value)
+        # The base class sets `close_connection` from this.
+        self.send_header("Connection", "keep-alive" if keep_alive else "close")
+
+    def _framed(self, data: bytes) -> bytes:
+        if self._chunked and data:
+            return b"%x\r\n%b\r\n" % (len(data), data)
+        return data
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self.wfile.write(data)
+            self.wfile.flush()
+        except OSError:
+            raise Disconnected("the client left, or stopped reading") from None
+
+    def finish(self) -> None:
+        self.wfile.raw.close()  # or what a failed write left would be tried again
+        if self._input_unread:
+            self._input.allow(LINGER_SECONDS)
+            with contextlib.suppress(OSError, Refused):
+                self.connection.shutdown(socket.SHUT_WR)
+                while self.rfile.read(PIECE_BYTES):
+                    pass
+
+    # What the base class would otherwise say
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        """For an unknown method, or a request line above 64 KiB."""
+        self.refuse(Refused(int(code), self.responses[code][1].lower()))
+
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        """The app logs each call."""
+
+    def version_string(self) -> str:
+        return "fdcomm"
+
+    def date_time_string(self, timestamp: float | None = None) -> str:
+        return _date(int(time.time()))
+
+
+class TurnAway(Handler):
+    """For a connection beyond max_connections. It reads nothing, and so never waits."""
+
+    def handle(self) -> None:
+        message = f"max_connections is {self.server.limits.max_connections}"
+        self.refuse(Refused(503, message, "overloaded"))
+
+
+class TimedInput(io.RawIOBase):
+    """Reads a socket until a deadline. A socket's own timeout would start again with each byte."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.deadline = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        seconds_left = self.deadline - time.monotonic()
+        if seconds_left <= 0 or not _poll(self._fd, select.POLLIN, seconds_left):
+            raise Refused(408, "the request took longer than request_timeout to arrive", "timeout")
+        try:
+            return os.readv(self._fd, [buffer])
+        except OSError:  # a reset is an end too
+            return 0
+
+
+def _poll(fd: int, events: int, seconds: float) -> bool:
+    poller = select.poll()  # select() fails on descriptors above 1,023
+    poller.register(fd, events)
+    return bool(poller.poll(seconds * 1000))
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -70,15 +323,13 @@ class WebServer(ThreadingHTTPServer):
             access.check_host(listener.getsockname()[0])
         self.app = App(pipeline, access, keepalive)
         self.limits = pipeline.limits
+        self.threads = Threads()
         self.draining = False
-        self.idle = IdleConnections(self.limits.idle_timeout, self._serve, self.shutdown_request)
-        self.pool = Threads("fdcomm-http")
         self._accepting = False
+        self._idle: IdleConnections | None = None  # not yet, as the process may still fork
         self._turned_away: deque[tuple[float, socket.socket]] = deque()
-        self._lock = threading.RLock()
-        self._one_closed = threading.Condition(self._lock)
+        self._lock = threading.Condition()
         self._addresses: dict[socket.socket, Any] = {}  # of every open connection
-        self._busy: set[socket.socket] = set()
 
         listener = listener or listen(host, port)
         listener.setblocking(False)  # another worker may accept first
@@ -90,14 +341,8 @@ class WebServer(ThreadingHTTPServer):
         with self._lock:
             if self.draining:
                 return
-            self.idle.start()
             self._accepting = True
-        try:
-            super().serve_forever(poll_interval)
-        finally:
-            while self._turned_away:
-                _, connection = self._turned_away.pop()
-                connection.close()
+        super().serve_forever(poll_interval)
 
     def drain(self, timeout: float) -> bool:
         """Stop accepting, close idle connections and wait for the rest. Says whether all ended."""
@@ -107,23 +352,9 @@ class WebServer(ThreadingHTTPServer):
             self.draining = True
         if was_accepting:
             self.shutdown()  # it would wait for ever for a loop that never began
-        self.socket.close()
-        with self._lock:
-            for connection in self._addresses.keys() - self._busy:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RD)  # a thread finds the end, and closes it
         self.server_close()
         with self._lock:
-            return self._one_closed.wait_for(lambda: not self._addresses, timeout)
-
-    def mark(self, connection: socket.socket, busy: bool) -> bool:
-        """Note that a request begins or ends. Returns whether the connection may stay open."""
-        with self._lock:
-            if busy:
-                self._busy.add(connection)
-            else:
-                self._busy.discard(connection)
-            return not self.draining
+            return self._lock.wait_for(lambda: not self._addresses, timeout)
 
     # The hooks of http.server, in the order that a connection meets them
 
@@ -133,57 +364,62 @@ class WebServer(ThreadingHTTPServer):
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 # The connection stays in the backlog, so trying again at once would spin.
-                time.sleep(DESCRIPTOR_WAIT)
+                time.sleep(SHORTAGE_SECONDS)
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._lock:
             if len(self._addresses) < self.limits.max_connections:
+                self._addresses[request] = client_address
                 return True
-        error = Refused(503, f"max_connections is {self.limits.max_connections}", "overloaded")
-        with contextlib.suppress(OSError):
-            request.setblocking(False)
-            request.send(whole_reply(self.app.refuse(error, {}), closing=True))
-            # Closing it now would reset a client that is still sending, before it has read why.
-            self._turned_away.append((time.monotonic() + LINGER, request.dup()))
+        TurnAway(request, client_address, self)
+        with contextlib.suppress(OSError):  # no descriptor
+            self._turned_away.append((time.monotonic() + LINGER_SECONDS, request.dup()))
         return False
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a unix socket
             # Without this, a token can wait 40 ms for an acknowledgement.
             request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with self._lock:
-            self._addresses[request] = client_address
-        self._serve(request)
+        if self._idle is None:
+            timeout = self.limits.idle_timeout
+            self._idle = IdleConnections(timeout, self._give_a_thread, self.shutdown_request)
+        self._give_a_thread(request)
+
+    def _give_a_thread(self, connection: socket.socket) -> None:
+        job = partial(self._serve, connection)
+        if self.threads.run(job):
+            return
+        logger.warning("requests are waiting for a thread: the system has none to give")
+        while not self.draining:
+            time.sleep(SHORTAGE_SECONDS)
+            if self.threads.run(job):
+                return
+        self.shutdown_request(connection)
 
     def _serve(self, connection: socket.socket) -> None:
-        with self._lock:
-            address = self._addresses[connection]
-        self.pool.submit(partial(self.process_request_thread, connection, address))
-
-    def process_request_thread(self, request: Any, client_address: Any) -> None:
-        left_idle = False
+        assert self._idle is not None
+        address = self._addresses[connection]
         try:
             handler_class: Any = self.RequestHandlerClass
-            left_idle = handler_class(request, client_address, self).left_idle
-        except Exception:
-            self.handle_error(request, client_address)
-        finally:
-            if not left_idle:
-                self.shutdown_request(request)
+            if handler_class(connection, address, self).is_idle:
+                self._idle.add(connection)
+                return
+        except BaseException:  # a subclass of the pipeline may even call sys.exit()
+            self.handle_error(connection, address)
+        self.shutdown_request(connection)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         logger.exception("a connection's thread failed")
 
     def shutdown_request(self, request: Any) -> None:
-        with self._lock:
+        with self._lock:  # first, so that a caller who sees the close finds its place free
             self._addresses.pop(request, None)
             if self.draining:
-                self._one_closed.notify_all()
+                self._lock.notify_all()
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
-        self.pool.wake_one()
         while self._turned_away:
             close_at, connection = self._turned_away[0]
             if len(self._turned_away) <= MOST_TURNED_AWAY and time.monotonic() < close_at:
@@ -193,5 +429,8 @@ class WebServer(ThreadingHTTPServer):
 
     def server_close(self) -> None:
         super().server_close()
-        self.idle.close()
-        self.pool.close()
+        while self._turned_away:
+            _, connection = self._turned_away.pop()
+            connection.close()
+        if self._idle is not None:
+            self._idle.close()

@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterable, Iterator
 
 from .access import Access
 from .app import App, Incoming
-from .decoding import PIECE_BYTES, check_size, content_length
 from .errors import Refused
+from .parsing import PIECE_BYTES, check_size, content_length
 from .pipeline import Pipeline
 
 

@@ -115,6 +115,7 @@ def test_workers_share_the_limit_and_a_dead_ones_share_comes_back(rig):
             for stream in pool.map(lambda _: Sse(web, "slow"), range(16)):
                 stack.enter_context(stream.response)
         assert web.complete(prompt="one more", max_tokens=1)[0] == 429
+        wait_until(lambda: web.metrics()["fdcomm_admitted_calls"] == 16)
 
     for _ in range(rig.size(1, 12)):
         with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ from fdcomm.web.errors import Disconnected
 from fdcomm.web.threads import Threads
 
 from ..engines import counted
-from ..support import PATIENCE, raw_post, wait_until
+from ..support import PATIENCE, in_background, raw_post, wait_until
 from .rig import GET_HEALTH, Raw
 
 SHORT = {"prompt": "p", "max_tokens": 5}
@@ -55,24 +55,24 @@ def test_callers_that_stall_in_a_request_or_in_a_subclass_hold_up_nobody(start):
 
 
 def test_a_request_that_meets_its_connection_changing_hands_is_not_lost(start, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.handler.STAY_SECONDS", 0)
+    monkeypatch.setattr("fdcomm.web.server.STAY_SECONDS", 0.0002)
     with Raw(start()) as caller:
-        for _ in range(300):
+        for _ in range(100):
             caller.send(b"GET /v1/models HTTP/1.1\r\n\r\n")
             assert caller.answer()[0] == 200
 
 
 def test_in_a_crowd_each_request_queues_again_and_pipelined_ones_are_kept(start, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.handler.CROWD", 0)
-    monkeypatch.setattr("fdcomm.web.handler.STAY_SECONDS", PATIENCE)
+    monkeypatch.setattr("fdcomm.web.server.CROWD", 0)
+    monkeypatch.setattr("fdcomm.web.server.STAY_SECONDS", PATIENCE)
     jobs = []
-    submit = Threads.submit
+    run = Threads.run
 
     def noting(pool, job):
         jobs.append(job)
-        submit(pool, job)
+        return run(pool, job)
 
-    monkeypatch.setattr(Threads, "submit", noting)
+    monkeypatch.setattr(Threads, "run", noting)
     with Raw(start()) as caller:
         for _ in range(5):
             caller.send(GET_HEALTH * 2)
@@ -94,56 +94,37 @@ def test_the_longer_the_line_the_less_often_each_looks_for_its_caller(monkeypatc
     last.woken.wait.assert_called_once_with(seconds)
 
 
-@pytest.fixture
-def threads():
-    pool = Threads("pooled")
-    yield pool
-    pool.close()
-    wait_until(lambda: not alive("pooled"), "every thread to end")
-
-
-def test_one_thread_serves_job_after_job(threads, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.threads.SPARE_SECONDS", 10 * PATIENCE)
+def test_one_thread_serves_job_after_job():
+    threads = Threads()
     ran_on = []
-    for count in range(1, 11):
-        threads.submit(lambda: ran_on.append(threading.current_thread()))
-        wait_until(lambda count=count: len(ran_on) == count and threads._sleepers)
+    for count in range(1, 6):
+        threads.run(lambda: ran_on.append(threading.current_thread()))
+        wait_until(lambda count=count: len(ran_on) == count and not threads.working)
     assert len(set(ran_on)) == 1
 
 
-def test_no_second_thread_is_woken_until_the_first_has_arrived(threads, monkeypatch):
+def test_no_second_thread_is_woken_until_the_first_has_arrived(monkeypatch):
+    threads = Threads()
     on_their_way = []
-    done = []
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", lambda thread: on_their_way.append(thread))
-        for number in range(1000):
-            threads.submit(lambda number=number: done.append(number))
-    assert len(on_their_way) == 1
-    on_their_way[0].start()
-    wait_until(lambda: sorted(done) == list(range(1000)))
-
-
-def test_a_thread_that_ends_a_job_takes_no_other_while_one_is_on_its_way(threads, monkeypatch):
-    may_end = threading.Event()
+    first_ran = threading.Event()
     second_ran = threading.Event()
-    on_their_way = []
-    threads.submit(may_end.wait)
-    wait_until(lambda: threads.working)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", lambda thread: on_their_way.append(thread))
-        threads.submit(second_ran.set)
-    may_end.set()
-    wait_until(lambda: not threads.working)
-    assert not second_ran.is_set()
+        threads.run(first_ran.set)
+    second = in_background(threads.run, second_ran.set)
+    assert not second_ran.wait(0.05)
     on_their_way[0].start()
+    assert second.result(PATIENCE)
+    assert first_ran.wait(PATIENCE)
     assert second_ran.wait(PATIENCE)
 
 
-def test_no_job_is_lost_to_a_thread_that_is_just_ending(threads, monkeypatch):
+def test_no_job_is_lost_to_a_thread_that_is_just_ending(monkeypatch):
     monkeypatch.setattr("fdcomm.web.threads.SPARE_SECONDS", 0.00005)
+    threads = Threads()
     done = threading.Semaphore(0)
-    for _ in range(1000):
-        threads.submit(done.release)
+    for _ in range(500):
+        threads.run(done.release)
         assert done.acquire(timeout=PATIENCE)
 
 

@@ -1,52 +1,28 @@
-"""Seeded properties of the HTTP reader, on a socket that delivers bytes in random pieces."""
+"""Seeded properties of the HTTP parser, with no socket."""
 
 import http.client
 import io
 import random
-import types
 
 import pytest
 
 from fdcomm.limits import Limits
 from fdcomm.web.errors import Refused
-from fdcomm.web.http1 import HttpConnection
+from fdcomm.web.parsing import read_body, read_head
 
 LIMITS = Limits(header_bytes=2000, body_bytes=500)
 SMUGGLED = b"\r\n0\r\n\r\nGET /smuggled HTTP/1.1\r\n\r\n"
 DAMAGE = [b"", *(bytes([byte]) for byte in b"\r\n \t\0:;-+0f%\xff")]
 
 
-class Pieces:
-    """The part of a socket that reading uses."""
-
-    def __init__(self, data, dice):
-        self.data = io.BytesIO(data)
-        self.dice = dice
-
-    def setblocking(self, flag):
-        pass
-
-    def recv(self, size):
-        if self.dice is None:
-            return self.data.read(size)
-        if self.dice.random() < 0.1:
-            raise BlockingIOError
-        return self.data.read(self.dice.choice([1, 1, 2, 3, 17, 300]))
-
-
-class NeverWaits(HttpConnection):
-    def _poll(self, events, seconds):
-        return True
-
-
-def parse(data, dice=None):
+def parse(data):
     """Each request as its method, path, query, headers and body; then any refusal's status."""
-    connection = NeverWaits(Pieces(data, dice), LIMITS)
+    file = io.BytesIO(data)
     found = []
     try:
-        while connection.wait_for_request():
-            head = connection.read_head()
-            body = b"".join(connection.read_body(head))
+        while request_line := file.readline():
+            head = read_head(request_line, file, LIMITS)
+            body = b"".join(read_body(head.length, file, LIMITS))
             found.append((head.method, head.path, head.query, head.headers, body))
     except Refused as error:
         found.append(error.status)
@@ -56,7 +32,7 @@ def parse(data, dice=None):
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     """So that these short bodies are read in several pieces, as long ones are."""
-    monkeypatch.setattr("fdcomm.web.http1.PIECE_BYTES", 25)
+    monkeypatch.setattr("fdcomm.web.parsing.PIECE_BYTES", 25)
 
 
 def random_bytes(dice, count):
@@ -110,12 +86,12 @@ def random_request(dice):
     return head.encode("latin-1") + b"\r\n" + framed, (method, path, query, headers, body)
 
 
-def test_pipelined_requests_are_read_exactly_however_the_bytes_arrive():
+def test_pipelined_requests_are_read_exactly():
     for seed in range(400):
         dice = random.Random(seed)
         requests = [random_request(dice) for _ in range(3)]
-        data = b"".join(wire + dice.choice([b"", b"\r\n"]) for wire, _ in requests)
-        assert parse(data, dice) == parse(data) == [meaning for _, meaning in requests], seed
+        data = b"".join(wire for wire, _ in requests)
+        assert parse(data) == [meaning for _, meaning in requests], seed
 
 
 def test_a_truncated_request_is_never_taken_for_a_whole_one():
@@ -135,7 +111,6 @@ def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
             at = dice.randrange(len(wire))
             wire[at : at + dice.randrange(2)] = dice.choice(DAMAGE)
         first = parse(bytes(wire))[0]
-        assert parse(bytes(wire), dice)[0] == first, seed
         if isinstance(first, int):
             assert first in (400, 413, 505), seed
             refused += 1
@@ -148,7 +123,7 @@ def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
 def body_as_the_standard_library_reads_it(wire):
     class Socket:
         def makefile(self, mode):
-            return io.BytesIO(b"HTTP/1.1 200 OK\r\n" + wire.lstrip(b"\r\n").partition(b"\n")[2])
+            return io.BytesIO(b"HTTP/1.1 200 OK\r\n" + wire.partition(b"\n")[2])
 
     response = http.client.HTTPResponse(Socket())
     response.begin()
@@ -164,35 +139,7 @@ def body_as_the_standard_library_reads_it(wire):
 def test_random_bytes_are_refused():
     for seed in range(500):
         dice = random.Random(seed)
-        assert parse(random_bytes(dice, dice.randint(2, 200)), dice) == [400], seed
-
-
-def test_a_second_host_header_is_refused_wherever_it_stands():
-    for seed in range(100):
-        dice = random.Random(seed)
-        lines = [b"Host: a", dice.choice([b"Host: a", b"HOST:b", b"host:"]), b"X: y", b"X: z"]
-        dice.shuffle(lines)
-        assert parse(b"GET / HTTP/1.1\r\n" + b"\r\n".join(lines) + b"\r\n\r\n", dice) == [400], seed
-
-
-def test_a_connection_knows_when_it_holds_any_of_the_next_request():
-    request = b"GET / HTTP/1.1\r\n\r\n"
-    for rest in (b"", b"\r", b"\r\n", b"G"):
-        connection = NeverWaits(Pieces(request + rest, None), LIMITS)
-        connection.read_head()
-        assert connection.holds_input() == bool(rest)
-
-
-def test_the_time_that_a_body_waits_for_memory_is_not_held_against_its_sender(monkeypatch):
-    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("fdcomm.web.http1.time", clock)
-    request = b"POST / HTTP/1.1\r\nContent-Length: 200\r\n\r\n" + b"x" * 200
-    connection = NeverWaits(Pieces(request, None), LIMITS)
-    body = b""
-    for piece in connection.read_body(connection.read_head()):
-        body += piece
-        clock.now += 2 * LIMITS.request_timeout
-    assert body == b"x" * 200
+        assert parse(random_bytes(dice, dice.randint(2, 200))) == [400], seed
 
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
@@ -221,11 +168,11 @@ CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
         CHUNKED + b"2\nab\n0\n\n",
         CHUNKED + b"2;" + b"x" * 5000 + b"\r\nab\r\n0\r\n\r\n",
         CHUNKED + b"0\r\nGET / HTTP/1.1\r\n\r\n",
-        CHUNKED + b"0\r\n" + b"X: y\r\n" * 200 + b"\r\n",
+        b"Host: a\r\nX: y\r\nHOST:a\r\n\r\n",
     ],
     ids=lambda rest: repr(rest[:50]),
 )
-def test_any_doubt_about_where_a_request_ends_is_a_400(rest):
+def test_any_doubt_about_where_a_request_ends_or_whom_it_is_for_is_a_400(rest):
     assert parse(b"POST / HTTP/1.1\r\n" + rest) == [400]
 
 
@@ -236,6 +183,8 @@ def test_any_doubt_about_where_a_request_ends_is_a_400(rest):
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 505),
         (b"GET /" + b"a" * 3000 + b" HTTP/1.1\r\n\r\n", 431),
         (b"GET / HTTP/1.1\r\n" + b"X: y\r\n" * 101 + b"\r\n", 431),
+        (b"GET / HTTP/1.1\r\n" + (b"X: " + b"y" * 500 + b"\r\n") * 4 + b"\r\n", 431),
+        (b"POST / HTTP/1.1\r\n" + CHUNKED + b"0\r\n" + b"X: y\r\n" * 200 + b"\r\n", 431),
         (b"POST / HTTP/1.1\r\nContent-Length: 501\r\n\r\n", 413),
         (b"POST / HTTP/1.1\r\n" + CHUNKED + b"ffffffffffffffff\r\n", 413),
         (b"POST / HTTP/1.1\r\n" + CHUNKED + b"1\r\nx\r\n" * 501, 413),

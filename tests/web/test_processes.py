@@ -114,6 +114,7 @@ def test_1100_connections_stream_together_on_one_descriptor_each():
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(Process(*COUNT, "--max-concurrency", 1100, "--step-ms", 10))
         web = process.http()
+        assert web.health() == 200
         before = len(proc.descriptors(process.pid))
         callers = [stack.enter_context(Raw(web)) for _ in range(1100)]
         for number, caller in enumerate(callers):

@@ -1,6 +1,7 @@
 """HTTP on real sockets: framing, deadlines, slow readers and shutdown."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
@@ -10,7 +11,6 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 import fdcomm
-from fdcomm.web.http1 import HttpConnection
 
 from ..engines import counted
 from ..support import PATIENCE, Http, events, running, streamed_text, wait_until
@@ -26,7 +26,7 @@ def read_stream(response):
 
 def test_one_connection_carries_pipelined_requests_of_every_kind(web):
     head = b"HEAD /health HTTP/1.1\r\n\r\n"
-    requests = post(STREAM) + post({"prompt": []}) + head + post(SHORT) + post(STREAM)
+    requests = post(STREAM) + post({"prompt": []}) + b"\r\n" + head + post(SHORT) + post(STREAM)
     with Raw(web, requests) as caller:
         assert streamed_text(read_stream(caller.response())) == counted("p", 3)
         assert caller.answer()[0] == 400
@@ -39,6 +39,7 @@ def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
     with Raw(web, post(STREAM)) as caller:
         response = caller.response()
         assert dict(response.headers) == {
+            "Server": "fdcomm",
             "Date": response.headers["Date"],
             "Content-Type": "text/event-stream",
             "Cache-Control": "no-cache",
@@ -127,7 +128,7 @@ def test_a_caller_still_sending_an_oversized_body_gets_its_413(start):
 
 
 @pytest.mark.parametrize(
-    "data", [b"\x16\x03\x01\x02\x00", b"hello\n", b"GET /\r\n", b"GET / HTTP/1.1\n", b"a\0"]
+    "data", [b"\x16\x03\x01\x02\x00", b"hello\n", b"GET /\r\n", b"GET / HTTP/1.1\n", b"\0"]
 )
 def test_garbage_is_refused_without_waiting_for_more_and_counted(start, data):
     web = start(request_timeout=10 * PATIENCE)
@@ -136,16 +137,28 @@ def test_garbage_is_refused_without_waiting_for_more_and_counted(start, data):
     assert web.metrics()['fdcomm_http_responses_total{status="400"}'] == 1
 
 
-@pytest.mark.parametrize("cut", [10, -3], ids=["head", "body"])
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [(b"BREW /health HTTP/1.1\r\n\r\n", 501), (b"GET /" + b"a" * 70_000, 414)],
+    ids=["method", "line"],
+)
+def test_what_http_server_itself_refuses_has_the_shape_of_any_error(web, data, status):
+    with Raw(web, data) as caller:
+        assert refusal(caller.answer()) == (status, None, "bad_request")
+        assert caller.is_closed()
+
+
+@pytest.mark.parametrize("cut", [10, 40, -3], ids=["line", "header", "body"])
 def test_a_truncated_request_is_a_400(web, cut):
     with Raw(web, post(SHORT)[:cut]) as caller:
         caller.socket.shutdown(socket.SHUT_WR)
-        assert "in the middle of the request" in caller.answer()[1]["error"]["message"]
+        assert "the connection closed" in caller.answer()[1]["error"]["message"]
 
 
 @pytest.mark.parametrize(
     "opening",
     [
+        b"GET /",
         b"GET /health HTTP/1.1\r\nX: ",
         b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999\r\n\r\n",
     ],
@@ -163,6 +176,15 @@ def test_a_request_that_trickles_in_meets_its_deadline(start, opening):
         assert refusal(caller.answer()) == (408, None, "timeout")
 
 
+def test_the_time_that_a_body_waits_for_memory_is_not_held_against_its_sender(start, monkeypatch):
+    web = start(request_timeout=0.5)
+    waits = [0.6]
+    monkeypatch.setattr(
+        "fdcomm.web.budget.Share.grow", lambda *_: time.sleep(waits.pop() if waits else 0)
+    )
+    assert web.complete(**SHORT, user="x" * 200_000)[0] == 200
+
+
 def test_an_idle_connection_is_closed_but_a_slow_reply_is_not_idle(start, puppet):
     web = start(idle_timeout=0.3, request_timeout=0.3)
     with Raw(web, post({"prompt": "p", "script": [{"wait": "go"}, "a"]})) as busy:
@@ -175,7 +197,7 @@ def test_an_idle_connection_is_closed_but_a_slow_reply_is_not_idle(start, puppet
 
 
 def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.server.LINGER", PATIENCE)
+    monkeypatch.setattr("fdcomm.web.server.LINGER_SECONDS", PATIENCE)
     web = start(max_connections=2)
     with Raw(web) as first, Raw(web), Raw(web) as third:
         assert refusal(third.answer()) == (503, None, "overloaded")
@@ -187,18 +209,19 @@ def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
     wait_until(lambda: web.complete(**SHORT)[0] == 200)
 
 
-def test_replies_are_not_held_back_by_nagles_algorithm(start, monkeypatch):
+def test_a_short_reply_leaves_in_one_write_that_nagles_algorithm_does_not_hold(start, monkeypatch):
     delays = []
-    send = HttpConnection.send
+    send = socket.socket.send
 
     def noting(self, data):
-        delays.append(not self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
-        send(self, data)
+        if b"p0 " in bytes(data) or bytes(data).startswith(b"HTTP/"):
+            delays.append(not self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+        return send(self, data)
 
     web = start()
-    monkeypatch.setattr(HttpConnection, "send", noting)
+    monkeypatch.setattr(socket.socket, "send", noting)
     assert web.complete(**SHORT)[0] == 200
-    assert delays == [False]  # and the head and the body left in one write
+    assert delays == [False]
 
 
 # Slow readers
@@ -212,8 +235,8 @@ def padded(request):
 BIG = {"prompt": "p", "max_tokens": 2000, "stream": True}  # 4 MB, more than a socket's buffers hold
 
 
-def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode):
-    with running(padded, ipc, mode) as server, endpoint(ipc) as web, Raw(web, post(BIG)) as slow:
+def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc):
+    with running(padded, ipc) as server, endpoint(ipc) as web, Raw(web, post(BIG)) as slow:
         response = slow.response()
         wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
         assert web.stream(**SHORT)[-1] == "[DONE]"
@@ -226,15 +249,15 @@ def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc, mode
 
 def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
     cut = []
-    real = socket.socket.send
+    real = os.write
 
-    def a_few_bytes(self, data):
-        if threading.current_thread().name != "fdcomm-client":
-            return real(self, data)
+    def a_few_bytes(fd, data):
+        if b"data: " not in data:
+            return real(fd, data)
         cut.append(True)
-        return real(self, data[: len(cut) % 3 * 70 + 1])
+        return real(fd, data[: len(cut) % 3 * 70 + 1])
 
-    monkeypatch.setattr(socket.socket, "send", a_few_bytes)
+    monkeypatch.setattr(os, "write", a_few_bytes)
     chunks = web.stream(prompt=["a", "b"], max_tokens=2000)
     assert streamed_text(chunks, 0) == counted("a", 2000)
     assert streamed_text(chunks, 1) == counted("b", 2000)
@@ -296,8 +319,8 @@ def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
         body = {"prompt": "p", "stream": True, "script": ["a", {"wait": "go"}, "b"]}
         with Raw(web, post(SHORT)) as idle, Raw(web, post(body)) as busy:
             idle.answer()
-            wait_until(lambda: server.idle._watched, "its thread to leave it")
             response = busy.response()
+            wait_until(lambda: server.threads.working == 1, "the idle one's thread to leave it")
             assert not server.drain(0)
             assert idle.is_closed()
             with pytest.raises(ConnectionRefusedError):
@@ -338,12 +361,12 @@ def test_a_server_that_never_served_drains_at_once_and_stays_stopped(puppet):
         server.serve_forever()
 
 
-def test_a_server_that_is_driven_one_connection_at_a_time_keeps_each_open(puppet, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.handler.STAY_SECONDS", 0)
+def test_a_server_that_is_driven_one_connection_at_a_time_keeps_each_open(puppet):
     with unstarted(puppet) as (server, web, _), Raw(web) as caller:
         server.socket.settimeout(PATIENCE)
         server.handle_request()
         for _ in range(2):
+            wait_until(lambda: not server.threads.working, "its thread to leave it")
             caller.send(post(SHORT))
             assert caller.answer()[0] == 200
 

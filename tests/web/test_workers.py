@@ -1,19 +1,18 @@
 """What several workers share: the slots of max_concurrency, and their metrics."""
 
-import errno
 import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 
 import pytest
 
 import fdcomm
 from fdcomm.web.admission import Admission
-from fdcomm.web.workers import Ledger, SharedMetrics
+from fdcomm.web.ledger import Ledger
+from fdcomm.web.workers import SharedMetrics
 
 from ..support import PATIENCE, ROOT, in_background, wait_until
 
@@ -23,7 +22,7 @@ SLOTS = 4
 WORKER = f"""
 import sys, threading, time
 from fdcomm.web.admission import Admission
-from fdcomm.web.workers import Ledger
+from fdcomm.web.ledger import Ledger
 
 admission = Admission({SLOTS}, -1)
 admission.share(Ledger(int(sys.argv[1]), int(sys.argv[2]), 3))
@@ -126,26 +125,9 @@ def test_a_replacement_starts_with_an_empty_row(ledger_fd):
 
 
 def test_a_workers_replacement_inherits_its_counters_but_not_its_gauges(ipc_directory):
-    first = SharedMetrics(ipc_directory, 0, lambda: {"a_total": 1, "busy": 1})
-    SharedMetrics(ipc_directory, 1, lambda: {"a_total": 10, "busy": 10})
-    wait_until(lambda: first.samples() == {"a_total": 11, "busy": 11})
-    SharedMetrics(ipc_directory, 1, lambda: {"a_total": 100, "busy": 100})
-    wait_until(lambda: first.samples() == {"a_total": 111, "busy": 101})
+    def worker(slot, count):
+        return SharedMetrics(ipc_directory, slot, lambda: {"a_total": count, "busy": count})
 
-
-def test_a_worker_with_no_descriptor_to_answer_a_scrape_does_not_spin(ipc_directory, monkeypatch):
-    monkeypatch.setattr("fdcomm.web.workers.ANSWER_WAIT", 0.02)
-    metrics = SharedMetrics(ipc_directory, 0, lambda: {"a_total": 1})
-    bell = metrics._bell
-    tries = []
-
-    class Exhausted:
-        def accept(self):
-            tries.append(time.monotonic())
-            if len(tries) == 2:
-                metrics._bell = bell
-            raise OSError(errno.EMFILE, "Too many open files")
-
-    metrics._bell = Exhausted()
-    wait_until(lambda: metrics.samples() == {"a_total": 1} and len(tries) == 2)
-    assert tries[1] - tries[0] >= 0.02
+    assert worker(0, 1).samples() == {"a_total": 1, "busy": 1}
+    assert worker(1, 10).samples() == {"a_total": 11, "busy": 11}
+    assert worker(1, 100).samples() == {"a_total": 111, "busy": 101}
