@@ -29,6 +29,8 @@ class Puppet(fdcomm.Engine):
     "refuse" is refused.
     """
 
+    capabilities = ("script", "token_ids")
+
     def __init__(self):
         self.seen = []
         self.running = {}
