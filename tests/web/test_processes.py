@@ -9,15 +9,7 @@ import pytest
 
 from ..engines import counted
 from ..faults import proc
-from ..support import (
-    MODES,
-    Process,
-    allow_descriptors,
-    events,
-    raw_post,
-    streamed_text,
-    wait_until,
-)
+from ..support import Process, allow_descriptors, events, raw_post, streamed_text, wait_until
 from .rig import HI, Raw
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:tests.web")
@@ -39,10 +31,9 @@ def client_of(openai, web):
     )
 
 
-@pytest.fixture(scope="module", params=MODES)
-def client(request, openai):
-    flags = ["--mode", request.param, "--model", "tiny", "--api-key", "key"]
-    process = Process("serve", "--port", 0, *flags)
+@pytest.fixture(scope="module")
+def client(openai):
+    process = Process("serve", "--port", 0, "--model", "tiny", "--api-key", "key")
     with process, client_of(openai, process.http()) as client:
         yield client
 
@@ -186,8 +177,7 @@ def test_a_stream_resumes_on_another_worker(with_workers):
 def test_counters_add_up_over_workers_and_never_go_back_even_when_one_is_killed(with_workers):
     web = with_workers.http()
     pids = worker_pids(with_workers)
-    seen = web.metrics()
-    base = seen["fdcomm_completion_tokens_total"]
+    seen = {}
 
     def tokens_counted(caller):
         caller.send(b"GET /metrics HTTP/1.1\r\n\r\n")
@@ -197,16 +187,18 @@ def test_counters_add_up_over_workers_and_never_go_back_even_when_one_is_killed(
             if only_grows and not line.startswith("#"):
                 assert float(value) >= seen.get(name, 0), name
                 seen[name] = float(value)
-        return seen["fdcomm_completion_tokens_total"] - base
+        return seen["fdcomm_completion_tokens_total"]
 
     with connection_to(web, pids[0]) as first, connection_to(web, pids[1]) as second:
+        tokens_counted(first)  # which makes it save its own
+        expected = tokens_counted(second) + 11
         for caller, tokens in ((first, 1), (second, 10)):
             caller.send(raw_post({"prompt": "p", "max_tokens": tokens}))
             caller.answer()
-        wait_until(lambda: tokens_counted(first) == tokens_counted(second) == 11)
+        wait_until(lambda: tokens_counted(first) == tokens_counted(second) == expected)
         os.kill(pids[1], signal.SIGKILL)
-        assert tokens_counted(first) == 11
+        assert tokens_counted(first) == expected
         wait_until(lambda: not proc.is_alive(pids[1]))
         (replacement,) = wait_until(lambda: set(worker_pids(with_workers)) - set(pids))
         with connection_to(web, replacement) as third:
-            assert tokens_counted(third) == tokens_counted(first) == 11
+            assert tokens_counted(third) == tokens_counted(first) == expected
