@@ -21,6 +21,7 @@ HARMLESS: dict[str, tuple[Any, ...] | None] = {
     # Labels and hints, which promise nothing about the answer
     "user": ANY_VALUE,
     "metadata": ANY_VALUE,
+    "client_metadata": ANY_VALUE,
     "store": ANY_VALUE,
     "service_tier": ANY_VALUE,
     "safety_identifier": ANY_VALUE,
@@ -30,6 +31,7 @@ HARMLESS: dict[str, tuple[Any, ...] | None] = {
     "prediction": ANY_VALUE,
     "verbosity": ANY_VALUE,
     "reasoning_effort": ANY_VALUE,
+    "max_tool_calls": ANY_VALUE,  # it limits only the tools that OpenAI itself runs
     "prompt_token_ids": ANY_VALUE,  # an endpoint of 1.1 repeats the request's field here
     # The prompt
     "suffix": ("",),
@@ -104,8 +106,8 @@ def check_request(request: Request, capabilities: Collection[str]) -> None:
         raise _refusal("give logprobs", "ask for none", "logprobs", "logprobs")
     if request.embed and "embeddings" not in capabilities:
         raise _refusal("give embeddings", "ask it for text", "embeddings", "input")
-    # Ids beside a text have been decoded already, so any engine can read that prompt.
-    if request.prompt_token_ids and not request.prompt and "token_ids" not in capabilities:
+    has_text = request.prompt or request.messages  # any engine can read ids that come decoded
+    if request.prompt_token_ids and not has_text and "token_ids" not in capabilities:
         remedy = "send text"
         if request.embed:
             remedy += " (in LangChain, set check_embedding_ctx_length=False)"

@@ -1,13 +1,14 @@
 """An engine that has its own loop, wired to `Server` alone. It works with a PARTS=transport copy.
 
-    python docs/examples/existing_loop.py ipc:///tmp/countdown
-    python -m fdcomm complete --connect ipc:///tmp/countdown 10
+    python docs/examples/existing_loop.py ipc://$HOME/.fdcomm-countdown
+    python -m fdcomm complete --connect ipc://$HOME/.fdcomm-countdown 10
 
-There is no Runner here, so max_tokens, stop strings and usage are the loop's to honour. This one
-honours only max_tokens.
+There is no Runner here, so the loop honours `max_tokens`, `stop` and `echo` itself. It reports the
+one option that it reads, and an endpoint then refuses any other.
 """
 
 import contextlib
+import logging
 import signal
 import sys
 import time
@@ -21,49 +22,97 @@ class Countdown:
     def __init__(self):
         self.jobs = {}  # a job's name, and the numbers that it has yet to say
 
-    def start(self, name, number, most_steps):
-        numbers = list(range(number, -1, -1))
-        self.jobs[name] = numbers[:most_steps]
+    def start(self, name, number, stride):
+        self.jobs[name] = range(number, -1, -stride)
 
     def step(self):
-        """For each job: its name, its next number, and whether that is its last."""
+        """For each job: its name, its next text, and whether that is its last."""
         time.sleep(0.005)
         results = []
-        for name, numbers in list(self.jobs.items()):
-            number = numbers.pop(0)
-            results.append((name, number, not numbers))
-            if not numbers:
-                del self.jobs[name]
+        for name, numbers in self.jobs.items():
+            results.append((name, f"{numbers[0]} ", len(numbers) == 1))
+            self.jobs[name] = numbers[1:]
         return results
 
+    def forget(self, name):
+        self.jobs.pop(name, None)
 
-def admit(server, engine, request):
+
+class Reply:
+    """Applies a request's fields to the engine's text."""
+
+    def __init__(self, request):
+        self.request = request
+        self.stops = [stop for stop in request.stop if stop]
+        self.tokens = 0
+        self.unsent = ""
+
+    def output(self, text, is_last):
+        output = fdcomm.Output(self.request.id)
+        if self.request.echo and self.tokens == 0:
+            output.prompt = {"text": self.request.prompt}
+        self.tokens += bool(text)
+        text = self.unsent + text
+        matches = [text.index(stop) for stop in self.stops if stop in text]
+        if matches or is_last:
+            output.finish_reason = "stop"
+        elif self.tokens == self.request.max_tokens:
+            output.finish_reason = "length"
+
+        if output.finish_reason:
+            end = min(matches, default=len(text))
+            output.usage = {"prompt_tokens": 1, "completion_tokens": self.tokens}
+        else:  # hold back as much as could be the start of a stop string
+            end = max(len(text) + 1 - max(map(len, self.stops), default=1), 0)
+        output.text = text[:end]
+        self.unsent = text[end:]
+        return output
+
+
+def admit(server, engine, replies, request):
+    stride = request.options.get("stride", 1)
     if not request.prompt.isdecimal() or len(request.prompt) > 5:
         error = fdcomm.InvalidRequest("the prompt must be a number below 100000", "prompt")
         server.send([fdcomm.Output(request.id, error=error)])
+    elif type(stride) is not int or stride < 1:
+        error = fdcomm.InvalidRequest("stride must be an integer, 1 or more", "stride")
+        server.send([fdcomm.Output(request.id, error=error)])
     elif request.max_tokens == 0:
-        server.send([fdcomm.Output(request.id, finish_reason="length")])
+        server.send([Reply(request).output("", is_last=False)])
     else:
-        engine.start(request.id, int(request.prompt), request.max_tokens)
+        engine.start(request.id, int(request.prompt), stride)
+        replies[request.id] = Reply(request)
 
 
-def as_output(name, number, is_last):
-    output = fdcomm.Output(name, f"{number} ")
-    if number == 0:
-        output.finish_reason = "stop"
-    elif is_last:
-        output.finish_reason = "length"
-    return output
+def step(engine, replies):
+    try:
+        return [replies[name].output(text, is_last) for name, text, is_last in engine.step()]
+    except Exception:
+        # Only the log gets the exception's text, which may quote any prompt of the batch.
+        logging.exception("a step failed")
+        error = fdcomm.EngineError("the engine failed: see its log")
+        return [fdcomm.Output(name, error=error) for name in replies]
+
+
+def forget(engine, replies, request_id):
+    engine.forget(request_id)
+    replies.pop(request_id, None)
 
 
 def serve(server, engine):
+    server.report(capabilities=["stride"])
+    replies = {}
     while True:
         # Wait for a request only when there is nothing else to do.
-        while request := server.receive(timeout=0 if engine.jobs else 1):
-            admit(server, engine, request)
+        while request := server.receive(timeout=0 if replies else 1):
+            admit(server, engine, replies, request)
         for request_id in server.cancelled():
-            engine.jobs.pop(request_id, None)
-        server.send([as_output(*result) for result in engine.step()])
+            forget(engine, replies, request_id)
+        outputs = step(engine, replies)
+        server.send(outputs)
+        for output in outputs:
+            if output.finish_reason or output.error:
+                forget(engine, replies, output.request_id)
 
 
 if __name__ == "__main__":

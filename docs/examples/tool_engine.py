@@ -26,7 +26,7 @@ def weather(request):
         yield from call(tool_name, {"city": city})
 
 
-weather.capabilities = ["tools", "strict"]
+weather.capabilities = ["tools"]
 
 
 def choose_tool(options):

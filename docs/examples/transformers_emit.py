@@ -6,6 +6,8 @@
 If `generate` raises, that request fails. If the caller leaves, `emit` raises and stops `generate`.
 """
 
+import json
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -17,14 +19,17 @@ def load(model):
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     def generate(request, emit):
-        prompt = request.prompt_token_ids or tokenizer.encode(request.prompt)
+        prompt = request.prompt_token_ids or encode(tokenizer, request)
         room = network.config.max_position_embeddings - len(prompt)
         if not prompt or room < 1:
             raise InvalidRequest("the prompt is empty, or longer than the context", "prompt")
+        vocabulary = network.config.vocab_size
+        if max(prompt) >= vocabulary:
+            raise InvalidRequest(f"prompt must be made of token ids below {vocabulary}", "prompt")
         sampling = {"do_sample": False}
         if request.temperature > 0:
             if request.seed is not None:  # the threads share torch's random numbers
-                raise InvalidRequest("this engine can't honour seed", "seed")
+                raise InvalidRequest("this engine can't honour seed: leave it out", "seed")
             temperature = float(request.temperature)
             sampling.update(do_sample=True, temperature=temperature, top_p=request.top_p, top_k=0)
 
@@ -38,8 +43,27 @@ def load(model):
         if len(streamer.reply) == room:
             emit(Output("", finish_reason="length"))
 
-    generate.capabilities = ["strict"]
+    generate.capabilities = ["token_ids"]
     return generate
+
+
+def encode(tokenizer, request):
+    # For a model without a template, the runner has put a plain form of the chat in `prompt`.
+    if not request.messages or not tokenizer.chat_template:
+        return tokenizer.encode(request.prompt)
+    everything = json.dumps(request.messages, ensure_ascii=False)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special and token.content in everything:  # it could pass for another turn
+            raise InvalidRequest(f"a chat can't hold {token}: send a completion", "messages")
+    messages = [
+        {**message, "role": "system"} if message.get("role") == "developer" else message
+        for message in request.messages
+    ]
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InvalidRequest(f"the chat template failed: {error}", "messages") from None
+    return tokenizer.encode(text, add_special_tokens=False)  # the template writes its own
 
 
 class Streamer:
@@ -48,20 +72,21 @@ class Streamer:
     def __init__(self, tokenizer, emit):
         self.tokenizer = tokenizer
         self.emit = emit
-        self.has_seen_prompt = False
+        self.prompt_tokens = None
         self.reply = []
         self.sent = 0  # characters
 
     def put(self, tokens):
-        if not self.has_seen_prompt:
-            self.has_seen_prompt = True
+        if self.prompt_tokens is None:
+            self.prompt_tokens = tokens.numel()
             return
         self.reply += tokens.tolist()
         text = self.tokenizer.decode(
             self.reply, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # the next token may complete a character
-        self.emit(Output("", text[self.sent :], tokens.tolist()))
+        usage = {"prompt_tokens": self.prompt_tokens}  # or the runner would count its words
+        self.emit(Output("", text[self.sent :], tokens.tolist(), usage=usage))
         self.sent = len(text)
 
     def end(self):

@@ -10,6 +10,7 @@ model in one pass, and `_append` adds a new last token. `export` and `adopt` mov
 
 from __future__ import annotations
 
+import json
 import random
 import re
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class _Sequence:
 
 class TransformersEngine(Engine):
     capabilities = (
-        "strict",
+        "token_ids",
         "retries",
         "logprobs",
         "top_k",
@@ -64,6 +65,8 @@ class TransformersEngine(Engine):
         self._context = self._model.config.max_position_embeddings
         self._vocabulary = self._model.config.vocab_size
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        added = self._tokenizer.added_tokens_decoder.values()
+        self._markers = [token.content for token in added if token.special]
         self._full_stop = self._tokenizer.encode(".", add_special_tokens=False)
         ends = self._model.generation_config.eos_token_id
         self._ends = ends if isinstance(ends, list) else [ends]
@@ -252,6 +255,9 @@ class TransformersEngine(Engine):
             is_templated = is_chat and bool(template)
             if is_templated:
                 text = self._render_chat(request)
+            elif request.options.get("chat_template_kwargs"):
+                message = "no chat template is in use, so leave out chat_template_kwargs"
+                raise InvalidRequest(message, "chat_template_kwargs")
             if len(text) > self._context * self._longest_token:
                 raise self._too_long(param)  # unread, so that it doesn't hold up the batch
             tokens = self._encode(text, request, is_templated)
@@ -274,13 +280,21 @@ class TransformersEngine(Engine):
 
     def _render_chat(self, request: Request) -> str:
         options = request.options
+        everything = json.dumps(request.messages, ensure_ascii=False)
+        for marker in self._markers:  # with one of these, a message could pass for another turn
+            if marker in everything:
+                raise InvalidRequest(f"a chat can't hold {marker}: send a completion", "messages")
+        messages = [
+            {**message, "role": "system"} if message.get("role") == "developer" else message
+            for message in request.messages
+        ]
         try:
             given = options.get("chat_template_kwargs") or {}
             arguments = {**given, **chat_ending({**options, **given})}
             # Set last, so that the kwargs can't bring in a template that the endpoint didn't allow.
             arguments["chat_template"] = options.get("chat_template")
             arguments["tokenize"] = False
-            return self._tokenizer.apply_chat_template(request.messages, **arguments)
+            return self._tokenizer.apply_chat_template(messages, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRequest(f"the chat template failed: {error}", "messages") from None
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Collection, Iterable, Sequence
+from typing import Any, Collection, Iterable, NamedTuple, Sequence
 
-from ..errors import EngineError, Error, InvalidRequest, as_error, log_failure
-from ..fields import check_options
-from ..messages import Output, Prompt, Request, is_number, require, short_id
+from ..errors import Aborted, Error, InvalidRequest, Overloaded, Timeout, Unavailable, as_error
+from ..messages import Output, Prompt, Request, is_integer, require, short_id
+from ..options import check_request
 from .text import plain_chat
 
 logger = logging.getLogger(__name__)
 
 LOGGED_IDS = 8  # of a batch that fails together
+RUNNER_OPTIONS = ("include_stop_str_in_output", "return_token_ids")  # it obeys them for any engine
+# An engine raises these on purpose, and their callers get the whole message.
+_REFUSALS = (InvalidRequest, Overloaded, Unavailable, Timeout, Aborted)
+
+
+class BusyThread(NamedTuple):
+    """A thread that every request waits for."""
+
+    thread_id: int
+    since: float  # its last progress, by `time.monotonic`
 
 
 class Engine:
@@ -22,18 +32,15 @@ class Engine:
     `max_tokens`, stop strings, characters split over tokens, and usage.
     """
 
-    # "logprobs", "embeddings", "tools", "retries", "strict", and names of options in `fields.py`
+    # "token_ids", "logprobs", "embeddings", "tools", "retries", and the options that it reads
     capabilities: Collection[str] = ()
 
     def add(self, request: Request) -> Prompt | None:
-        """Take a request in, or raise `InvalidRequest`.
+        """Take a request in, or raise `InvalidRequest`. Leave the heavy work to `step`.
 
         Return the prompt's `token_ids` and `text`, if there is a tokenizer, and its `logprobs` if
         the request asks for both echo and logprobs. To score a long prompt in pieces, return an
         empty list of `logprobs` and fill it in `step`, before the request's first output.
-
-        Leave the heavy work to `step`: a prefill node adds each request twice, the first time only
-        to count its tokens.
         """
         raise NotImplementedError
 
@@ -55,44 +62,38 @@ class Engine:
         """
         return True
 
-    def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
-        """For a prefill node: a request's state after its first token, as JSON data and buffers.
+    def busy_thread(self) -> BusyThread | None:
+        """For an engine that computes on threads of its own: if none is free, the last to progress.
 
-        The buffers are sent uncopied, after `remove`, so they must not be reused.
+        Its steps return even when they are all stuck. The watchdog's thread calls this too.
         """
+        return None
+
+    def close(self) -> None:
+        """Called when the runner stops, after the last `remove`."""
+
+    def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
         raise NotImplementedError
 
     def adopt(self, request: Request, state: Any, buffers: Sequence[memoryview]) -> None:
-        """For a decode node: in place of `add`, go on from what `export` gave.
-
-        The buffers are writable.
-        """
         raise NotImplementedError
 
     def on_blocks(self, request_id: str, source: Sequence[int], destination: Sequence[int]) -> None:
         """For either node: the request's blocks in the prefill and the decode node's pools."""
 
 
-def prepare(request: Request, capabilities: Collection[str]) -> list[str]:
-    """Refuse what the engine can't do, and put a chat's messages into an empty `prompt`.
-
-    Returns the names of the options that the engine gets although it may ignore them.
-    """
-    if request.logprobs is not None and "logprobs" not in capabilities:
-        raise InvalidRequest("this engine can't give logprobs", "logprobs")
-    if request.embed and "embeddings" not in capabilities:
-        raise InvalidRequest("this engine can't give embeddings", "input")
-    undeclared = check_options(request.options, capabilities)
+def prepare(request: Request, capabilities: Collection[str]) -> None:
+    """Refuse what the engine can't do, and put a chat's messages into an empty `prompt`."""
+    check_request(request, (*capabilities, *RUNNER_OPTIONS))
 
     min_tokens = request.options.get("min_tokens") or 0
-    require(is_number(min_tokens, 0, 2**63), "min_tokens", "an integer, 0 or more")
+    require(is_integer(min_tokens, 0), "min_tokens", "an integer, 0 or more")
     if request.max_tokens is not None and min_tokens > max(request.max_tokens, 1):
         message = f"min_tokens must be at most max_tokens, which is {request.max_tokens}"
         raise InvalidRequest(message, "min_tokens")
 
     if request.messages and not request.prompt:
         request.prompt = plain_chat(request.messages, request.options)
-    return undeclared
 
 
 def is_scoring(prompt: Prompt | None) -> bool:
@@ -107,10 +108,9 @@ def blame_engine(error: BaseException, *request_ids: str) -> Error:
     """
     if isinstance(error, (SystemExit, KeyboardInterrupt)):
         raise error
-    is_refusal = isinstance(error, Error) and not isinstance(error, EngineError)
-    if not is_refusal:
+    if not isinstance(error, _REFUSALS):
         names = [short_id(request_id) for request_id in request_ids[:LOGGED_IDS]]
         if len(request_ids) > LOGGED_IDS:
             names.append(f"and {len(request_ids) - LOGGED_IDS} more")
-        log_failure(logger, f"the engine failed on {', '.join(names) or 'a request'}:", error)
+        logger.error("the engine failed on %s", ", ".join(names) or "no request", exc_info=error)
     return as_error(error)

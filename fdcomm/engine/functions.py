@@ -1,40 +1,215 @@
-"""Which engine runs which form of function, and the form that answers a whole batch."""
+"""A function as an engine: one that yields its tokens, returns them, emits them or takes a batch.
+
+What a function raises goes to the runner as its request's `error`. The runner logs it.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping, TypeVar, cast
+import inspect
+import zlib
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, cast
 
-from ..errors import ConfigError, EngineError
-from ..messages import Output, Request, is_integer
+from ..errors import Aborted, ConfigError, bad_output
+from ..messages import Output, Request, is_integer, is_last
 from .base import Engine, blame_engine
-from .generator import Function, FunctionEngine, GeneratorEngine, whole_answer
-from .threads import ThreadedEngine, takes_emit
+from .threads import Emit, ThreadedEngine
 
 EMIT_THREADS = 8  # for a function that takes `emit`, unless `threads` says otherwise
 
+Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
-def as_engine(engine: Engine | Function, threads: int | None = None) -> Engine:
+def as_engine(
+    given: Engine | Function, threads: int | None = None, max_batch: int = 1024
+) -> Engine:
     """An `Engine` as it is, or the one that runs this function."""
+    given = vars(given).get("_fdcomm_function", given) if isinstance(given, Engine) else given
+    is_batched = getattr(given, "_fdcomm_batched", None) is True
     if threads is not None and not is_integer(threads, 1):
         raise ConfigError(f"threads must be 1 or more, not {threads!r}")
-    if isinstance(engine, FunctionEngine) and threads is not None:
-        engine = engine.function  # it was wrapped before the number of threads was known
-
-    is_batched = getattr(engine, "_fdcomm_batched", None) is True
-    if threads is not None and (is_batched or isinstance(engine, Engine)):
+    if threads is not None and (is_batched or isinstance(given, Engine)):
         raise ConfigError("threads are for a function of one request, and this engine batches")
-    if isinstance(engine, Engine):
-        return engine
-    if not callable(engine) or isinstance(engine, type):
-        raise ConfigError(f"an engine is an instance of Engine or a function, not {engine!r}")
+    if isinstance(given, Engine):
+        return given
+    if not callable(given) or isinstance(given, type):
+        raise ConfigError(f"an engine is an instance of Engine or a function, not {given!r}")
+
+    # Threads beyond `max_batch` would stay free, and so hide that all the others are stuck.
+    pool_size = min(threads or EMIT_THREADS, max_batch)
+    engine: Engine
     if is_batched:
-        return BatchedEngine(engine)
-    if threads is not None or takes_emit(engine):
-        return ThreadedEngine(engine, threads or EMIT_THREADS)
-    return GeneratorEngine(engine)
+        engine = BatchedEngine(given)
+    elif _takes_emit(given):
+        engine = ThreadedEngine(functools.partial(_run_with_emit, given), pool_size)
+    elif threads is not None:
+        engine = ThreadedEngine(functools.partial(_run, given), pool_size)
+    else:
+        engine = GeneratorEngine(given)
+    engine.capabilities = getattr(given, "capabilities", ())
+    vars(engine)["_fdcomm_function"] = given
+    return engine
+
+
+# One call of a function
+
+
+class Answer:
+    """Turns what one call of a function yields, emits and returns into outputs."""
+
+    def __init__(self, request_id: str) -> None:
+        self._id = request_id
+        self._tokens: Iterator[Any] = iter(())
+        self._checksum: int | None = None  # of the text so far, which may be too long to keep
+
+    def read(self, result: Any) -> None:
+        """Take what the call returned: its tokens, or its whole answer."""
+        # Iterating over a mapping or a set would give keys, or items in no order.
+        is_one_value = isinstance(result, (str, bytes, Output, Mapping, set, frozenset))
+        is_iterable = isinstance(result, Iterable) or hasattr(result, "__getitem__")
+        if is_iterable and not is_one_value:
+            self._tokens = iter(result)
+        else:
+            self._tokens = iter([_whole_answer(self._id, result)])
+
+    def has_begun(self) -> bool:
+        return self._checksum is not None
+
+    def next_output(self) -> Output:
+        try:
+            token = next(self._tokens)
+        except StopIteration as stop:
+            return self.ending(stop.value)
+        return self.output(token)
+
+    def output(self, token: Any) -> Output:
+        output = Output(self._id, token) if type(token) is str else _as_output(self._id, token)
+        text = output.text
+        data = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
+        self._checksum = zlib.crc32(data, self._checksum or 0)
+        return output
+
+    def ending(self, returned: Any) -> Output:
+        """A returned text is the answer, or else repeats the tokens, which must not go twice."""
+        if returned is not None and not self.has_begun():
+            return _whole_answer(self._id, returned)
+        if not isinstance(returned, (str, bytes, Output)):
+            return Output(self._id, finish_reason="stop")
+        repeat = Answer(self._id)
+        ending = repeat.output(_whole_answer(self._id, returned))
+        if ending.text and repeat._checksum != self._checksum:
+            raise bad_output(
+                "the engine gave tokens, and then returned another text: "
+                "give that as a token too, or return nothing"
+            )
+        ending.text = ""
+        ending.token_ids = []
+        return ending
+
+    def close(self) -> None:
+        """Let a generator run its `finally` blocks."""
+        if hasattr(self._tokens, "close"):
+            self._tokens.close()
+
+
+def _as_output(request_id: str, token: Any, verb: str = "yielded") -> Output:
+    if isinstance(token, (str, bytes)):
+        return Output(request_id, token)  # type: ignore[arg-type]  # the runner decodes bytes
+    if isinstance(token, Output) and isinstance(token.text, (str, bytes)):
+        output = Output(**vars(token))  # a copy, as the function may use its own again
+        output.request_id = request_id
+        return output
+    wrong = token.text if isinstance(token, Output) else token
+    raise bad_output(f"the engine {verb} {type(wrong).__name__}, not text as str, bytes or Output")
+
+
+def _whole_answer(request_id: str, answer: Any) -> Output:
+    output = _as_output(request_id, answer, "returned")
+    if not is_last(output):
+        output.finish_reason = "stop"
+    return output
+
+
+def _failure(request_id: str, error: Any) -> Output:
+    return Output(request_id, error=error)
+
+
+# On the runner's thread
+
+
+class GeneratorEngine(Engine):
+    """A step advances each request's generator once, so one that blocks holds up the others."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._answers: dict[str, Answer] = {}
+
+    def add(self, request: Request) -> None:
+        answer = Answer(request.id)
+        answer.read(self._function(request))
+        self._answers[request.id] = answer
+
+    def step(self) -> list[Output]:
+        outputs = []
+        for request_id, answer in self._answers.items():
+            try:
+                outputs.append(answer.next_output())
+            except (SystemExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                outputs.append(_failure(request_id, error))
+        return outputs
+
+    def remove(self, request_id: str) -> None:
+        self._answers.pop(request_id).close()
+
+
+# On a pool's thread
+
+
+def _run(function: Function, request: Request, emit: Emit) -> None:
+    _emit_all(Answer(request.id), function(request), emit)
+
+
+def _run_with_emit(function: Function, request: Request, emit: Emit) -> None:
+    answer = Answer(request.id)
+
+    def emit_token(token: Any) -> None:
+        try:
+            output = answer.output(token)
+        except Exception as error:  # fail here, as the caller's thread may swallow what we raise
+            emit(_failure(request.id, error))
+            raise Aborted("the request is over") from error
+        emit(output)
+
+    result = function(request, emit=emit_token)
+    if result is None or answer.has_begun():
+        emit(answer.ending(result))
+    else:
+        _emit_all(answer, result, emit)
+
+
+def _emit_all(answer: Answer, result: Any, emit: Emit) -> None:
+    answer.read(result)
+    try:
+        while not is_last(output := answer.next_output()):
+            emit(output)
+        emit(output)
+    finally:
+        answer.close()
+
+
+def _takes_emit(function: Function) -> bool:
+    """Whether it has the form `model(request, emit)`. With a default, `emit` is its own affair."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    return any(each.name == "emit" and each.default is each.empty for each in parameters[1:])
+
+
+# A batch at a time
 
 
 def batched(function: F) -> F:
@@ -48,11 +223,11 @@ def batched(function: F) -> F:
     return cast(F, marked)
 
 
-class BatchedEngine(FunctionEngine):
+class BatchedEngine(Engine):
     """A step is one call of the function, and it ends every request."""
 
     def __init__(self, function: Function) -> None:
-        super().__init__(function)
+        self._function = function
         self._requests: dict[str, Request] = {}
 
     def add(self, request: Request) -> None:
@@ -68,17 +243,19 @@ class BatchedEngine(FunctionEngine):
         """If a batch fails, try each of its requests alone, so that only the bad ones fail."""
         try:
             return self._call(requests)
+        except (SystemExit, KeyboardInterrupt):
+            raise
         except BaseException as error:
-            failure = blame_engine(error, *[request.id for request in requests])
-        if len(requests) == 1:
-            return [Output(requests[0].id, error=failure)]
+            if len(requests) == 1:
+                return [_failure(requests[0].id, error)]
+            blame_engine(error, *[request.id for request in requests])
         return [output for request in requests for output in self._answer([request])]
 
     def _call(self, requests: list[Request]) -> list[Output]:
-        result = self.function(list(requests))  # a copy, as the function may sort it
+        result = self._function(list(requests))  # a copy, as the function may sort it
         if result is None or isinstance(result, (str, bytes, Output, Mapping, set)):
-            raise EngineError(f"the engine returned {type(result).__name__}, not a list")
+            raise bad_output(f"the engine returned {type(result).__name__}, not a list")
         answers = list(result)
         if len(answers) != len(requests):
-            raise EngineError(f"the engine gave {len(answers)} answers to {len(requests)} requests")
-        return [whole_answer(request.id, answer) for request, answer in zip(requests, answers)]
+            raise bad_output(f"the engine gave {len(answers)} answers to {len(requests)} requests")
+        return [_whole_answer(request.id, answer) for request, answer in zip(requests, answers)]

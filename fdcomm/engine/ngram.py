@@ -37,7 +37,7 @@ class _Sequence:
 
 class NgramEngine(Engine):
     capabilities = (
-        "strict",
+        "token_ids",
         "retries",
         "logprobs",
         "embeddings",
@@ -95,6 +95,8 @@ class NgramEngine(Engine):
 
     def remove(self, request_id: str) -> None:
         del self._sequences[request_id]
+
+    # For prefill and decode nodes
 
     def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
         sequence = self._sequences[request_id]

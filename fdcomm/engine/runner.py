@@ -1,28 +1,23 @@
 """The engine's loop: take requests in, step, send, and again.
 
-One thread runs it, and that thread alone calls the engine. The watchdog's thread only reads
-`_activity`. `stop` may be called from any thread or a signal handler: it only sets a deadline.
+One thread runs it, and that thread alone calls the engine. The watchdog's thread only calls
+`_busy_thread`. `stop` may be called from any thread or a signal handler: it only sets a deadline.
 """
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import threading
 import time
-from typing import Any, Callable, Iterable, Literal, Protocol
+from typing import Any, Iterable, Literal, Protocol
 
-from ..errors import Closed, ConfigError, EngineError, Error, Unavailable
+from ..errors import Closed, ConfigError, EngineError, Error, Unavailable, bad_output
 from ..messages import Output, Request, is_integer, is_last, is_number
-from .base import Engine, blame_engine, is_scoring, prepare
-from .functions import as_engine
-from .generator import Function, GeneratorEngine
+from .base import RUNNER_OPTIONS, BusyThread, Engine, blame_engine, is_scoring, prepare
+from .functions import Function, as_engine
 from .job import Job
-from .threads import ThreadedEngine
-from .watchdog import Activity, Watchdog
-
-logger = logging.getLogger(__name__)
+from .watchdog import watching
 
 # All in seconds
 IDLE_WAIT = 0.5  # between looks at the stop deadline while there is no work
@@ -58,41 +53,37 @@ class Runner:
         if not is_integer(max_batch, 1):
             raise ConfigError(f"max_batch must be 1 or more, not {max_batch!r}")
         self._server = server
-        self._engine = as_engine(engine, threads)
-        self._pool = self._engine if isinstance(self._engine, ThreadedEngine) else None
-        if self._pool is not None:  # or it would never count as full, even with all of them stuck
-            self._pool.most_threads = min(self._pool.most_threads, max_batch)
+        self._engine = as_engine(engine, threads, max_batch)
         self._max_batch = max_batch
         self._step_time = _seconds("step_ms", step_ms)
         self._batch_wait = _seconds("batch_wait_ms", batch_wait_ms)
-        # Told a request's id and True before the engine gets it, and False once it has let go.
-        self.on_running: Callable[[str, bool], None] = lambda request_id, is_running: None
         self._jobs: dict[str, Job] = {}
         self._held: Request | None = None  # received, but the engine has no room yet
-        self._warned_options: set[str] = set()
-        self._activity: Activity | None = None  # None while the runner waits
+        self._in_engine: BusyThread | None = None  # None while the runner waits
         self._stalled_for = 0.0
         self._admission_time = ADMISSION_TIME
         self._step_began = 0.0
-        self._was_idle = False
         self._stop_by = math.inf
-        server.report(max_batch=max_batch, capabilities=sorted(self._engine.capabilities))
+        capabilities = self._engine.capabilities
+        if isinstance(capabilities, str):
+            raise ConfigError(f"capabilities must be a list of names, such as [{capabilities!r}]")
+        server.report(max_batch=max_batch, capabilities=sorted({*capabilities, *RUNNER_OPTIONS}))
 
     def run(self) -> None:
         """Serve until `stop` is called or the server is closed."""
         try:
-            with self._watchdog():
+            with contextlib.suppress(Closed), watching(self._busy_thread):
                 while not self._should_stop():
                     self._drop_cancelled()
+                    was_idle = not self._jobs
                     self._admit()
                     if self._jobs:
                         self._step()
-                    elif self._held is not None or self._is_full():
+                    elif self._held is not None:
                         time.sleep(EMPTY_STEP_TIME)  # until the engine has room again
-                    if self._pool is not None:
-                        self._tend_pool(self._pool)
-        except Closed:
-            pass
+                    if was_idle and self._jobs:
+                        time.sleep(FIRST_TOKEN_PAUSE)
+                    self._report_stall()
         finally:  # also if the engine's code calls sys.exit()
             self._shut_down()
 
@@ -112,14 +103,14 @@ class Runner:
     def _drop_cancelled(self) -> None:
         for request_id in self._server.cancelled():
             if request_id in self._jobs:
-                self._note_activity()
+                self._enter_engine()
                 self._remove(request_id)
             elif self._held is not None and self._held.id == request_id:
                 self._held = None
 
     def _admit(self) -> None:
         """Add the waiting requests, for a limited time, so that the running ones aren't starved."""
-        if self._is_full():
+        if len(self._jobs) >= self._max_batch:
             return
         is_idle = not self._jobs
         request = self._receive(IDLE_WAIT if is_idle else 0)
@@ -128,23 +119,19 @@ class Runner:
         now = time.monotonic()
         if is_idle:
             self._step_began = now
-            self._was_idle = True
         wait_until = now + self._batch_wait if is_idle else now
         admit_until = wait_until + self._admission_time
-        while request is not None and self._offer(request):
-            if self._is_full() or time.monotonic() >= admit_until:
+        while request is not None:
+            self._offer(request)
+            is_full = self._held is not None or len(self._jobs) >= self._max_batch
+            if is_full or time.monotonic() >= admit_until:
                 break
             request = self._receive_by(wait_until)
         if is_idle and self._batch_wait:
             self._drop_cancelled()  # some may have been given up during the wait
 
-    def _is_full(self) -> bool:
-        if self._pool is not None and self._pool.is_full():
-            return True
-        return len(self._jobs) >= self._max_batch
-
     def _receive(self, timeout: float) -> Request | None:
-        self._activity = None
+        self._in_engine = None
         request = self._held or self._server.receive(timeout)
         self._held = None
         return request
@@ -157,70 +144,68 @@ class Runner:
             if request is not None or wait == 0:
                 return request
 
-    def _offer(self, request: Request) -> bool:
-        """Start the request or refuse it. Returns False if it has to wait for room."""
-        self._note_activity()
+    def _offer(self, request: Request) -> None:
+        """Start the request, refuse it, or hold it until the engine has room."""
+        self._enter_engine()
         try:
-            self._warn_of(prepare(request, self._engine.capabilities))
-            if not self._engine.has_room(request):
+            prepare(request, self._engine.capabilities)
+            if self._engine.has_room(request):
+                self._add(request)
+            else:
                 self._held = request
-                return False
-            ending = self._add(request)
         except (SystemExit, KeyboardInterrupt):
             with contextlib.suppress(Closed):
                 self._server.send([Output(request.id, error=_farewell("lost"))])
             raise
         except BaseException as error:
-            ending = Output(request.id, error=blame_engine(error, request.id))
-        if ending is not None:
-            self._server.send([ending])
-        return True
+            self._server.send([Output(request.id, error=blame_engine(error, request.id))])
 
-    def _add(self, request: Request) -> Output | None:
-        """Returns the request's ending, if it needs no step."""
-        self.on_running(request.id, True)
-        try:
-            prompt = self._engine.add(request)
-        except BaseException:
-            self.on_running(request.id, False)
-            raise
+    def _add(self, request: Request) -> None:
+        prompt = self._engine.add(request)
         try:
             job = Job(request, prompt)
             if request.max_tokens != 0 or is_scoring(prompt):
                 self._jobs[request.id] = job
-                return None
-            return job.advance(Output(request.id, finish_reason="length"))
+                return
+            ending = job.advance(Output(request.id))  # it needs no step
         finally:
             if request.id not in self._jobs:
                 self._remove(request.id)
-
-    def _warn_of(self, undeclared: list[str]) -> None:
-        for name in undeclared:
-            if name not in self._warned_options:
-                self._warned_options.add(name)
-                logger.warning(
-                    "the engine may be ignoring the option %s: add it to the engine's capabilities "
-                    'if it is honoured, or add "strict" to refuse such options',
-                    name,
-                )
+        with contextlib.suppress(Closed):  # the loop's next call sees that too
+            self._server.send([ending])
 
     # A step
 
     def _step(self) -> None:
-        began = self._note_activity()
+        began = self._enter_engine()
         outputs: list[Output] = []
         try:
             self._compute(outputs)
-            self._activity = None
+            self._in_engine = None
             self._rest(began, is_empty=not outputs)
         except BaseException:  # a Ctrl-C or an exit must leave no hole in a stream
             with contextlib.suppress(Closed):
                 self._server.send(outputs)
             raise
         self._server.send(outputs)
-        if self._was_idle and self._jobs:
-            time.sleep(FIRST_TOKEN_PAUSE)
-        self._was_idle = False
+
+    def _compute(self, outputs: list[Output]) -> None:
+        try:
+            for token in list(self._engine.step()):
+                job = self._jobs.get(token.request_id)
+                if job is None:
+                    continue  # it ended at an earlier token of this step
+                try:
+                    output = job.advance(token)
+                except Exception as error:
+                    output = job.fail(blame_engine(_as_bad_output(error), token.request_id))
+                outputs.append(output)
+                if output is not token and is_last(output):  # `advance` copies every ending
+                    self._remove(output.request_id)
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # there is no telling which request caused it
+            outputs += self._fail_all(blame_engine(_as_batch_failure(error), *self._jobs))
 
     def _rest(self, began: float, is_empty: bool) -> None:
         now = time.monotonic()
@@ -232,33 +217,7 @@ class Runner:
             time.sleep(rest_until - now)
         self._step_began = time.monotonic()
 
-    def _compute(self, outputs: list[Output]) -> None:
-        try:
-            for token in list(self._engine.step()):
-                job = self._jobs.get(token.request_id)
-                if job is None:
-                    continue  # it ended at an earlier token of this step
-                try:
-                    output = job.advance(token)
-                except Exception as error:
-                    output = _bad_output(token.request_id, error)
-                outputs.append(output)
-                if is_last(output):
-                    self._remove(output.request_id)
-        except BaseException as error:  # there is no telling which request caused it
-            failure = blame_engine(error, *self._jobs)
-            outputs += [self._fail(request_id, failure) for request_id in list(self._jobs)]
-
     # Endings
-
-    def _fail(self, request_id: str, error: Error) -> Output:
-        """End a request with an error, after any text that was being held back."""
-        ending = Output(request_id, error=error)
-        if request_id in self._jobs:
-            with contextlib.suppress(Exception):  # a bad prompt must not hide the error
-                ending = self._jobs[request_id].advance(ending)
-            self._remove(request_id)
-        return ending
 
     def _remove(self, request_id: str) -> None:
         self._jobs.pop(request_id, None)
@@ -266,38 +225,35 @@ class Runner:
             self._engine.remove(request_id)
         except BaseException as error:
             blame_engine(error, request_id)
-        self.on_running(request_id, False)
+
+    def _fail_all(self, error: Error) -> list[Output]:
+        endings = [job.fail(error) for job in self._jobs.values()]
+        for ending in endings:
+            self._remove(ending.request_id)
+        return endings
 
     def _shut_down(self) -> None:
-        lost = _farewell("lost")
-        endings = [self._fail(request_id, lost) for request_id in list(self._jobs)]
+        endings = self._fail_all(_farewell("lost"))
         with contextlib.suppress(Closed):
             while (request := self._receive(0)) is not None:
                 endings.append(Output(request.id, error=_farewell("unstarted")))
             self._server.send(endings)
-        if self._pool is not None:
-            self._pool.close()
+        self._engine.close()
 
     # Blocked code
 
-    def _note_activity(self) -> float:
+    def _enter_engine(self) -> float:
         now = time.monotonic()
-        self._activity = Activity(threading.get_ident(), now)
+        self._in_engine = BusyThread(threading.get_ident(), now)
         return now
 
-    def _watchdog(self) -> Watchdog:
-        if self._pool is not None:
-            return Watchdog(self._pool.saturation, "every thread is busy, so raise --threads")
-        if isinstance(self._engine, GeneratorEngine):
-            return Watchdog(lambda: self._activity, "run a function that blocks with --threads N")
-        hint = "do less in one step, or serve a function of one request with --threads N"
-        return Watchdog(lambda: self._activity, hint)
+    def _busy_thread(self) -> BusyThread | None:
+        return self._engine.busy_thread() or self._in_engine
 
-    def _tend_pool(self, pool: ThreadedEngine) -> None:
-        """This loop goes on while every thread is stuck, so the server can't see that stall."""
-        pool.check_exit()
-        saturation = pool.saturation()
-        stalled_for = 0.0 if saturation is None else time.monotonic() - saturation.since
+    def _report_stall(self) -> None:
+        """The server sees for itself when this loop is stuck, but not the engine's own threads."""
+        busy = self._engine.busy_thread()
+        stalled_for = 0.0 if busy is None else time.monotonic() - busy.since
         if stalled_for < STALL_PRECISION:
             stalled_for = 0.0
         if abs(stalled_for - self._stalled_for) >= STALL_PRECISION:
@@ -311,13 +267,25 @@ def _seconds(name: str, milliseconds: float) -> float:
     return milliseconds / 1000
 
 
-def _bad_output(request_id: str, cause: Exception) -> Output:
-    error = EngineError(f"the engine gave a bad output: {cause}")
+def _as_bad_output(cause: Exception) -> Error:
+    if isinstance(cause, EngineError):
+        return cause
+    error = bad_output("the engine gave an Output with a field of the wrong type: see its log")
     error.__cause__ = cause
-    return Output(request_id, error=blame_engine(error, request_id))
+    return error
 
 
-def _farewell(fate: Literal["lost", "unstarted"]) -> Error:
+def _as_batch_failure(cause: BaseException) -> BaseException:
+    """HTTP callers see the text of fdcomm's own errors, and this one may quote any of the batch."""
+    if not isinstance(cause, Error):
+        return cause
+    name = type(cause).__name__
+    error = EngineError(f"{name}: {cause}", code=name)
+    error.__cause__ = cause
+    return error
+
+
+def _farewell(request_state: Literal["lost", "unstarted"]) -> Error:
     error = Unavailable("the engine shut down before the request's end")
-    error.fate = fate
+    error.request_state = request_state
     return error

@@ -71,9 +71,8 @@ class Trigrams:
     def counts(self, context: Sequence[int]) -> dict[int, int]:
         """What followed the last two tokens, or else the last one, or else a paragraph's start."""
         before, last = [END, END, *context[-2:]][-2:]
-        if (
-            len(context) == 1
-        ):  # a prompt's first word has no space, but should lead to the same text
+        # A prompt's first word has no space, but should lead to the same text.
+        if len(context) == 1:
             last = self._with_space.get(last, last)
         followers = self._followers
         return followers.get((before, last)) or followers.get((last,)) or followers[END, END]

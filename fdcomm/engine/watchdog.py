@@ -5,63 +5,51 @@ The watchdog has a thread of its own, which only reads what the other threads pu
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import math
 import sys
 import threading
 import time
 import traceback
-from typing import Callable, NamedTuple
+from typing import Callable, Iterator
+
+from .base import BusyThread
 
 logger = logging.getLogger(__name__)
 
-BLOCKED_AFTER = 5.0  # seconds without progress before a warning
-LOOK_INTERVAL = 1.0  # seconds
-QUIET_TIME = 60.0  # seconds between warnings, or a model whose every step is slow floods the log
+# All in seconds
+BLOCKED_AFTER = 5.0  # without progress, before a warning
+LOOK_INTERVAL = 1.0
+QUIET_TIME = 60.0  # after a warning, or a model whose every step is slow floods the log
 
 
-class Activity(NamedTuple):
-    """A thread that everything waits for, and when it last made progress."""
+@contextlib.contextmanager
+def watching(busy_thread: Callable[[], BusyThread | None]) -> Iterator[None]:
+    """Warn once of each time that a thread stays busy for too long."""
+    stopped = threading.Event()
+    thread = threading.Thread(
+        target=_watch, args=[busy_thread, stopped], name="fdcomm-watchdog", daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join(LOOK_INTERVAL)
 
-    thread_id: int
-    since: float
 
-
-class Watchdog:
-    """A context manager. It warns once of an activity that lasts too long."""
-
-    def __init__(self, current: Callable[[], Activity | None], hint: str) -> None:
-        self._current = current
-        self._hint = hint
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="fdcomm-watchdog", daemon=True)
-
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, *exception: object) -> None:
-        self._stopped.set()
-        self._thread.join(LOOK_INTERVAL)
-
-    def _run(self) -> None:
-        warned_of = None
-        warned_at = -math.inf
-        while not self._stopped.wait(LOOK_INTERVAL):
-            activity = self._current()
-            now = time.monotonic()
-            if activity is None or activity == warned_of or now - warned_at < QUIET_TIME:
-                continue
-            if now - activity.since >= BLOCKED_AFTER:
-                self._warn(activity.thread_id, now - activity.since)
-                warned_of = activity
-                warned_at = now
-
-    def _warn(self, thread_id: int, seconds: float) -> None:
-        frame = sys._current_frames().get(thread_id)
-        stack = "".join(traceback.format_stack(frame)) if frame else ""
+def _watch(busy_thread: Callable[[], BusyThread | None], stopped: threading.Event) -> None:
+    warned_of = None
+    while not stopped.wait(LOOK_INTERVAL):
+        busy = busy_thread()
+        if busy is None or busy == warned_of or time.monotonic() - busy.since < BLOCKED_AFTER:
+            continue
+        frame = sys._current_frames().get(busy.thread_id)
         logger.warning(
-            "the engine has been blocked for %.0f s, and other requests wait: %s\n%s",
-            seconds,
-            self._hint,
-            stack.rstrip(),
+            "the engine has been blocked for %.0f s, and other requests wait: "
+            "do less in one step, or give a function that blocks more --threads\n%s",
+            time.monotonic() - busy.since,
+            "".join(traceback.format_stack(frame)).rstrip() if frame else "",
         )
+        warned_of = busy
+        stopped.wait(QUIET_TIME)

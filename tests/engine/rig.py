@@ -75,3 +75,12 @@ class Desk:
 
     def drain(self):
         return False
+
+
+def answer(engine, threads=None, **fields):
+    """All the outputs of one request, merged."""
+    desk = Desk()
+    desk.put("a", **fields)
+    with desk.running(engine, threads=threads):
+        desk.ending("a")
+    return fdcomm.messages.merge(desk.outputs)

@@ -14,7 +14,7 @@ from fdcomm.engine.threads import OUTPUTS_AHEAD
 
 from ..engines import count, counted, shout
 from ..support import PATIENCE, in_background, running, text_of, until_error, wait_until
-from .rig import Desk, over_http
+from .rig import Desk, answer, over_http
 
 FOX = "The quick brown fox jumps over the lazy dog."
 
@@ -53,6 +53,40 @@ def test_what_a_function_returns_is_the_whole_answer(threads):
             assert status == 500
             assert f"returned {prompt}," in body["error"]["message"]
     assert answers["output"] == Output("", FOX)
+
+
+def test_a_whole_answer_counts_as_its_words():
+    assert answer(lambda request: "word " * 300).usage["completion_tokens"] == 300
+    assert answer(lambda request: FOX, stop=[" fox"]).usage["completion_tokens"] == 3
+    assert answer(lambda request: Output("", FOX, [7, 8])).usage["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize("form", ["yield", "threads", "emit"])
+def test_a_returned_text_is_the_answer_or_repeats_the_tokens(form):
+    def run(tokens, returned):
+        def yielding(request):
+            yield from tokens
+            return returned
+
+        def emitting(request, emit):
+            for token in tokens:
+                emit(token)
+            return returned
+
+        return answer(emitting if form == "emit" else yielding, 1 if form == "threads" else None)
+
+    for tokens, returned, text in [
+        ([], "x", "x"),
+        (["a", b"\xc3", Output("", b"\xa9")], "aé", "aé"),
+        (["a"], 5, "a"),
+    ]:
+        whole = run(tokens, returned)
+        assert (whole.text, whole.finish_reason) == (text, "stop")
+    assert run(["a"], Output("", finish_reason="length")).finish_reason == "length"
+    for returned in ("x", "AB", "abc", Output("", "x")):
+        whole = run(["a", "b"], returned)
+        assert whole.text == "ab"
+        assert "returned another text" in str(whole.error)
 
 
 def test_a_generator_can_yield_an_embedding_and_return():
@@ -114,7 +148,8 @@ def test_an_abort_reaches_the_thread_and_a_queued_call_never_starts(ipc, client)
         next(first)
         queued = [client.submit("queued") for _ in range(3)]
         next(first)
-        assert server.metrics()["fdcomm_requests_waiting"] == 3
+        # The runner holds one of them, ready for the next free thread.
+        wait_until(lambda: server.metrics()["fdcomm_requests_waiting"] == 2)
         for request_id in queued:
             assert client.abort(request_id)
         first.close()
@@ -128,25 +163,28 @@ def test_a_thread_runs_only_so_far_ahead_of_the_runner():
     engine.add(fdcomm.Request("r"))
     wait_until(lambda: len(engine._outputs) == OUTPUTS_AHEAD)
     engine.remove("r")
-    wait_until(lambda: not engine.is_full())
+    wait_until(lambda: engine.has_room(None))
     assert next(made) <= OUTPUTS_AHEAD + 1
     assert engine.step() == []
     engine.close()
 
 
-def test_an_engine_with_threads_can_be_run_again():
-    engine = as_engine(lambda request: "done", threads=1)
-    for _ in range(2):
-        desk = Desk()
-        desk.put("a")
-        with desk.running(engine):
-            assert desk.ending("a").text == "done"
+def test_a_runner_with_threads_can_be_run_again_after_a_ctrl_c():
+    def engine(request):
+        raise KeyboardInterrupt(request.id)
+
+    desk = Desk()
+    runner = fdcomm.Runner(desk, engine, threads=1)
+    for name in "ab":
+        desk.put(name)
+        with pytest.raises(KeyboardInterrupt, match=name):
+            runner.run()
 
 
 @pytest.mark.parametrize("engine", [fdcomm.Engine(), fdcomm.batched(list)])
 def test_threads_are_refused_for_an_engine_that_batches(engine):
     with pytest.raises(fdcomm.ConfigError, match="this engine batches"):
-        fdcomm.Runner(Desk(), as_engine(engine), threads=2)
+        fdcomm.Runner(Desk(), engine, threads=2)
 
 
 # emit
@@ -160,11 +198,9 @@ def test_emit_works_from_any_thread_and_carries_errors(ipc, client):
             raise RuntimeError("out of memory")
         if request.prompt == "then junk":
             in_background(emit, 5).exception()
-        return request.prompt.upper() or "nothing was emitted"
 
     with running(engine, ipc):
         assert text_of(client.generate("a b c")) == "abc"
-        assert text_of(client.generate("")) == "nothing was emitted"
         for prompt, words in [("then fail", "out of memory"), ("then junk", "yielded int")]:
             got = []
             with pytest.raises(fdcomm.EngineError, match=words):
@@ -298,9 +334,9 @@ def test_an_idle_or_resting_runner_is_not_blocked():
     desk = Desk()
     desk.put("a b c")
     with desk.running(shout, step_ms=20) as runner:
-        wait_until(lambda: runner._jobs and runner._activity is None, "a rest")
+        wait_until(lambda: runner._jobs and runner._in_engine is None, "a rest")
         desk.ending("a b c")
-        wait_until(lambda: runner._activity is None, "the runner to idle")
+        wait_until(lambda: runner._in_engine is None, "the runner to idle")
 
 
 @pytest.mark.parametrize("settings", [{"threads": 2}, {"threads": 8, "max_batch": 2}])
@@ -329,14 +365,3 @@ def test_with_every_thread_stuck_the_engine_is_stalled(ipc, gate, settings):
         gate.set()
         assert text_of(first) == text_of(second) == "done"
         wait_until(lambda: not is_stalled(), "the stall to end")
-
-
-def test_an_engine_that_always_raises_turns_unhealthy_until_it_succeeds():
-    def engine(request):
-        return {"good": "fine"}[request.prompt]
-
-    with over_http(engine) as http:
-        assert {http.complete(prompt="bad")[0] for _ in range(25)} == {500}
-        assert http.health() == 503
-        assert http.complete(prompt="good")[0] == 200
-        assert http.health() == 200

@@ -10,11 +10,12 @@ import pytest
 
 import fdcomm
 from fdcomm import Output
+from fdcomm.errors import BAD_OUTPUT
 from fdcomm.messages import short_id
 
 from ..engines import count, counted, shout
 from ..support import PATIENCE, running, text_of, until_error, wait_until
-from .rig import Desk
+from .rig import Desk, answer, over_http
 
 
 def script(request):
@@ -24,7 +25,7 @@ def script(request):
         yield bytes(token) if isinstance(token, list) else token
 
 
-script.capabilities = ["include_stop_str_in_output"]
+script.capabilities = ["script", "min_tokens"]
 KEEP_STOP = {"stop": "END", "include_stop_str_in_output": True}
 
 
@@ -48,6 +49,8 @@ class Recorder(fdcomm.Engine):
         self.batches.append(batch)
         if "raise" in batch:
             raise RuntimeError("boom")
+        if "quote" in batch:
+            raise fdcomm.InvalidRequest(f"one of {batch} is too long")
         if "cancel" in batch:
             raise asyncio.CancelledError
         if "junk" in batch:
@@ -90,6 +93,50 @@ def test_text_ending_and_usage(tokens, fields, text, reason, used):
     assert ending.usage == {"prompt_tokens": 2, "completion_tokens": used}
 
 
+@pytest.mark.parametrize("max_tokens", [None, 2])
+def test_an_engines_own_usage_is_kept(max_tokens):
+    def engine(request):
+        yield Output("", "a", usage={"prompt_tokens": 70})
+        yield "b"
+        yield Output("", finish_reason="stop", usage={"completion_tokens": 9})
+
+    ending = answer(engine, max_tokens=max_tokens)
+    assert ending.usage == {"prompt_tokens": 70, "completion_tokens": max_tokens or 9}
+
+
+def test_usage_that_is_not_counts_is_an_error():
+    ending = answer(lambda request: Output("", "a", usage={"prompt_tokens": "many"}))
+    assert "usage" in str(ending.error)
+
+
+PNG = bytes.fromhex(
+    "89504e470d0a1a0a0000000d49484452000000010000000108060000001f15c489"
+    "0000000a49444154789c63000100000500010d0a2db40000000049454e44ae426082"
+)
+
+
+@pytest.mark.parametrize(
+    "result", [PNG, PNG[:8], PNG.splitlines(keepends=True), "привет, мир".encode("cp1251")]
+)
+def test_bytes_that_are_not_text_are_an_error_that_says_so(result):
+    error = answer(lambda request: result).error
+    assert "not UTF-8 text" in str(error)
+    assert error.code == BAD_OUTPUT
+
+
+@pytest.mark.parametrize(
+    "result, text",
+    [
+        ([b"a", b"\xff", b"b\x9c\x85", b"\xe2", b"\x00"], "a?b???\0"),
+        (b"a stray \x80 in a whole answer", "a stray ? in a whole answer"),
+        ([b"a"] * 5 + [b"\xe2", b"\x9c\x85"], "aaaaa?"),  # cut by max_tokens
+    ],
+)
+def test_a_models_stray_byte_is_no_error(result, text):
+    whole = answer(lambda request: result, max_tokens=6)
+    assert (whole.text, whole.error) == (text.replace("?", "\ufffd"), None)
+
+
 def test_logprobs_get_a_tokens_own_bytes_and_lose_minus_infinity(ipc, client):
     entry = {"token": "\ufffd", "logprob": -math.inf, "top": [("x", 0.0), ("y", -math.inf)]}
 
@@ -114,15 +161,15 @@ def test_chat_messages_reach_a_generator_as_its_prompt(ipc, client):
 @pytest.mark.parametrize(
     "fields, param",
     [
-        ({"logprobs": 0}, "logprobs"),
-        ({"embed": True}, "input"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"min_tokens": "five"}, "min_tokens"),
         ({"prompt_token_ids": [5], "echo": True}, "echo"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(ipc, client, fields, param):
-    with running(count, ipc):
+    engine = Recorder()
+    engine.capabilities = ["min_tokens", "token_ids"]
+    with running(engine, ipc, step_ms=1):
         assert until_error(client.generate(**fields), fdcomm.InvalidRequest).param == param
         assert next(client.generate("p", echo=True)).prompt["text"] == "p"
 
@@ -233,20 +280,20 @@ def test_any_exception_fails_one_request(ipc, client, kind, threads):
         assert neighbour.failure is None
 
 
-@pytest.mark.parametrize("prompt", ["raise", "cancel", "junk"])
+@pytest.mark.parametrize("prompt", ["raise", "quote", "cancel", "junk"])
 def test_a_faulty_step_fails_its_batch_and_the_next_request_works(ipc, client, prompt):
     engine = Recorder()
     with running(engine, ipc, step_ms=1):
         bystander = client.generate("bystander")
         until_error(client.generate(prompt), fdcomm.EngineError)
         until_error(bystander, fdcomm.EngineError)
-        until_error(client.generate("refuse"), fdcomm.InvalidRequest)
+        until_error(client.generate("refuse"), fdcomm.InvalidRequest, "too long")
         assert text_of(client.generate("next", max_tokens=1)) == "t"
     assert engine.removed == dict.fromkeys(["bystander", prompt, "next"], 1)
 
 
 @pytest.mark.parametrize("threads", [None, 1])
-def test_a_failure_logs_its_short_id_and_its_causes_but_no_prompt(ipc, client, caplog, threads):
+def test_a_failure_logs_its_short_id_its_message_and_its_causes(ipc, client, caplog, threads):
     def engine(request):
         if request.prompt == "refuse":
             raise fdcomm.InvalidRequest("the caller's fault is not logged")
@@ -259,14 +306,31 @@ def test_a_failure_logs_its_short_id_and_its_causes_but_no_prompt(ipc, client, c
     with running(engine, ipc, threads=threads):
         until_error(client.generate("refuse"), fdcomm.InvalidRequest)
         until_error(client.generate(request), fdcomm.EngineError, "CONFIDENTIAL")
-    [line] = [record.getMessage() for record in caplog.records if ".engine." in record.name]
-    for part in (short_id(request.id), "KeyError", "OSError", __file__):
-        assert part in line
-    assert request.id not in line
-    assert "CONFIDENTIAL" not in line
+    assert len([record for record in caplog.records if ".engine." in record.name]) == 1
+    for part in (short_id(request.id), "KeyError", "OSError: CONFIDENTIAL", __file__):
+        assert part in caplog.text
+    assert request.id not in caplog.text
+
+
+def test_what_a_step_raises_shows_no_caller_anothers_prompt():
+    with over_http(Recorder()) as http:
+        status, body = http.complete(prompt=["a secret", "quote"], max_tokens=10**6)
+    assert status == 500
+    assert "secret" not in str(body)
 
 
 # Stopping
+
+
+def test_an_engine_is_closed_after_its_last_request_is_removed():
+    left_at_close = []
+    engine = Recorder()
+    engine.close = lambda: left_at_close.append(len(engine.prompts))
+    desk = Desk()
+    desk.put("a")
+    with desk.running(engine, step_ms=1):
+        wait_until(lambda: desk.outputs)
+    assert left_at_close == [0]
 
 
 def test_a_generator_is_closed_however_its_request_ends(ipc, client):
@@ -292,7 +356,7 @@ def test_a_generator_is_closed_however_its_request_ends(ipc, client):
 
 @pytest.mark.parametrize("threads", [None, 1])
 @pytest.mark.parametrize("is_generator", [False, True])
-def test_sys_exit_ends_the_engine_and_tells_each_request_its_fate(threads, is_generator):
+def test_sys_exit_ends_the_engine_and_tells_each_request_whether_it_ran(threads, is_generator):
     def engine(request):
         return (sys.exit(3) for _ in "x") if is_generator else sys.exit(3)
 
@@ -300,8 +364,8 @@ def test_sys_exit_ends_the_engine_and_tells_each_request_its_fate(threads, is_ge
     desk.put("running", "queued")
     with pytest.raises(SystemExit, match="3"):
         fdcomm.Runner(desk, engine, max_batch=1, threads=threads).run()
-    assert desk.ending("running").error.fate == "lost"
-    assert desk.ending("queued").error.fate == "unstarted"
+    assert desk.ending("running").error.request_state == "lost"
+    assert desk.ending("queued").error.request_state == "unstarted"
 
 
 @pytest.mark.parametrize("drain_timeout, max_tokens", [(math.inf, 50), (0, None)])

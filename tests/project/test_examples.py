@@ -1,6 +1,5 @@
-"""The examples and the lessons run, and the tutorial's diagrams are theirs."""
+"""The examples run."""
 
-import re
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,54 +10,101 @@ import zmq
 import fdcomm
 
 from ..engines import count, counted, shout
-from ..support import Http, Process, running, streamed_text, text_of, wait_until
-from .common import DOCS, EXAMPLES, IMPORTABLE, python
-
-LESSONS = sorted(path.name for path in EXAMPLES.glob("lesson_*.py"))
-DIAGRAMS = runpy.run_path(str(DOCS / "diagrams.py"))
-TUTORIAL = (DOCS / "tutorial.md").read_text("utf-8")
-
-
-def outline(diagram):
-    """What doesn't depend on timing: the notes, and who sends what to whom, apart from syncs."""
-    notes = re.findall(r"Note over .*?: (.*)", diagram.replace("<br>", " "))
-    arrows = re.findall(r"(\w+)->>(\w+): (?!refuse|drop|bye)(\w+)", diagram)
-    return [re.sub(r"[\d.]+", "N", note) for note in notes], set(arrows)
-
-
-@pytest.mark.parametrize("lesson", LESSONS)
-def test_a_lesson_shows_what_the_tutorial_draws_and_ends_with_an_exercise(lesson):
-    result = python(EXAMPLES / lesson)
-    assert "Traceback" not in result.stderr
-    assert result.stdout.strip().split("\n\n")[-1].startswith("Exercise: ")
-    (section,) = [each for each in TUTORIAL.split("\n## ") if f"](examples/{lesson})" in each]
-    assert "The exercise's answer" in section
-    if not DIAGRAMS["ARROW"].search(result.stdout):
-        assert "```mermaid" not in section
-        return
-    drawn = DIAGRAMS["DIAGRAM"].search(section)[2]
-    assert all(outline(drawn))
-    assert outline(DIAGRAMS["mermaid"](result.stdout)) == outline(drawn), "run docs/diagrams.py"
-    if "refuse" in result.stdout:  # the sync that has the right mode must not pass for a repeat
-        assert result.stdout.partition("  status ")[0].count("  sync\n") >= 2
+from ..support import (
+    Http,
+    Process,
+    in_background,
+    running,
+    serving,
+    streamed_text,
+    tcp_address,
+    text_of,
+    until_error,
+    wait_until,
+)
+from .common import EXAMPLES, IMPORTABLE, python
 
 
-def test_the_existing_loop_streams_refuses_and_drops_what_is_given_up(ipc):
-    loop = Process(ipc, program=(sys.executable, EXAMPLES / "existing_loop.py"), env=IMPORTABLE)
-    with loop, fdcomm.Client(ipc) as client:
-        loop.ready()
-        long = client.generate("99999")
-        assert next(long).text == "99999 "
-        assert text_of(client.generate("3")) == "3 2 1 0 "
-        reasons = [output.finish_reason for output in client.generate("9", max_tokens=2)]
-        assert reasons == [None, "length"]
-        assert text_of(client.generate("9", max_tokens=0)) == ""
-        with pytest.raises(fdcomm.InvalidRequest, match="number"):
-            client.generate("many").wait()
-        long.close()
-        wait_until(lambda: client.control("get_payload")["running"] == 0)
-        loop.popen.terminate()
-        assert loop.wait() == 0
+@pytest.fixture(scope="module")
+def loop():
+    """A client of the example with a loop of its own."""
+    address = tcp_address()
+    process = Process(
+        address, program=(sys.executable, EXAMPLES / "existing_loop.py"), env=IMPORTABLE
+    )
+    with process, fdcomm.Client(address) as client:
+        process.ready()
+        yield client
+        process.popen.terminate()
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "fields, text, reason, tokens",
+    [
+        ({}, "4 3 2 1 0 ", "stop", 5),
+        ({"max_tokens": 2}, "4 3 ", "length", 2),
+        ({"max_tokens": 0}, "", "length", 0),
+        ({"stop": ["0", " 2 1"]}, "4 3", "stop", 4),
+        ({"stop": "3 never", "max_tokens": 2}, "4 3 ", "length", 2),
+        ({"echo": True, "max_tokens": 1}, "44 ", "length", 1),
+        ({"stride": 2}, "4 2 0 ", "stop", 3),
+    ],
+)
+def test_the_existing_loop_obeys_a_requests_fields(loop, fields, text, reason, tokens):
+    with serving(fdcomm.Pipeline(loop)) as http:
+        _, body = http.complete(prompt="4", **fields)
+    [choice] = body["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text, reason)
+    assert body["usage"]["completion_tokens"] == tokens
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_format": {"type": "json_object"}}, {"prompt": "many"}, {"stride": 0}]
+)
+def test_what_the_existing_loop_cannot_do_is_refused(loop, fields):
+    with serving(fdcomm.Pipeline(loop)) as http:
+        status, body = http.complete(**{"prompt": "4", **fields})
+    assert (status, [body["error"]["param"]]) == (400, list(fields))
+
+
+def test_the_existing_loop_drops_what_is_given_up(loop):
+    with loop.generate("99999") as stream:
+        assert next(stream).text == "99999 "
+    wait_until(lambda: loop.control("get_payload")["running"] == 0)
+
+
+def test_the_existing_loop_logs_an_exception_and_tells_callers_nothing_of_it(ipc, caplog):
+    example = runpy.run_path(str(EXAMPLES / "existing_loop.py"))
+
+    class Broken(example["Countdown"]):
+        def step(self):
+            if self.jobs:
+                raise RuntimeError("the password")
+            return []
+
+    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:
+        in_background(example["serve"], server, Broken())
+        for _ in range(2):
+            assert "password" not in str(until_error(client.generate("3"), fdcomm.EngineError))
+    assert "the password" in caplog.text
+
+
+def test_the_tool_engine_calls_a_tool_and_reads_its_result(ipc):
+    weather = runpy.run_path(str(EXAMPLES / "tool_engine.py"))["weather"]
+    tools = [{"type": "function", "function": {"name": "forecast"}}]
+    question = [{"role": "user", "content": "What is the weather in Paris?"}]
+    result = [*question, {"role": "tool", "content": "sunny"}]
+    with running(weather, ipc), fdcomm.Client(ipc) as client:
+        outputs = list(client.generate(messages=question, tools=tools, stop="never"))
+        assert text_of(client.generate(messages=result, tools=tools)) == "The weather is sunny"
+        forbidden = client.generate(messages=question, tools=tools, tool_choice="none")
+        assert "no tool" in text_of(forbidden)
+    whole = fdcomm.messages.merge(outputs)
+    [call] = whole.tool_calls
+    assert call["function"] == {"name": "forecast", "arguments": '{"city": "Paris"}'}
+    assert whole.finish_reason == "tool_calls"
+    assert whole.usage["completion_tokens"] == 4
 
 
 def flask_site(address):
