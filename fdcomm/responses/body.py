@@ -49,6 +49,7 @@ def as_chat(body: Json) -> Json:
     if type(chat.get("tool_choice")) is dict:
         chat["tool_choice"] = _nested(chat["tool_choice"], "tool_choice")
     text = _take_object(chat, "text")
+    require(text.keys() <= {"format", "verbosity"}, "text", "an object of format and verbosity")
     reasoning = _take_object(chat, "reasoning")
     moved = {
         "response_format": _response_format(text.get("format")),
@@ -72,7 +73,7 @@ def _refuse_unsupported(body: Json) -> None:
 def _take_object(body: Json, name: str) -> Json:
     value: Json = body.pop(name, {})
     require(type(value) is dict, name, "an object")
-    return value
+    return without_nulls(value)
 
 
 def _nested(tool: Json, param: str) -> Json:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import ClassVar
 
 from ..errors import InvalidRequest
-from ..limits import META_BYTES, Limits
-from ..messages import Request, is_shallow, require
+from ..limits import KIB, META_BYTES, Limits
+from ..messages import Output, Request, is_shallow, require
 from ..transport.wire import to_json
-from ..web.body import Json, is_whole_float, take_flag
-from ..web.call import Visit
+from ..web.body import Json, is_whole_float, take_flag, without_nulls
 from ..web.chat import Chat
-from ..web.reply import Reply
+from ..web.formatter import Formatter, Outcome
 from .body import as_chat
-from .pages import pages_at
-from .replies import ResponseBody, ResponseStream, Started
+from .events import ResponseFormatter
+
+REFUSAL_WAIT = 0.25  # seconds that a background response's status line waits for a refusal
 
 # The fields that a response repeats from its request, with their defaults.
 _SETTINGS: Json = {
@@ -28,26 +29,27 @@ _SETTINGS: Json = {
     "tools": [],
     "top_p": 1.0,
 }
-SETTINGS_BYTES = META_BYTES - 4096  # of a background response; the rest of its meta is small
-_OWN_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "verbosity": "text.verbosity",
-    "reasoning_effort": "reasoning.effort",
-}
+SETTINGS_BYTES = 64 * KIB  # an open response holds no more of its request
+STORED_SETTINGS_BYTES = META_BYTES - 4096  # in the background; the rest of its meta is small
 
 
 @dataclass
 class ResponseCall(Chat):
     route = "responses"
     id_prefix = "resp_"
-    streams_chunks = False
+    field_names: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text.format",
+        "verbosity": "text.verbosity",
+        "reasoning_effort": "reasoning.effort",
+    }
 
     background: bool = False
     settings: Json = field(default_factory=dict)
 
-    def translate(self, body: Json) -> Json:
+    def respell(self, body: Json) -> Json:
+        body = without_nulls(body)
         self.background = take_flag(body, "background")
         forbids_storing = body.get("store") is False
         require(
@@ -59,57 +61,42 @@ class ResponseCall(Chat):
         self.settings = {name: body.get(name, default) for name, default in _SETTINGS.items()}
         metadata = self.settings["metadata"]
         require(type(metadata) is dict and is_shallow(metadata), "metadata", "an object")
-        return as_chat(body)
-
-    def own_name(self, param: str | None) -> str | None:
-        return _OWN_NAMES.get(param or "", param)
+        return super().respell(as_chat(body))
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         requests = super().read(body, limits)
         self.resumable = self.background
-        size = _size(self.settings)  # which also shows that any response can repeat them
-        if self.background and size > SETTINGS_BYTES:
-            self._shorten_settings()
+        self._shorten_settings(STORED_SETTINGS_BYTES if self.background else SETTINGS_BYTES)
         return requests
 
-    def _shorten_settings(self) -> None:
-        """They have to fit in the meta. The engine still gets all of the instructions and tools."""
+    def _shorten_settings(self, largest: int) -> None:
+        """The engine still gets all of the instructions and tools."""
+        if _size(self.settings) <= largest:
+            return
         self.settings["instructions"] = None
         self.settings["tools"] = [
             {"type": "function", "name": tool["name"]} for tool in self.settings["tools"] or []
         ]
-        if _size(self.settings) > SETTINGS_BYTES:
-            raise InvalidRequest(
-                f"in the background, metadata and the tools' names have {SETTINGS_BYTES} bytes "
-                "at most",
-                "metadata" if self.settings["metadata"] else "tools",
-            )
+        if _size(self.settings) > largest:
+            message = f"in this response, metadata and tools' names have {largest} bytes at most"
+            raise InvalidRequest(message, "metadata" if self.settings["metadata"] else "tools")
+
+    def formatter(self, limits: Limits) -> Formatter:
+        kind = Started if self.background else ResponseFormatter
+        return kind(self.as_json(), limits.reply_bytes, after=-1 if self.stream else math.inf)
 
     def meta(self) -> Json:
         # An engine would merge outputs differently in each replay, and so change the events.
         return {**super().meta(), "fdcomm_unmerged": True}
 
-    def own_reply(
-        self, requests: list[Request], connected: Callable[[], bool], visit: Visit, limits: Limits
-    ) -> Reply:
-        if self.stream:
-            return ResponseStream(self, requests, connected, visit, limits.reply_bytes)
-        if self.background:
-            return Started(self, requests, connected, visit, limits.reply_bytes)
-        return ResponseBody(self, requests, connected, visit, limits.reply_bytes)
-
-    @classmethod
-    def pages(cls, path: str) -> dict[str, Callable[..., Any]]:
-        return pages_at(path)
-
-    def as_json(self, status: str) -> Json:
+    def as_json(self) -> Json:
         """The response object, with no output in it yet."""
         return {
             "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": self.model,
-            "status": status,
+            "status": "queued",
             "background": self.background,
             "store": self.background,
             **self.settings,
@@ -118,6 +105,24 @@ class ResponseCall(Chat):
             "error": None,
             "incomplete_details": None,
         }
+
+
+class Started(ResponseFormatter):
+    """A new background response. Its caller gets the id soon, even while it is queued."""
+
+    def __init__(self, response: Json, largest: int, after: float) -> None:
+        super().__init__(response, largest, after)
+        self.answer_by = self.began + REFUSAL_WAIT
+        self._status = "queued"
+
+    def begin(self, index: int, first: Output) -> None:
+        self.answer_by = 0
+        self._status = "in_progress"
+
+    def body(self, outcome: Outcome) -> Json:
+        if outcome.error is not None and self._status == "queued":
+            raise outcome.error
+        return {**self.as_json(self._status), "output": []}
 
 
 def _size(settings: Json) -> int:

@@ -1,5 +1,6 @@
 """An OpenAI-style endpoint over a Client.
 
-`server` and `wsgi` speak HTTP and hand each request to `app`, which picks a route. The API routes
-go through `pipeline`, which knows no HTTP. Each has a short file of its own, built on `call`.
+`server` and `wsgi` speak HTTP and hand each request to `app`, which picks a route. An API call goes
+through the steps of `pipeline`, which knows no HTTP. Its route (`completions`, `chat` or
+`embeddings`) reads the body and chooses a formatter. `reply` waits for the outputs and writes them.
 """

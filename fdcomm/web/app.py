@@ -5,34 +5,36 @@ Each request has its own thread. What the requests share locks itself.
 
 from __future__ import annotations
 
-import inspect
 import logging
+import math
 import re
 import time
 from functools import partial
-from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple
+from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Union
 from urllib.parse import parse_qsl
 
-from ..errors import ConfigError, Error, log_failure
+from .. import layers
+from ..errors import ConfigError, Error
 from ..limits import LONGEST_TIME
-from ..messages import is_number, new_id, short_id
+from ..messages import Usage, is_number, new_id, short_id
 from ..metrics import Metrics, Samples, prometheus_text, total
 from ..transport.wire import to_json
 from . import call_log
 from .access import PREFLIGHT_HEADERS, Access, Headers
+from .body import Json
 from .budget import Budget
-from .call import Json, Visit
 from .decoding import read_json
-from .errors import Disconnected, Refused, describe
-from .pipeline import Pipeline
+from .errors import Disconnected, Refused, describe, is_private
+from .pipeline import OnOpen, Pipeline
 from .probes import Probes
-from .sse import EventStream
+from .reply import Reply
 
 logger = logging.getLogger(__name__)
 
 CALLER_LEFT = 499  # nginx's status for it: logged, and never sent
 
-_PLAIN_ID = re.compile(r"[-_0-9A-Za-z]+")
+_CALL_IN_PATH = re.compile(r"/v1/\w+/([a-z]{1,16}[-_][0-9a-f]{32})")
+_NO_TOKENS: Usage = {"prompt_tokens": 0, "completion_tokens": 0}
 _JSON = ("Content-Type", "application/json")
 _PROMETHEUS = ("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 _EVENTS = (
@@ -60,10 +62,11 @@ class Incoming(NamedTuple):
 class Response(NamedTuple):
     status: int
     headers: Headers  # never holds a caller's text
-    body: bytes | EventStream
+    body: bytes | Reply
 
 
-Pages = Dict[str, Callable[[Incoming, Visit], Response]]  # what answers at one path, by method
+# What answers at one path, by method.
+Pages = Dict[str, Callable[[Incoming, OnOpen], Union[Json, Reply, Response]]]
 
 
 def check_keepalive(seconds: float | None) -> None:
@@ -80,57 +83,80 @@ class App:
         self.budget = Budget(pipeline.limits)
         self.worker_metrics: Callable[[], Samples] = self.own_metrics  # or the sum over workers
         self._access = access or Access()
-        self._keepalive = keepalive
+        self._keepalive = keepalive or math.inf
         self._probes = Probes()
         self._responses = Metrics()
         self._started = int(time.time())
-        # A subclass may have overridden these with only their first three arguments.
-        self._handle_takes = _keywords_taken(pipeline.handle, "headers", "visit")
-        self._resume_takes = _keywords_taken(pipeline.resume, "visit", "once")
+        # By a pattern for the path under /v1/, and by method. The pattern's group is a call's id.
+        # Each page takes the pipeline, that id, the request and `on_open`.
+        self._pages_of_calls = {"streams/(.+)": {"GET": _resume, "DELETE": _delete}}
+        for layer in layers.find("routes"):
+            self._pages_of_calls.update(layer.PAGES)
 
     def respond(self, request: Incoming) -> Response:
         """Raises only `Disconnected`. The caller must close a body that is a stream."""
         if self._access.origins.is_preflight(request.method, request.headers):
-            return self._finish(Response(204, PREFLIGHT_HEADERS, b""), request.headers)
+            preflight = Response(204, PREFLIGHT_HEADERS, b"")
+            return self._finish(preflight, request.headers, _new_reply_id())
         began = time.monotonic()
-        visit = Visit(keepalive=self._keepalive)
+        reply: Reply | None = None
+
+        def on_open(opened: Reply) -> None:
+            nonlocal reply
+            reply = opened
+            reply.keepalive = self._keepalive
+
         try:
-            response = self._answer(request, visit)
+            response = self._answer(request, on_open)
         except Disconnected as error:
-            visit.error = error
-            self._log(request, CALLER_LEFT, visit, began)
+            self._log(request, CALLER_LEFT, _id_of(request, reply), reply, began, error)
             raise
-        except Error as error:
-            visit.error = error
-            response = error_response(error)
         except Exception as error:
-            visit.id = visit.id or _new_reply_id()
-            log_failure(logger, f"the call {short_id(visit.id)} failed", error)
-            visit.error = Error("the server failed: see its log")
-            response = error_response(visit.error)
-        visit.id = visit.id or _new_reply_id()
+            call_id = _id_of(request, reply)
+            failure = error if isinstance(error, Error) else _server_failure(call_id, error)
+            response = error_response(failure, call_id)
+            self._log(request, response.status, call_id, reply, began, failure)
+            del failure  # its traceback holds this frame, and a cycle waits for the collector
+            return self._finish(response, request.headers, call_id)
+
+        if not isinstance(response.body, bytes):
+            reply = response.body  # an override of `handle` may have made it
+        call_id = _id_of(request, reply)
+        log = partial(self._log, request, response.status, call_id, reply, began)
         if isinstance(response.body, bytes):
-            self._log(request, response.status, visit, began)
+            log()
         else:
-            response.body.after_close = partial(self._log, request, response.status, visit, began)
-        return self._finish(response, request.headers, visit.id)
+            response.body.after_close = log
+        return self._finish(response, request.headers, call_id)
 
     def refuse(self, error: Error, headers: Mapping[str, str]) -> Response:
         """For a request that the server turns away before it has a route."""
-        return self._finish(error_response(error), headers)
+        return self._finish(error_response(error), headers, _new_reply_id())
 
     def own_metrics(self) -> Samples:
         bodies = {"fdcomm_bodies_bytes": self.budget.held}
         return {**self.pipeline.metrics(), **bodies, **self._responses.samples()}
 
-    def _finish(self, response: Response, asked: Mapping[str, str], reply_id: str = "") -> Response:
+    def _finish(self, response: Response, asked: Mapping[str, str], reply_id: str) -> Response:
         """What every reply gets."""
         self._responses.add(f'fdcomm_http_responses_total{{status="{response.status}"}}')
-        headers = [*response.headers, ("X-Request-Id", reply_id or _new_reply_id())]
+        headers = [*response.headers, ("X-Request-Id", reply_id)]
         headers += self._access.origins.headers_for(asked.get("origin"))
         return Response(response.status, headers, response.body)
 
-    def _log(self, request: Incoming, status: int, visit: Visit, began: float) -> None:
+    def _log(
+        self,
+        request: Incoming,
+        status: int,
+        call_id: str,
+        reply: Reply | None,
+        began: float,
+        error: Error | None = None,
+    ) -> None:
+        if error is None and reply is not None:
+            error = reply.error
+        if error is not None and is_private(error):  # an engine's own loop may have logged nothing
+            logger.error("the call %s failed: %r", short_id(call_id), str(error))
         if not call_log.logger.isEnabledFor(logging.INFO) or not request.path.startswith("/v1/"):
             return
         # Only the route's name: the rest of a path is the caller's text, and may be a whole id.
@@ -139,11 +165,12 @@ class App:
         route = next((name for name in names if path.startswith(f"/v1/{name}/")), "-")
         method = request.method if request.method in ("GET", "HEAD", "POST", "DELETE") else "-"
         caller_id = request.headers.get("x-request-id")
-        call_log.log_call(f"{method} {route}", status, visit, caller_id, began)
+        usage = _NO_TOKENS if reply is None else reply.tokens_so_far()
+        call_log.log_call(f"{method} {route}", status, call_id, caller_id, usage, began, error)
 
     # Routing
 
-    def _answer(self, request: Incoming, visit: Visit) -> Response:
+    def _answer(self, request: Incoming, on_open: OnOpen) -> Response:
         path = request.path.rstrip("/")
         if path == "/v1" or path.startswith("/v1/"):
             self._access.check(request.peer, request.headers)
@@ -161,62 +188,46 @@ class App:
             refusal = error_response(error)
             refusal.headers.append(("Allow", ", ".join(pages)))
             return refusal
-        return pages[request.method](request, visit)
+        answer = pages[request.method](request, on_open)
+        if isinstance(answer, Response):
+            return answer
+        if isinstance(answer, Reply):
+            return Response(200, list(_EVENTS), answer)
+        return Response(200, [_JSON], to_json(answer).encode())
 
     def _api_pages(self, path: str) -> Pages:
-        """For a path under /v1/. A layer adds its own through `pipeline.routes`."""
-        routes = self.pipeline.routes
-        if path in routes:
+        """For a path under /v1/."""
+        if path in self.pipeline.routes:
             return {"POST": partial(self._call, path)}
         first, _, rest = path.partition("/")
         if first == "models":
             models = partial(self._models, rest)
             return {"GET": models, "HEAD": models}
-        if first == "streams" and rest:
-            return {"GET": partial(self._resume, rest), "DELETE": partial(self._abort, rest)}
-        if first in routes:
-            pages = routes[first].pages(rest)
-            return {method: partial(self._route_page, page) for method, page in pages.items()}
+        for pattern, pages in self._pages_of_calls.items():
+            if found := re.fullmatch(pattern, path):
+                return {
+                    method: partial(page, self.pipeline, found[1]) for method, page in pages.items()
+                }
         return {}
 
     # The pages
 
-    def _call(self, route: str, request: Incoming, visit: Visit) -> Response:
+    def _call(self, route: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+        def drop_body(reply: Reply) -> None:
+            body.clear()  # the frames above the wait for outputs would keep it alive
+            share.release()
+            on_open(reply)
+
         share = self.budget.new_share(request.connected)
-        visit.on_submitted = share.release
-        offered = {"headers": request.headers, "visit": visit}
-        keywords = {name: offered[name] for name in self._handle_takes}
-        handle: Callable[..., Json | EventStream] = self.pipeline.handle
         try:
             body = read_json(request.read_body(), request.headers, share, self.pipeline.limits)
-            if "visit" not in keywords:
-                # Nothing will say when the body leaves, and a running call must not hold room.
-                share.release()
-            return _success(handle(route, body, request.connected, **keywords), visit)
+            return self.pipeline.handle(
+                route, body, request.connected, headers=request.headers, on_open=drop_body
+            )
         finally:
             share.release()
 
-    def _resume(self, call_id: str, request: Incoming, visit: Visit) -> Response:
-        once = dict(parse_qsl(request.query)).get("once", "").lower() in ("true", "1")
-        offered = {"visit": visit, "once": once}
-        keywords = {name: offered[name] for name in self._resume_takes}
-        resume: Callable[..., EventStream] = self.pipeline.resume
-        last_event_id = request.headers.get("last-event-id")
-        return _success(resume(call_id, last_event_id, request.connected, **keywords), visit)
-
-    def _abort(self, call_id: str, request: Incoming, visit: Visit) -> Response:
-        self.pipeline.abort(call_id)
-        if _PLAIN_ID.fullmatch(call_id):  # it goes into a header and the log
-            visit.id = call_id
-        return _success({"id": call_id, "object": "stream", "deleted": True}, visit)
-
-    def _route_page(
-        self, page: Callable[..., Json | EventStream], request: Incoming, visit: Visit
-    ) -> Response:
-        query = dict(parse_qsl(request.query))
-        return _success(page(self.pipeline, query, request.connected, visit), visit)
-
-    def _models(self, asked: str, request: Incoming, visit: Visit) -> Response:
+    def _models(self, asked: str, request: Incoming, on_open: OnOpen) -> Json:
         """The list, or the one model that was asked for."""
         name = self.pipeline.model or "default"
         if asked and asked != name.rstrip("/"):  # a path has lost its last slash
@@ -228,36 +239,47 @@ class App:
             "owned_by": "fdcomm",
             "root": name,
         }
-        return _success(model if asked else {"object": "list", "data": [model]}, visit)
+        return model if asked else {"object": "list", "data": [model]}
 
-    def _health(self, request: Incoming, visit: Visit) -> Response:
+    def _health(self, request: Incoming, on_open: OnOpen) -> Json:
         self._probes.check_health(self.pipeline.client)
-        return _success({"status": "ok"}, visit)
+        return {"status": "ok"}
 
-    def _metrics(self, request: Incoming, visit: Visit) -> Response:
+    def _metrics(self, request: Incoming, on_open: OnOpen) -> Response:
         samples = total([self._probes.engine_metrics(self.pipeline.client), self.worker_metrics()])
         return Response(200, [_PROMETHEUS], prometheus_text(samples).encode(errors="replace"))
 
 
-def _keywords_taken(function: Callable[..., Any], *names: str) -> list[str]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return [name for name in names if takes_any or name in parameters]
+def _resume(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+    once = dict(parse_qsl(request.query)).get("once", "").lower() in ("true", "1")
+    last_event_id = request.headers.get("last-event-id")
+    return pipeline.resume(call_id, last_event_id, request.connected, once=once, on_open=on_open)
+
+
+def _delete(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+    pipeline.abort(call_id)
+    return {"id": call_id, "object": "stream", "deleted": True}
+
+
+def _id_of(request: Incoming, reply: Reply | None) -> str:
+    """The id of the call that a request made or named, or else one of its own."""
+    if reply is not None:
+        return reply.call.id
+    named = _CALL_IN_PATH.match(request.path)
+    return named[1] if named else _new_reply_id()
 
 
 def _new_reply_id() -> str:
     return f"req-{new_id()}"
 
 
-def _success(body: Json | EventStream, visit: Visit) -> Response:
-    if isinstance(body, EventStream):
-        visit.id = body.call.id
-        return Response(200, list(_EVENTS), body)
-    return Response(200, [_JSON], to_json(body).encode())
+def _server_failure(call_id: str, error: Exception) -> Error:
+    logger.error("the call %s failed", short_id(call_id), exc_info=error)
+    return Refused(500, f"the call {call_id} failed: the server's log says why", "internal_error")
 
 
-def error_response(error: Error) -> Response:
-    status, body = describe(error)
+def error_response(error: Error, call_id: str = "") -> Response:
+    status, body = describe(error, call_id)
     if status == 204:
         return Response(status, [], b"")
     return Response(status, [_JSON, *_ERROR_HEADERS.get(status, [])], to_json(body).encode())

@@ -28,8 +28,9 @@ def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def respell(body: Json) -> None:
+def respell(given: Json) -> Json:
     """Turn other ways of saying a field into the usual one."""
+    body = without_nulls(given)
     if type(body.get("suffix")) is dict:  # where older FastDeploy clients put their extras
         for name, value in without_nulls(body.pop("suffix")).items():
             body.setdefault("return_token_ids" if name == "training" else name, value)
@@ -38,6 +39,7 @@ def respell(body: Json) -> None:
             body[name] = _with_whole_characters(value)
         elif name in _INTEGER_FIELDS and is_whole_float(value):
             body[name] = int(value)
+    return body
 
 
 def is_whole_float(value: object) -> bool:
@@ -88,7 +90,7 @@ def take_prompts(body: Json, name: str) -> list[Json]:
 
 def take_id_prompts(body: Json) -> list[Json]:
     """FastDeploy's `prompt_token_ids`, which take the place of any other prompt. Often none."""
-    given = body.get("prompt_token_ids", [])  # it stays an option too, which an engine may read
+    given = body.pop("prompt_token_ids", [])
     if given == []:
         return []
     return _id_prompts(given, "prompt_token_ids", "a list of token ids or a list of such lists")

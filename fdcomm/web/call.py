@@ -1,49 +1,32 @@
-"""What the API routes share: reading a body into engine requests, and the shape of a reply."""
+"""One API call, and what its routes share in reading a body into engine requests."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Callable, ClassVar
+from typing import ClassVar
 
-from ..errors import Error, InvalidRequest
-from ..limits import ID_CHARS, Limits
-from ..messages import Output, Request, Usage, is_number, new_id, require
-from .body import Json as Json
-from .body import take_flag, take_integer
-
-if TYPE_CHECKING:
-    from .reply import Reply
+from ..errors import InvalidRequest
+from ..limits import Limits
+from ..messages import Output, Request, Usage, is_integer, is_number, new_id, require
+from .body import Json, respell, take_flag, take_integer
+from .formatter import Formatter
 
 FAN_OUT = 4  # a call's requests may add up to this many times body_bytes
 
 
 @dataclass
-class Visit:
-    """What a server tells the pipeline about one HTTP request, and learns of it for its log."""
-
-    keepalive: float | None = None  # seconds of silence after which a stream gets a comment
-    on_submitted: Callable[[], None] | None = None  # called once the engine has the requests
-    id: str = ""  # the call's, once there is one
-    usage: Usage | None = None  # once the reply is closed
-    error: Error | None = None
-
-
-@dataclass
 class Call:
-    """One API call. Its fields are all that formatting needs.
+    """Each route is a subclass. The fields are all that formatting needs, and hold no prompt.
 
-    They are also the `meta` of a resumable call, from which any worker makes the call again. An
-    older worker refuses a field that it doesn't know, so the routes of this package gain none.
+    They are also the `meta` of a resumable call, from which any worker makes the call again.
+    Stored results have them by these names.
     """
 
     route: ClassVar[str]
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
     is_chat: ClassVar[bool] = False
-    has_arrival_time: ClassVar[bool] = False
-    streams_chunks: ClassVar[bool] = True  # or else events of its own
+    field_names: ClassVar[dict[str, str]] = {}  # the route's own, where a Request's name differs
 
     model: str
     id: str = ""
@@ -60,54 +43,20 @@ class Call:
     offsets: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if len(self.model) > ID_CHARS:
-            raise InvalidRequest(f"model must be at most {ID_CHARS} characters", "model")
         self.id = self.id or self.id_prefix + new_id()
 
-    # Each route fills these in
+    # What a route does, in order
+
+    def respell(self, body: Json) -> Json:
+        """The body with each field said in the usual way, as the pipeline's steps expect it."""
+        return respell(body)
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         """One request per choice. It takes the fields that it knows; the rest become options."""
         raise NotImplementedError
 
-    def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
+    def formatter(self, limits: Limits) -> Formatter:
         raise NotImplementedError
-
-    def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
-        raise NotImplementedError
-
-    def before_text(self, index: int) -> str:
-        """For an output of text alone: the JSON of `chunk_choice`, up to the text."""
-        return ""
-
-    def after_text(self) -> str:
-        """The rest of it, but for any arrival time and the last brace. Empty if it takes more."""
-        return ""
-
-    def opening_choice(self, index: int, first: Output) -> Json | None:
-        """What a stream says of a choice ahead of its first output."""
-        return None
-
-    # A layer's route may also fill these in
-
-    def translate(self, body: Json) -> Json:
-        """The body in the shape of a built-in route's, which is what the pipeline's steps know."""
-        return body
-
-    def own_name(self, param: str | None) -> str | None:
-        """What the caller called a field of the translated body."""
-        return param
-
-    def own_reply(
-        self, requests: list[Request], connected: Callable[[], bool], visit: Visit, limits: Limits
-    ) -> Reply | None:
-        """A reply that is not made of choices."""
-        return None
-
-    @classmethod
-    def pages(cls, path: str) -> dict[str, Callable[..., Any]]:
-        """By method, what answers /v1/ROUTE/PATH when given (pipeline, query, connected, visit)."""
-        return {}
 
     def meta(self) -> Json:
         """What the engine keeps beside each choice of a resumable call."""
@@ -117,15 +66,26 @@ class Call:
             "fdcomm_choices": self.choices,  # so that the engine stops them all if one fails
         }
 
+    def check_first_output(self, first: Output) -> None:
+        """Raise if the engine is answering another question than this call's."""
+        if first.embedding is not None and not (first.text or first.reasoning or first.tool_calls):
+            raise InvalidRequest("this engine gives an embedding and no text: use /v1/embeddings")
+
     # Reading
 
     def read_generation(self, body: Json, default_max_tokens: int | None) -> Request:
         """The fields that completions and chat share. What is left in `body` becomes options."""
         self.n = take_integer(body, "n", 1, 1, 128)
+        if body.get("best_of") == self.n:  # the best n of n are all of them
+            del body["best_of"]
         self._read_streaming(body)
         self.return_token_ids = take_flag(body, "return_token_ids")
         if self.return_token_ids:
             body["return_token_ids"] = True  # so that the engine sends the prompt's ids back
+        if "max_completion_tokens" in body:
+            limit = body.pop("max_completion_tokens")
+            require(is_integer(limit, 0), "max_completion_tokens", "an integer, 0 or more")
+            body["max_tokens"] = limit
         _check_ranges(body)
         stop = body.pop("stop", [])
         return Request(
@@ -148,15 +108,15 @@ class Call:
             self.include_usage = take_flag(dict(stream_options), "include_usage")
         self.tokens_per_event = take_integer(body, "max_streaming_response_tokens", 1, 1, 65536)
 
-    def fan_out(
-        self, template: Request, prompts: list[Json], param: str, limits: Limits
-    ) -> list[Request]:
+    def fan_out(self, template: Request, prompts: list[Json], limits: Limits) -> list[Request]:
         """`n` requests for each prompt, numbered as the reply's choices are."""
         self.choices = len(prompts) * self.n
         most = limits.max_resumable_choices if self.resumable else limits.max_choices
         if self.choices > most:
-            culprit = "n" if self.n > 1 else param
+            culprit = "n" if self.n > 1 else "prompt"
             raise InvalidRequest(f"a call like this takes {most} choices at most", culprit)
+        if self.choices > 1:
+            template.group = self.id
         requests: list[Request] = []
         size = 0
         for prompt in prompts:
@@ -167,11 +127,10 @@ class Call:
                 size += len(repr(first)) * self.n
             if size > FAN_OUT * limits.body_bytes:
                 message = "the call is too large once it is repeated for each choice"
-                raise InvalidRequest(message, param)
+                raise InvalidRequest(message, "messages" if self.is_chat else "prompt")
             requests.append(first)
             for sample in range(1, self.n):
-                # With one seed, the samples would be equal.
-                seed = None if first.seed is None else first.seed + sample
+                seed = _seed_of_sample(first.seed, sample)
                 requests.append(replace(first, id=choice_id(self.id, len(requests)), seed=seed))
         return requests
 
@@ -179,13 +138,6 @@ class Call:
 
     def envelope(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-
-    def whole(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
-        choices = self.whole_choices(outputs, elapsed)
-        return {**self.envelope(self.whole_object), "choices": choices, "usage": usage}
-
-    def whole_choices(self, outputs: list[Output], elapsed: float) -> list[Json]:
-        return [self.whole_choice(index, output, elapsed) for index, output in enumerate(outputs)]
 
     def token_id_fields(self, output: Output) -> Json:
         """For a whole reply, with `return_token_ids`."""
@@ -219,6 +171,16 @@ def choice_id(call_id: str, index: int) -> str:
 def prompt_ids(first: Output) -> list[int]:
     """The prompt's token ids, which come with a request's first output if they were asked for."""
     return (first.prompt or {}).get("token_ids", [])
+
+
+def _seed_of_sample(seed: int | None, sample: int) -> int | None:
+    """With one seed, a prompt's samples would be equal."""
+    if seed is None:
+        return None
+    seed += sample
+    if seed == -1 or seed >= 2**64:  # the one would ask for a random seed, and the other is refused
+        seed %= 2**64
+    return seed
 
 
 def _check_ranges(body: Json) -> None:

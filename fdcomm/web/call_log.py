@@ -7,8 +7,7 @@ import logging
 import time
 
 from ..errors import Error
-from ..messages import short_id
-from .call import Visit
+from ..messages import Usage, short_id
 from .errors import Disconnected, describe
 
 logger = logging.getLogger(__name__)
@@ -16,16 +15,23 @@ logger = logging.getLogger(__name__)
 CALLER_ID_CHARS = 128
 
 
-def log_call(what: str, status: int, visit: Visit, caller_id: str | None, began: float) -> None:
-    usage = visit.usage or {"prompt_tokens": 0, "completion_tokens": 0}
-    fields = [what, str(status), f"id={short_id(visit.id)}"]
+def log_call(
+    what: str,
+    status: int,
+    call_id: str,
+    caller_id: str | None,
+    usage: Usage,
+    began: float,
+    error: Error | None,
+) -> None:
+    fields = [what, str(status), f"id={short_id(call_id)}"]
     if caller_id is not None:
         fields.append(f"caller_id={json.dumps(caller_id[:CALLER_ID_CHARS])}")
     fields.append(f"prompt_tokens={usage['prompt_tokens']}")
     fields.append(f"completion_tokens={usage['completion_tokens']}")
     fields.append(f"seconds={time.monotonic() - began:.3f}")
-    if visit.error is not None and status != 204:  # that one only stops an EventSource
-        fields.append(f"error={_code(visit.error)}")
+    if error is not None and status != 204:  # that one only stops an EventSource
+        fields.append(f"error={_code(error)}")
     logger.info("%s", " ".join(fields))
 
 

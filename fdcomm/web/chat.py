@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import InvalidRequest
 from ..limits import Limits
-from ..messages import Logprob, Output, Request, is_integer, is_list_of, require
+from ..messages import Logprob, Output, Request, is_list_of, require
 from .body import Json, take_flag, take_id_prompts, take_integer, without_nulls
 from .call import Call, choice_id, prompt_ids
+from .chunks import ChunkFormatter
+from .formatter import Formatter
 from .tools import arguments_of, check_tools, is_new_call, opening_of
+from .whole import WholeFormatter
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
@@ -17,28 +20,32 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 class Chat(Call):
     route = "chat/completions"
     id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
     is_chat = True
+    field_names: ClassVar = {"prompt": "messages"}
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         prompt = _take_prompt(body)
         logprobs = _take_logprobs(body)
         check_tools(body)
         require(not take_flag(body, "echo"), "echo", "false in a chat")
-        if "max_completion_tokens" in body:
-            limit = body.pop("max_completion_tokens")
-            require(is_integer(limit, 0), "max_completion_tokens", "an integer, 0 or more")
-            body["max_tokens"] = limit
         template = self.read_generation(body, default_max_tokens=None)
         template.logprobs = logprobs
-        requests = self.fan_out(template, [prompt], "messages", limits)
+        requests = self.fan_out(template, [prompt], limits)
         if "tools" in body:
             self.offsets = [0] * self.choices
         return requests
 
-    def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
-        choice = self.chunk_choice(index, output, elapsed)
+    def formatter(self, limits: Limits) -> Formatter:
+        if self.stream:
+            return ChatChunks(self)
+        return WholeFormatter(self.choices, limits.reply_bytes, self._body)
+
+    def _body(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
+        choices = [self._whole_choice(index, output) for index, output in enumerate(outputs)]
+        return {**self.envelope("chat.completion"), "choices": choices, "usage": usage}
+
+    def _whole_choice(self, index: int, output: Output) -> Json:
+        choice = self.choice(index, output)
         message = {"role": "assistant", "content": "", **choice.pop("delta")}
         if output.tool_calls:
             message["content"] = output.text or None
@@ -48,7 +55,7 @@ class Chat(Call):
             message["prompt_token_ids"] = prompt_ids(output)
         return {**choice, "message": message, **self.token_id_fields(output)}
 
-    def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
+    def choice(self, index: int, output: Output) -> Json:
         delta: Json = {}
         choice: Json = {"index": index, "delta": delta, "logprobs": None}
         is_only_text = output.finish_reason is None and not output.tool_calls
@@ -80,16 +87,22 @@ class Chat(Call):
             return "tool_calls"
         return output.finish_reason
 
-    def before_text(self, index: int) -> str:
-        return f'{{"index":{index},"delta":{{"content":'
 
-    def after_text(self) -> str:
-        return "" if self.return_token_ids else '},"logprobs":null,"finish_reason":null'
+class ChatChunks(ChunkFormatter):
+    call: Chat
 
-    def opening_choice(self, index: int, first: Output) -> Json:
+    def __init__(self, call: Chat) -> None:
+        super().__init__(call, "chat.completion.chunk")
+        after = '},"logprobs":null,"finish_reason":null'
+        self.use_template('{"index":%d,"delta":{"content":', after)
+
+    def choice(self, index: int, output: Output) -> Json:
+        return self.call.choice(index, output)
+
+    def opening(self, index: int, first: Output) -> Json:
         delta: Json = {"role": "assistant", "content": ""}
         choice: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-        if self.return_token_ids:
+        if self.call.return_token_ids:
             ids = prompt_ids(first)  # of any choice, since they share one prompt
             choice["token_ids"] = ids
             choice["prompt_token_ids"] = ids
@@ -127,7 +140,9 @@ def _plain(message: Json) -> Json:
     if type(content) is not str:
         complaint = "a message's content must be a string or a list of text parts"
         raise InvalidRequest(complaint, "messages")
-    return {**without_nulls(message), "content": content}
+    if role == "developer":  # OpenAI's newer name for it, which few chat templates know
+        role = "system"
+    return {**without_nulls(message), "role": role, "content": content}
 
 
 def _text_of(part: Json) -> str:
@@ -155,3 +170,6 @@ def _token(text: str, logprob: float | None, own_bytes: list[int] | None = None)
     if own_bytes is None:
         own_bytes = list(text.encode(errors="replace"))
     return {"token": text, "logprob": logprob, "bytes": own_bytes}
+
+
+CALL = Chat

@@ -1,7 +1,4 @@
-"""The events of a streamed completion or chat, and the ids by which it resumes.
-
-The threads and the lock are those of `reply`.
-"""
+"""The formatter of a streamed completion or chat: its events, and the ids by which it resumes."""
 
 from __future__ import annotations
 
@@ -9,32 +6,34 @@ import contextlib
 import re
 import time
 from json.encoder import encode_basestring_ascii as quote
-from typing import Callable
+from typing import Iterable
 
 from ..errors import InvalidRequest
 from ..limits import MIB
-from ..messages import Output, Request, count_tokens, is_bare, merge, size_of
+from ..messages import Output, count_tokens, is_bare, merge, size_of
 from ..transport.wire import to_json
 from .body import Json
-from .call import Call, Visit
+from .call import Call
 from .errors import describe
-from .reply import Choice
-from .sse import EventStream
+from .formatter import Formatter, Outcome
 
 HELD_BYTES = 16 * MIB  # outputs that wait to be merged into events, over all of a call's choices
+OTHER_PROMPTS_WAIT = 0.25  # seconds that the status line waits for a later prompt to be refused
 USAGE_SENT = "-end"  # marks the id of the usage event
 DONE_ID = "done"  # the id of the very last event, for a caller that asks for one
 _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 
 
-class ChunkStream(EventStream):
-    __slots__ = ("_after_text", "_has_arrival_time", "_id_format", "_tail")
+class ChunkFormatter(Formatter):
+    """A route's subclass says what a choice looks like."""
 
-    def __init__(
-        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
-    ) -> None:
-        super().__init__(call, requests, connected, visit)
+    is_stream = True
+
+    def __init__(self, call: Call, kind: str) -> None:
+        super().__init__(call.choices)
+        self.call = call
         self.names_its_end = False  # the last event has DONE_ID
+        self._silent = call.choices  # how many have had no output yet
         # For each choice: 0 before its opening event, and then one more than the outputs sent.
         # Only a resumable stream keeps them up to date.
         self._positions = [0] * call.choices
@@ -45,15 +44,29 @@ class ChunkStream(EventStream):
         self._held: list[list[Output]] = [[] for _ in range(call.choices)]
         self._held_bytes = [0] * call.choices
         # An event is the head, a choice and the tail.
-        envelope = to_json(call.envelope(call.chunk_object))
+        envelope = to_json(call.envelope(kind))
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
-        # For text alone: each choice's event up to the text, and what follows the text in all.
-        is_one_event_each = call.tokens_per_event == 1
-        self._after_text = call.after_text() if is_one_event_each else ""
-        for choice in self.choices:
-            choice.before_text = self._head + call.before_text(choice.index)
-        self._has_arrival_time = call.has_arrival_time
+        self._before_text: list[str] = []
+        self._after_text = ""
+        self._ends_with_time = False
+
+    def choice(self, index: int, output: Output) -> Json:
+        raise NotImplementedError
+
+    def opening(self, index: int, first: Output) -> Json | None:
+        """What the stream says of a choice ahead of its first output."""
+        raise NotImplementedError
+
+    def use_template(self, before: str, after: str, ends_with_time: bool = False) -> None:
+        """Give the JSON of `choice` for an output of text alone, before and after that text.
+
+        `before` has a %d for the index. `after` lacks the last brace, and any arrival time.
+        """
+        if self.call.tokens_per_event == 1 and not self.call.return_token_ids:
+            self._before_text = [self._head + before % index for index in range(self.call.choices)]
+            self._after_text = after
+            self._ends_with_time = ends_with_time
 
     # Event ids
 
@@ -73,39 +86,44 @@ class ChunkStream(EventStream):
         self._positions = numbers[:choices]
         self.call.offsets = numbers[choices:]
         self._usage_sent = bool(found[2])
-        for choice, position in zip(self.choices, self._positions):
-            choice.start = max(position - 1, 0)
+        self.starts = [max(position - 1, 0) for position in self._positions]
 
     # Events
 
-    def _format(self, choice: Choice, outputs: list[Output]) -> None:
-        index = choice.index
-        if choice.is_silent and not self._positions[index]:
-            self._open(index, outputs[0])
-        before = choice.before_text
+    def begin(self, index: int, first: Output) -> None:
+        self._silent -= 1
+        has_several_prompts = self.call.choices > self.call.n
+        if has_several_prompts and self._silent:
+            self.answer_by = min(self.answer_by, time.monotonic() + OTHER_PROMPTS_WAIT)
+        else:
+            self.answer_by = 0
+        # A chat's choices open together: OpenAI's client fails if choice 1 comes before choice 0.
+        self._open(range(self.call.choices) if self.call.is_chat else [index], first)
+
+    def _open(self, indexes: Iterable[int], first: Output) -> None:
+        for index in indexes:
+            if not self._positions[index]:
+                self._positions[index] = 1
+                opening = self.opening(index, first)
+                if opening is not None:
+                    self._add_event(opening)
+
+    def add(self, index: int, outputs: list[Output]) -> int:
+        tokens = 0
         after = self._after_text
-        stamp = f"{time.monotonic() - self.began:.6f}" if self._has_arrival_time else ""
+        stamp = f"{time.monotonic() - self.began:.6f}" if self._ends_with_time else ""
         for output in outputs:
-            choice.tokens += count_tokens(output)
+            tokens += count_tokens(output)
             if not (after and is_bare(output)):
                 self._hold(index, output)
                 continue
             # Nearly every output comes this way, which costs a fraction of encoding a dict.
             if self._id_format:
                 self._positions[index] = output.seq + output.count + 1
-                self._events.append(self._id_line())
-            self._events.append(f"{before}{quote(output.text)}{after}{stamp}}}{self._tail}")
-
-    def _open(self, index: int, first: Output) -> None:
-        self._ensure_echo(index, first)
-        # A chat's choices open together: OpenAI's client fails if choice 1 comes before choice 0.
-        opening_now = range(self.call.choices) if self.call.is_chat else [index]
-        for each in opening_now:
-            if not self._positions[each]:
-                self._positions[each] = 1
-                opening = self.call.opening_choice(each, first)
-                if opening is not None:
-                    self._add_event(opening)
+                self.events.append(self._id_line())
+            text = quote(output.text)
+            self.events.append(f"{self._before_text[index]}{text}{after}{stamp}}}{self._tail}")
+        return tokens
 
     def _hold(self, index: int, output: Output) -> None:
         """Keep an output until its event is full."""
@@ -124,29 +142,28 @@ class ChunkStream(EventStream):
         self._held_bytes[index] = 0
         if held:
             output = held[0] if len(held) == 1 else merge(held)
-            choice = self.call.chunk_choice(index, output, time.monotonic() - self.began)
+            choice = self.choice(index, output)
             self._positions[index] = output.seq + output.count + 1
             self._add_event(choice)
 
     def _add_event(self, choice: Json) -> None:
-        self._events.append(f"{self._id_line()}{self._head}{to_json(choice)}{self._tail}")
+        self.events.append(f"{self._id_line()}{self._head}{to_json(choice)}{self._tail}")
 
-    def _format_ending(self) -> None:
-        if self.error is None:
-            self._add_usage()
+    def end_stream(self, outcome: Outcome) -> None:
+        if outcome.error is None:
+            self._add_usage(outcome.usage)
             last_data = "[DONE]"
         else:
             for index in range(self.call.choices):
                 with contextlib.suppress(Exception):  # a bad output must not hide the error
                     self._release_held(index)
-            _, body = describe(self.error)
+            _, body = describe(outcome.error, self.call.id)
             last_data = to_json(body)
-        if self.names_its_end and (self.error is None or self.failed_for_good):
-            self._events.append(f"id: {DONE_ID}\n")
-        self._events.append(f"data: {last_data}\n\n")
+        if self.names_its_end and (outcome.error is None or outcome.is_final):
+            self.events.append(f"id: {DONE_ID}\n")
+        self.events.append(f"data: {last_data}\n\n")
 
-    def _add_usage(self) -> None:
+    def _add_usage(self, usage: Json | None) -> None:
         if self.call.include_usage and not self._usage_sent:
             id_line = self._id_line().replace("\n", f"{USAGE_SENT}\n")
-            usage = to_json(self.call.total_usage(self.usages))
-            self._events.append(f'{id_line}{self._head}],"usage":{usage}}}\n\n')
+            self.events.append(f'{id_line}{self._head}],"usage":{to_json(usage)}}}\n\n')

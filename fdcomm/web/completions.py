@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 
+from ..errors import bad_output
 from ..limits import Limits
-from ..messages import Logprob, Output, Request
+from ..messages import Logprob, Output, Request, require
 from .body import Json, take_flag, take_id_prompts, take_prompts
 from .call import Call, prompt_ids
+from .chunks import ChunkFormatter
+from .formatter import Formatter
+from .tools import check_tools
+from .whole import WholeFormatter
 
 _CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, each byte of a character but its first
 
@@ -16,29 +22,42 @@ _CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, each byte of a character bu
 class Completion(Call):
     route = "completions"
     id_prefix = "cmpl-"
-    whole_object = "text_completion"
-    chunk_object = "text_completion"
-    has_arrival_time = True
 
     echo: bool = False
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         prompts = take_id_prompts(body) or take_prompts(body, "prompt")
         body.pop("prompt", None)
+        require(not body.get("tools"), "tools", "sent to /v1/chat/completions")
+        check_tools(body)
         logprobs = body.pop("logprobs", False)
         self.echo = take_flag(body, "echo")
         template = self.read_generation(body, default_max_tokens=16)
         template.echo = self.echo
         template.logprobs = None if logprobs is False else logprobs
-        requests = self.fan_out(template, prompts, "prompt", limits)
+        requests = self.fan_out(template, prompts, limits)
         if template.logprobs is not None:
             self.offsets = [0] * self.choices
         return requests
 
-    def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
-        return {**self.chunk_choice(index, output, elapsed), **self.token_id_fields(output)}
+    def formatter(self, limits: Limits) -> Formatter:
+        if self.stream:
+            return CompletionChunks(self)
+        return WholeFormatter(self.choices, limits.reply_bytes, self._body)
 
-    def chunk_choice(self, index: int, output: Output, elapsed: float) -> Json:
+    def check_first_output(self, first: Output) -> None:
+        super().check_first_output(first)
+        if self.echo and first.prompt is None:
+            raise bad_output("the engine ignored echo: its first Output must have the prompt")
+
+    def _body(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
+        choices = [
+            {**self.choice(index, output, elapsed), **self.token_id_fields(output)}
+            for index, output in enumerate(outputs)
+        ]
+        return {**self.envelope("text_completion"), "choices": choices, "usage": usage}
+
+    def choice(self, index: int, output: Output, elapsed: float) -> Json:
         echoed = output.prompt if self.echo and output.prompt else {}
         choice = {
             "index": index,
@@ -73,16 +92,21 @@ class Completion(Call):
             return max(offset - 1, 0)
         return offset
 
-    def before_text(self, index: int) -> str:
-        return f'{{"index":{index},"text":'
 
-    def after_text(self) -> str:
-        if self.offsets or self.return_token_ids:
-            return ""
-        return ',"logprobs":null,"finish_reason":null,"arrival_time":'
+class CompletionChunks(ChunkFormatter):
+    call: Completion
 
-    def opening_choice(self, index: int, first: Output) -> Json | None:
-        if not self.return_token_ids:
+    def __init__(self, call: Completion) -> None:
+        super().__init__(call, "text_completion")
+        if not call.offsets:
+            after = ',"logprobs":null,"finish_reason":null,"arrival_time":'
+            self.use_template('{"index":%d,"text":', after, ends_with_time=True)
+
+    def choice(self, index: int, output: Output) -> Json:
+        return self.call.choice(index, output, time.monotonic() - self.began)
+
+    def opening(self, index: int, first: Output) -> Json | None:
+        if not self.call.return_token_ids:
             return None
         return {
             "index": index,
@@ -103,3 +127,6 @@ def _alternatives(entry: Logprob) -> Json | None:
         alternatives.setdefault(token, logprob)
     alternatives.setdefault(entry["token"], entry["logprob"])
     return alternatives
+
+
+CALL = Completion

@@ -5,18 +5,22 @@ from __future__ import annotations
 import base64
 import struct
 from dataclasses import dataclass
+from typing import ClassVar
 
-from ..errors import EngineError
+from ..errors import bad_output
 from ..limits import Limits
 from ..messages import Output, Request, require
 from .body import Json, take_flag, take_prompts
 from .call import Call
+from .formatter import Formatter
+from .whole import WholeFormatter
 
 
 @dataclass
 class Embedding(Call):
     route = "embeddings"
     id_prefix = "embd-"
+    field_names: ClassVar = {"prompt": "input"}
 
     encoding: str = "float"
 
@@ -26,20 +30,28 @@ class Embedding(Call):
         require(not take_flag(body, "stream"), "stream", "false for embeddings")
         self.encoding = body.pop("encoding_format", "float")
         require(self.encoding in ("float", "base64"), "encoding_format", "float or base64")
-        template = Request(self.id, embed=True, options=body)
-        return self.fan_out(template, prompts, "input", limits)
+        # vLLM's fields. The endpoint packs the numbers, so no engine could honour them.
+        require(body.pop("embed_dtype", "float32") == "float32", "embed_dtype", "float32")
+        require(body.pop("endianness", "little") in ("little", "native"), "endianness", "little")
+        return self.fan_out(Request(self.id, embed=True, options=body), prompts, limits)
 
-    def whole(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
+    def formatter(self, limits: Limits) -> Formatter:
+        return WholeFormatter(self.choices, limits.reply_bytes, self._body)
+
+    def check_first_output(self, first: Output) -> None:
+        """The embedding may come with any output."""
+
+    def _body(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
         tokens = usage["prompt_tokens"]
         return {
             **self.envelope("list"),
-            "data": self.whole_choices(outputs, elapsed),
+            "data": [self._item(index, output) for index, output in enumerate(outputs)],
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    def whole_choice(self, index: int, output: Output, elapsed: float) -> Json:
+    def _item(self, index: int, output: Output) -> Json:
         if output.embedding is None:
-            raise EngineError("the engine gave no embedding")
+            raise bad_output("the engine gave no embedding")
         embedding = output.embedding if self.encoding == "float" else _base64(output.embedding)
         return {"object": "embedding", "index": index, "embedding": embedding}
 
@@ -47,3 +59,6 @@ class Embedding(Call):
 def _base64(vector: list[float]) -> str:
     packed = struct.pack(f"<{len(vector)}f", *vector)
     return base64.b64encode(packed).decode()
+
+
+CALL = Embedding

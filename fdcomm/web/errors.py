@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import (
+    BAD_OUTPUT,
     Aborted,
     Closed,
     Error,
@@ -49,28 +50,35 @@ _STATUSES = (
 )
 
 
-def describe(error: Error) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
-    status, default_code = _status_and_code(error)
+def describe(error: Error, call_id: str = "") -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body. All that a caller learns of a failure comes from here."""
+    status, code = _status_and_code(error)
     if status >= 500:
         kind = "server_error"
     elif status == 429:
         kind = "rate_limit_error"
     else:
         kind = "invalid_request_error"
-    details = {
-        "message": str(error),
-        "type": kind,
-        "param": error.param,
-        "code": error.code or default_code,
-    }
+    details = {"message": str(error), "type": kind, "param": error.param, "code": code}
+    if is_private(error):
+        name = error.code or type(error).__name__  # the code is the type of what was raised
+        details["message"] = f"the call {call_id} failed with {name}: the server's log says why"
+        details["param"] = None
     return status, {"error": details}
+
+
+def is_private(error: Error) -> bool:
+    """Whether its text is for the log alone. It may hold a password, or another caller's prompt."""
+    if isinstance(error, (Refused, Disconnected)) or error.code == BAD_OUTPUT:
+        return False
+    status, _ = _status_and_code(error)
+    return status == 500
 
 
 def _status_and_code(error: Error) -> tuple[int, str]:
     if isinstance(error, Refused):
-        return error.status, "bad_request"
+        return error.status, error.code or "bad_request"
     for kind, status, code in _STATUSES:
         if isinstance(error, kind):
-            return status, code
+            return status, error.code or code
     return 500, "internal_error"

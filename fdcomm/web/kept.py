@@ -6,18 +6,10 @@ The engine has all that there is to know of such a call, so any worker can act o
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, Iterator
 
-from ..errors import (
-    Aborted,
-    Error,
-    InvalidRequest,
-    Overloaded,
-    Timeout,
-    Unavailable,
-    UnknownRequest,
-    to_dict,
-)
+from ..errors import Aborted, Error, Overloaded, Timeout, Unavailable, UnknownRequest, to_dict
 from ..limits import ID_CHARS
 from ..transport.caller_side.client import Backend
 from .body import Json
@@ -31,7 +23,7 @@ def recall(client: Backend, routes: dict[str, type[Call]], call_id: str) -> tupl
     """The call, and what `Client.describe` says of its first choice."""
     if len(call_id) <= LONGEST_ID:
         with _gone_is_unknown(client):
-            description = _describe(client, choice_id(call_id, 0))
+            description = client.describe(choice_id(call_id, 0))
         meta: Any = description["meta"]
         if isinstance(meta, dict) and meta.get("route") in routes:
             call = routes[meta["route"]](**meta["call"])
@@ -39,20 +31,12 @@ def recall(client: Backend, routes: dict[str, type[Call]], call_id: str) -> tupl
     raise UnknownRequest("there is no such stream")
 
 
-def _describe(client: Backend, request_id: str) -> Json:
-    if hasattr(client, "describe"):
-        description: Json = client.describe(request_id)
-        return description
-    with client.attach(request_id) as stream:  # a backend of the user's own
-        return {"state": None, "outputs": None, "meta": stream.meta}
-
-
 def attach(client: Backend, reply: Reply) -> None:
     """Feed a reply with its call's outputs: those that are kept, and then the live ones."""
-    for choice in reply.choices:
-        request_id = choice_id(reply.call.id, choice.index)
+    for index, start in enumerate(reply.formatter.starts):
+        callback = partial(reply.on_outputs, index)
         with _gone_is_unknown(client):
-            stream = client.attach(request_id, choice.start, on_outputs=choice.on_outputs)
+            stream = client.attach(choice_id(reply.call.id, index), start, on_outputs=callback)
         reply.streams.append(stream)
 
 
@@ -86,11 +70,8 @@ def clean_up(client: Backend, reply: Reply) -> None:
     with contextlib.suppress(Error):  # the reply's own error is the one to tell
         if not reply.delivered and not reply.is_replay:  # nobody learned its id
             abort(client, call.id, call.choices)
-        elif reply.error is not None and reply.failed_for_good and reply.unfinished:
-            try:
-                stop(client, call, reply.error)
-            except InvalidRequest:  # an older engine, which lacks that command
-                abort(client, call.id, call.choices)
+        elif reply.error is not None and reply.error_is_final and reply.unfinished:
+            stop(client, call, reply.error)
 
 
 @contextlib.contextmanager

@@ -7,34 +7,29 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from typing import Any, Callable, Mapping, Sequence, TypeVar
+from dataclasses import fields
+from functools import partial
+from typing import Any, Callable, Mapping, Sequence
 
-from ..errors import Aborted, InvalidRequest, UnknownRequest, as_error
-from ..fields import check_body
+from .. import layers
+from ..errors import Aborted, ConfigError, InvalidRequest, UnknownRequest, as_error
 from ..limits import Limits
 from ..messages import Request, require
 from ..metrics import Metrics, Samples, labelled
+from ..options import check_request
 from ..transport.caller_side.client import Backend
 from . import kept
 from .admission import Admission
-from .body import Json, respell, without_nulls
-from .call import Call, Visit
-from .chunks import DONE_ID, ChunkStream
+from .body import Json
+from .call import Call
+from .chunks import DONE_ID, ChunkFormatter
 from .errors import Disconnected, NotMaster, Refused, UnknownModel, describe
+from .formatter import Formatter
 from .master import other_master
-from .probes import vitals_of
-from .reply import Reply, WholeReply
-from .sse import EventStream
+from .reply import Reply
 
-AnyReply = TypeVar("AnyReply", bound=Reply)
+OnOpen = Callable[[Reply], None]  # is given a call's reply, once the engine has the requests
 
-# The module and the class of each route. A vendored copy may leave any of them out.
-_ROUTES = {
-    ".completions": "Completion",
-    ".chat": "Chat",
-    ".embeddings": "Embedding",
-    "..responses.call": "ResponseCall",
-}
 _OUTCOMES = {
     outcome: labelled("fdcomm_requests_total", outcome=outcome)
     for outcome in ("success", "refused", "overloaded", "aborted", "error")
@@ -61,6 +56,7 @@ class Pipeline:
         self.chat_template = chat_template
         self.trust_request_chat_template = trust_request_chat_template
         self.limits = Limits.of(limits)
+        _check_limits(self.limits, client.limits, given=set(limits))
         self.routes = _find_routes()
         self._other_master = other_master(ips)
         self._admission = Admission(self.limits.max_concurrency, self.limits.max_waiting_time)
@@ -72,33 +68,31 @@ class Pipeline:
         body: Json,
         connected: Callable[[], bool] = lambda: True,
         headers: Mapping[str, str] | None = None,
-        visit: Visit | None = None,
-    ) -> Json | EventStream:
+        on_open: OnOpen = lambda reply: None,
+    ) -> Json | Reply:
         """Answer with a whole body, or with events that the caller must close."""
-        visit = visit or Visit()
-        call = None
+        kind = self.routes[route]
         reply = None
         try:
-            body = without_nulls(body)
             self.check_master()
-            model = self.check_model(body.pop("model", None))
-            call = self.routes[route](model=model)
-            visit.id = call.id
-            requests = self.validate(call, call.translate(body))
+            call = kind(model=self.check_model(body.get("model")))
+            body = call.respell(body)
+            body.pop("model", None)
+            requests = self.validate(call, body)
             _forward(headers or {}, requests)
-            reply = self._new_reply(call, requests, connected, visit)
+            reply = Reply(call, call.formatter(self.limits), connected)
             self.admit(reply, connected)
             self.submit(reply, requests)
-            if visit.on_submitted is not None:
-                visit.on_submitted()
+            del body, requests  # they may be large, and the wait for outputs may be long
+            on_open(reply)
             answer = self.build_reply(reply)
             if answer is not reply:
                 reply.close()
             return answer
         except BaseException as error:
-            if call is not None and isinstance(error, InvalidRequest):
-                error.param = call.own_name(error.param)
-            self._give_up(reply, visit, error)
+            if isinstance(error, InvalidRequest):
+                error.param = kind.field_names.get(error.param or "", error.param)
+            self._give_up(reply, error)
             raise
 
     # The steps, in order. The first error ends the call.
@@ -116,16 +110,16 @@ class Pipeline:
         if self.model is not None and name not in (None, "default", self.model):
             message = f"the model {name!r:.100} is not served here: use {self.model!r}"
             raise UnknownModel(message, "model")
-        return self.model or name or "default"
+        return self.model or "default"
 
     def validate(self, call: Call, body: Json) -> list[Request]:
         """Turn the body into one engine request per choice."""
-        respell(body)  # first, so that nothing inside `suffix` escapes a check
         template = self._take_chat_template(body) or self.chat_template
         if template and call.is_chat:
             body["chat_template"] = template
-        check_body(body, body.get("n", 1), lambda: call.is_chat and self._engine_has_tools())
-        return call.read(body, self.limits)
+        requests = call.read(body, self.limits)
+        self._check_options(requests)
+        return requests
 
     def admit(self, reply: Reply, connected: Callable[[], bool]) -> None:
         self._admission.enter(connected)
@@ -134,18 +128,20 @@ class Pipeline:
     def submit(self, reply: Reply, requests: list[Request]) -> None:
         call = reply.call
         meta = call.meta() if call.resumable else None
-        for request, choice in zip(requests, reply.choices):
+        for index, request in enumerate(requests):
+            if index % call.n == 0:
+                reply.prompt_tokens[index] = request.count_prompt()
+            callback = partial(reply.on_outputs, index)
             stream = self.client.generate(
-                request, resumable=call.resumable, meta=meta, on_outputs=choice.on_outputs
+                request, resumable=call.resumable, meta=meta, on_outputs=callback
             )
             reply.streams.append(stream)
             if reply.error is not None:
                 break
 
-    def build_reply(self, reply: Reply) -> Json | EventStream:
-        if isinstance(reply, WholeReply):
+    def build_reply(self, reply: Reply) -> Json | Reply:
+        if not reply.formatter.is_stream:
             return reply.wait_for_body()
-        assert isinstance(reply, EventStream)
         reply.wait_for_first_output()
         return reply
 
@@ -165,47 +161,48 @@ class Pipeline:
         call_id: str,
         last_event_id: str | None,
         connected: Callable[[], bool],
-        visit: Visit | None = None,
+        *,
         once: bool = False,
-    ) -> EventStream:
+        on_open: OnOpen = lambda reply: None,
+    ) -> Reply:
         """The rest of a resumable stream.
 
         `once` is for a browser's EventSource, which comes back after every end until it gets a 204.
         """
         if once and last_event_id == DONE_ID:
             raise Refused(204, "the stream has ended")
-        visit = visit or Visit()
 
-        def new_reply(call: Call, description: Json) -> ChunkStream:
-            if not call.streams_chunks:
+        def formatter_for(call: Call, description: Json) -> Formatter:
+            formatter = call.formatter(self.limits)
+            if not isinstance(formatter, ChunkFormatter):
                 raise UnknownRequest("there is no such stream")
-            reply = ChunkStream(call, [], connected, visit)
-            reply.names_its_end = once
+            formatter.names_its_end = once
             if last_event_id:
-                reply.skip_past(last_event_id)
-            return reply
+                formatter.skip_past(last_event_id)
+            return formatter
 
-        return self.replay(call_id, new_reply, connected, visit)
+        reply = self.replay(call_id, formatter_for, connected)
+        on_open(reply)
+        return reply
 
     def replay(
         self,
         call_id: str,
-        new_reply: Callable[[Call, Json], AnyReply],
+        formatter_for: Callable[[Call, Json], Formatter],
         connected: Callable[[], bool],
-        visit: Visit,
-    ) -> AnyReply:
-        """Admit a reader of a resumable call. `new_reply` is given what `kept.recall` returns."""
+    ) -> Reply:
+        """Admit a reader of a resumable call. `formatter_for` gets what `kept.recall` returns."""
         reply = None
         try:
             self.check_master()
             call, description = kept.recall(self.client, self.routes, call_id)
-            visit.id = call.id
-            reply = new_reply(call, description)
+            reply = Reply(call, formatter_for(call, description), connected)
+            reply.is_replay = True
             self.admit(reply, connected)
             kept.attach(self.client, reply)
             return reply
         except BaseException as error:
-            self._give_up(reply, visit, error)
+            self._give_up(reply, error)
             raise
 
     def abort(self, call_id: str) -> None:
@@ -241,29 +238,20 @@ class Pipeline:
             raise InvalidRequest(message, "chat_template")
         return given
 
-    def _engine_has_tools(self) -> bool:
-        """Asked here because an older runner, or a user's own loop, would ignore the tools."""
-        if "tools" in vitals_of(self.client).get("capabilities", ()):
-            return True
-        self.client.check()  # it may not have been heard from yet
-        return "tools" in vitals_of(self.client).get("capabilities", ())
+    def _check_options(self, requests: list[Request]) -> None:
+        """The runner applies this rule too, but a loop of the user's own does not."""
+        first = requests[0]  # the others differ only in their prompts and seeds
+        if first.options or first.prompt_token_ids or first.embed or first.logprobs is not None:
+            self.client.check()  # which waits for the engine's first status
+            capabilities = self.client.vitals()["capabilities"]
+            for request in requests:
+                check_request(request, capabilities)
 
-    def _new_reply(
-        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
-    ) -> Reply:
-        own_reply = call.own_reply(requests, connected, visit, self.limits)
-        if own_reply is not None:
-            return own_reply
-        if call.stream:
-            return ChunkStream(call, requests, connected, visit)
-        return WholeReply(call, requests, connected, visit, self.limits.reply_bytes)
-
-    def _give_up(self, reply: Reply | None, visit: Visit, error: BaseException) -> None:
-        visit.error = as_error(error)
+    def _give_up(self, reply: Reply | None, error: BaseException) -> None:
         if reply is None or reply.on_close is None:  # never admitted, so `release` won't count it
             self._count_outcome(error)
         if reply is not None:
-            reply.error = reply.error or visit.error
+            reply.error = reply.error or as_error(error)
             reply.delivered = False
             reply.close()
 
@@ -271,11 +259,11 @@ class Pipeline:
         self._metrics.add(_OUTCOMES[_outcome_of(error)])
 
     def _count_tokens(self, reply: Reply) -> None:
-        usage = reply.visit.usage or reply.tokens_so_far()
+        usage = reply.tokens_so_far()
         self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
         self._metrics.add(COMPLETION_TOKENS, usage["completion_tokens"])
         if reply.first_output_at is not None:
-            seconds = reply.first_output_at - reply.began
+            seconds = reply.first_output_at - reply.formatter.began
             self._metrics.observe("fdcomm_time_to_first_token_seconds", seconds)
 
 
@@ -302,10 +290,26 @@ def _forward(headers: Mapping[str, str], requests: list[Request]) -> None:
             request.headers = {**forwarded, **request.headers}
 
 
+def _check_limits(own: Limits, clients: Limits, given: set[str]) -> None:
+    """Both take every limit, so that one set serves both. Neither may be left without its own."""
+    for limit in fields(Limits):
+        name = limit.name
+        if getattr(own, name) == getattr(clients, name):
+            continue
+        used_by = limit.metadata["used_by"]
+        if "client" in used_by and name in given:
+            remedy = f"pass {name}={getattr(own, name)} to the Client"
+            raise ConfigError(f"{name} is a limit of the Client, not of the Pipeline: {remedy}")
+        if used_by == ["http"] and name not in given:
+            remedy = f"pass {name}={getattr(clients, name)} to the Pipeline"
+            raise ConfigError(f"{name} is a limit of the Pipeline, not of the Client: {remedy}")
+
+
 def _find_routes() -> dict[str, type[Call]]:
-    routes = {}
-    for module, name in _ROUTES.items():
-        with contextlib.suppress(ModuleNotFoundError):
-            call = getattr(importlib.import_module(module, __package__), name)
-            routes[call.route] = call
-    return routes
+    """Each route's module has its class as `CALL`."""
+    modules = []
+    for name in (".completions", ".chat", ".embeddings"):
+        with contextlib.suppress(ModuleNotFoundError):  # a vendored copy may leave it out
+            modules.append(importlib.import_module(name, __package__))
+    modules += layers.find("routes")
+    return {module.CALL.route: module.CALL for module in modules}

@@ -5,9 +5,7 @@ Any thread may ask. The one thing kept, the engine's last samples, is replaced w
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..errors import Error, Timeout
+from ..errors import Closed, Error, Timeout
 from ..metrics import ENGINE_GAUGES, Samples
 from ..transport.caller_side.client import Backend
 from .errors import Refused
@@ -24,7 +22,7 @@ class Probes:
             client.check(PROBE_WAIT)
         except Error as error:
             raise Refused(503, str(error), "unavailable") from None
-        if vitals_of(client).get("failing"):
+        if client.vitals()["failing"]:
             raise Refused(503, "the engine has failed all its latest requests", "unavailable")
 
     def engine_metrics(self, client: Backend) -> Samples:
@@ -38,14 +36,8 @@ class Probes:
         except Error:
             samples = {}
         self._last_samples = samples
-        engines_up = vitals_of(client).get("up", 1 if samples else 0)
+        try:
+            engines_up = client.vitals()["up"]
+        except Closed:
+            engines_up = 0
         return {**dict.fromkeys(ENGINE_GAUGES, 0), **samples, "fdcomm_engines_up": engines_up}
-
-
-def vitals_of(client: Backend) -> dict[str, Any]:
-    if not hasattr(client, "vitals"):  # a backend of the user's own
-        return {}
-    try:
-        return dict(client.vitals())
-    except Error:  # it is closed
-        return {"up": 0}

@@ -1,8 +1,12 @@
-"""Gathers the outputs of a call's choices.
+"""One call's reply: the lock, the wait and the write. Its formatter decides what is written.
 
 The Client's thread calls `on_outputs`, and the call's own thread does the rest. `_lock` guards all
-that both touch. The call's thread sleeps while tokens arrive, because waking it for each one would
-cost more than everything else together.
+that both touch, the formatter too.
+
+The call's thread sleeps while tokens arrive, because waking it for each one would cost more than
+everything else together. Meanwhile the Client's thread writes a stream's events straight to the
+socket, without blocking. Only when the socket is full does the call's thread wake, to do the
+blocking write.
 """
 
 from __future__ import annotations
@@ -11,70 +15,51 @@ import logging
 import math
 import threading
 import time
-from typing import Callable
+from typing import Callable, Iterator
 
-from ..errors import (
-    Closed,
-    EngineError,
-    Error,
-    InvalidRequest,
-    Timeout,
-    Unavailable,
-    log_failure,
-)
-from ..messages import Output, Request, Usage, count_tokens, merge, size_of
+from ..errors import Closed, Error, InvalidRequest, Timeout, Unavailable, bad_output
+from ..messages import Output, Usage, short_id
+from ..transport.caller_side.rounds import after_round
 from ..transport.caller_side.stream import Stream
 from .admission import LOOK_INTERVAL
 from .body import Json
-from .call import Call, Visit
+from .call import Call
 from .errors import Disconnected
+from .formatter import Formatter, Outcome
 
 logger = logging.getLogger(__name__)
 
-
-class Choice:
-    """One choice of a call. Its `on_outputs` is the callback of that choice's stream."""
-
-    __slots__ = ("before_text", "index", "is_silent", "reply", "start", "tokens")
-
-    def __init__(self, reply: Reply, index: int) -> None:
-        self.reply: Reply | None = reply  # until it is closed, as a cycle waits for the collector
-        self.index = index
-        self.start = 0  # the first output that a replay reads
-        self.tokens = 0  # as counted here, for an engine that gives no usage
-        self.is_silent = True  # no event has been made of it yet
-        self.before_text = ""  # how an event of its text begins
-
-    def on_outputs(self, outputs: list[Output]) -> None:
-        reply = self.reply
-        if reply is not None:
-            reply.add(self, outputs)
+KEEPALIVE_COMMENT = ": keepalive\n\n"
 
 
 class Reply:
-    # Slots, here and in subclasses, are for what every token touches: see docs/performance.md.
-    __slots__ = ("__dict__", "__weakref__", "_lock", "began", "error", "unfinished")
+    """A stream is an iterable of bytes, which its consumer must close."""
 
-    def __init__(
-        self, call: Call, requests: list[Request], connected: Callable[[], bool], visit: Visit
-    ) -> None:
-        """With no requests, it replays a resumable call."""
+    def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
-        self.visit = visit
-        self.streams: list[Stream] = []
-        self.choices = [Choice(self, index) for index in range(call.choices)]
+        self.formatter = formatter
+        self.streams: list[Stream] = []  # one for each choice
+        self.is_replay = False
         self.error: Error | None = None
-        self.failed_for_good = False  # so a replay would meet the same error
+        self.error_is_final = False  # a replay would meet the same error
         self.delivered = False  # the caller may have seen the call's id
         self.unfinished = call.choices
-        self.began = time.monotonic()
         self.first_output_at: float | None = None
-        self.on_close: Callable[[Reply], None] | None = None  # the pipeline's
-        self.after_close: Callable[[], None] | None = None  # the server's
         self.usages: list[Usage] = [{"prompt_tokens": 0, "completion_tokens": 0}] * call.choices
-        self.is_replay = not requests
-        self._requests = requests
+        # Each choice's tokens as the endpoint counts them, for an engine that gives no usage.
+        self.prompt_tokens = [0] * call.choices
+        self._tokens = [0] * call.choices
+        self.on_close: Callable[[Reply], None] | None = None  # the pipeline's
+        self.after_close: Callable[[], None] | None = None  # the app's
+        self.keepalive = math.inf  # seconds of silence after which a stream gets a comment
+        # Takes all the bytes without blocking, and says whether they have all left.
+        self.direct_write: Callable[[bytes], bool] | None = None
+        self.over = False  # the bytes just yielded are the last
         self._connected = connected
+        self._events = formatter.events  # of at most two windows of outputs for each choice
+        self._silent = set(range(call.choices))  # the choices that have had no output yet
+        self._asleep = False
+        self._wrote_at = formatter.began
         self._lock = threading.RLock()
         # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
         self._bell = threading.Lock()
@@ -83,84 +68,142 @@ class Reply:
     # The Client's thread
 
     def on_outputs(self, index: int, outputs: list[Output]) -> None:
-        """For a pipeline that has a `submit` of its own."""
-        self.add(self.choices[index], outputs)
-
-    def add(self, choice: Choice, outputs: list[Output]) -> None:
+        """The callback of choice `index`."""
         with self._lock:
             if self.error is not None or not self.unfinished:
                 return
-            if choice.is_silent and self.first_output_at is None and outputs[0].error is None:
-                self.first_output_at = time.monotonic()
             last = outputs[-1]
             try:
-                if last.finish_reason is None and last.error is None:
-                    self._take(choice, outputs)
+                if last.finish_reason is not None or last.error is not None:
+                    self._add_last(index, outputs)
+                elif index in self._silent:
+                    self._add_first(index, outputs)
                 else:
-                    self._take_last(choice, outputs)
-            except Error as error:
-                self._fail(error, for_good=True)
+                    self._tokens[index] += self.formatter.add(index, outputs)
             except Exception as error:
-                self._fail(_blame_output(error), for_good=True)
+                self._fail(self._blame_output(error), is_final=True)
 
-    def _take(self, choice: Choice, outputs: list[Output]) -> None:
-        """Under the lock: one or more outputs of a choice, none of them an error."""
-        raise NotImplementedError
+            if self._asleep and self.direct_write is not None:
+                after_round(self._write_directly)
+            elif self._events:
+                # The call's thread has to write. Until it has, the engine keeps the backlog.
+                if index < len(self.streams):
+                    self.streams[index].pause()
+                self._wake()
+            elif self.formatter.answer_by < math.inf:
+                self._ring()
 
-    def _take_last(self, choice: Choice, outputs: list[Output]) -> None:
+    def _add_first(self, index: int, outputs: list[Output]) -> None:
+        if self.first_output_at is None:
+            self.first_output_at = time.monotonic()
+        if outputs[0].seq == 0:  # a replay may begin later
+            self.call.check_first_output(outputs[0])
+        self.formatter.begin(index, outputs[0])
+        self._tokens[index] += self.formatter.add(index, outputs)
+        self._silent.remove(index)  # only now, so that a bad first output gets an HTTP status
+
+    def _add_last(self, index: int, outputs: list[Output]) -> None:
         last = outputs[-1]
         if last.error is not None or last.count == 0:  # an ending, not a token
             outputs = outputs[:-1]
-        if outputs:
-            self._take(choice, outputs)
+        if outputs and index in self._silent:
+            self._add_first(index, outputs)
+        elif outputs:
+            self._tokens[index] += self.formatter.add(index, outputs)
         if last.error is not None:
             # An ending that is no output of the request may only mean that the link failed.
             may_pass = last.count == 0 and isinstance(last.error, (Unavailable, Timeout, Closed))
-            self._fail(last.error, for_good=not may_pass)
+            self._fail(last.error, is_final=not may_pass)
         else:
-            self.usages[choice.index] = self._usage(choice, last)
+            self.usages[index] = self._usage(index, last)
         self.unfinished -= 1
         if not self.unfinished:
             self._ring()
 
-    def _fail(self, error: Error, for_good: bool) -> None:
-        self.error = error
-        self.failed_for_good = for_good
-        self._ring()
+    def _usage(self, index: int, last: Output) -> Usage:
+        if last.usage is None:
+            prompt, completion = self.prompt_tokens[index], self._tokens[index]
+        else:
+            prompt, completion = last.usage["prompt_tokens"], last.usage["completion_tokens"]
+        return {"prompt_tokens": int(prompt), "completion_tokens": int(completion)}
 
-    def _ring(self) -> None:
-        """Under the lock: wake the call's thread, or keep it from falling asleep."""
-        if self._bell.locked():
-            self._bell.release()
-
-    def _usage(self, choice: Choice, last: Output) -> Usage:
-        if last.usage is not None:
-            return {
-                "prompt_tokens": int(last.usage["prompt_tokens"]),
-                "completion_tokens": int(last.usage["completion_tokens"]),
-            }
-        prompt_tokens = 0 if self.is_replay else self._requests[choice.index].count_prompt()
-        return {"prompt_tokens": prompt_tokens, "completion_tokens": choice.tokens}
-
-    def _ensure_echo(self, index: int, first: Output) -> None:
-        """A loop of the user's own, unlike the runner, may not send the prompt back."""
-        if first.prompt is None and not self.is_replay and self._requests[index].echo:
-            first.prompt = {"text": self._requests[index].prompt}
+    def _write_directly(self) -> None:
+        with self._lock:
+            # The last events are left to the call's thread, which sends them with the ending.
+            if not (self._asleep and self._events and self.unfinished and self.direct_write):
+                return
+            data = "".join(self._events).encode()
+            self._events.clear()
+            if self.keepalive < math.inf:
+                self._wrote_at = time.monotonic()
+            if not self.direct_write(data):
+                self._wake()
 
     # The call's thread
 
-    def _has_ended(self) -> bool:
-        return self.error is not None or not self.unfinished
+    def wait_for_body(self) -> Json:
+        with self._lock:
+            self._wait(lambda: self.formatter.answer_by)
+            try:
+                body = self.formatter.body(self._outcome())
+            except Exception as error:
+                raise self._blame_output(error) from None
+            # This call has succeeded, whatever becomes of a kept request that it told of.
+            self.error = None
+            self.unfinished = 0
+            self.delivered = True
+            return body
 
-    def _wait(self, done: Callable[[], object], longest: float = math.inf, looks: int = 1) -> None:
-        """Under the lock: wait for `done`, the reply's end or `longest` seconds.
+    def wait_for_first_output(self) -> None:
+        """Raise if the engine refuses, while that can still be an HTTP status."""
+        with self._lock:
+            self._wait(lambda: min(self.formatter.answer_by, self._comment_due()))
+            has_begun = len(self._silent) < self.call.choices
+            if self.error is None:
+                self._break_silence()
+            elif isinstance(self.error, InvalidRequest) or not has_begun:
+                raise self.error
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.delivered = True
+        while True:
+            with self._lock:
+                self.over = self._has_ended()
+                if self.over:
+                    self.formatter.end_stream(self._outcome())
+                data = "".join(self._events).encode()
+                self._events.clear()
+            if self.over:
+                self.close()  # first, so that its slot is free when the client sees the end
+                yield data
+                return
+            yield data  # even if empty, so that the writer can finish what a direct write left
+            del data  # it may hold an echoed prompt, and the sleep may be long
+            with self._lock:
+                self._wrote_at = time.monotonic()
+                if not self._events:
+                    self._sleep()
+
+    def _sleep(self) -> None:
+        """Under the lock: leave the writing to the Client's thread, until this one is needed."""
+        for stream in self.streams:
+            stream.resume()
+        self._asleep = True
+        try:
+            # It looks less often, since the next write that fails shows a disconnect too.
+            self._wait(lambda: self._comment_due() if self._asleep else 0, looks=2)
+        finally:
+            self._asleep = False
+        self._break_silence()
+
+    def _wait(self, deadline: Callable[[], float], looks: int = 1) -> None:
+        """Under the lock: wait for the call's end, or for a deadline that may move meanwhile.
 
         Every stream ends or times out, so the wait is always bounded. It looks for a disconnect
         once in `looks` intervals.
         """
-        deadline = time.monotonic() + longest
-        while not (self._has_ended() or done()):
-            left = deadline - time.monotonic()
+        while not self._has_ended():
+            left = deadline() - time.monotonic()
             if left <= 0:
                 return
             self._lock.release()
@@ -171,21 +214,23 @@ class Reply:
             if not was_woken and not self._connected():
                 raise Disconnected("the client left")
 
+    def _comment_due(self) -> float:
+        return self._wrote_at + self.keepalive
+
+    def _break_silence(self) -> None:
+        if not self._events and time.monotonic() >= self._comment_due():
+            self._events.append(KEEPALIVE_COMMENT)
+
+    # Any thread
+
     def close(self) -> None:
-        """Give up whatever still runs. Any thread may call it, and more than once."""
+        """Give up whatever still runs. It may be called more than once."""
         with self._lock:
             if not self._has_ended():
-                self._fail(Disconnected("the reply was closed"), for_good=False)
-            streams = self.streams
-            on_close = self.on_close
-            after_close = self.after_close
-            self.streams = []
-            self.on_close = None
-            self.after_close = None
-            for choice in self.choices:
-                choice.reply = None
-            self.visit.error = self.error
-            self.visit.usage = self.tokens_so_far()
+                self._fail(Disconnected("the reply was closed"), is_final=False)
+            streams, self.streams = self.streams, []
+            on_close, self.on_close = self.on_close, None
+            after_close, self.after_close = self.after_close, None
         for stream in streams:
             stream.close()
         try:
@@ -195,66 +240,41 @@ class Reply:
             if after_close is not None:
                 after_close()
 
-    @property
-    def tokens(self) -> list[int]:
-        return [choice.tokens for choice in self.choices]
-
     def tokens_so_far(self) -> Usage:
         """A choice that was cut short has no usage, but its tokens were counted here."""
         usage = self.call.total_usage(self.usages)
         return {
             "prompt_tokens": usage["prompt_tokens"],
-            "completion_tokens": max(usage["completion_tokens"], sum(self.tokens)),
+            "completion_tokens": max(usage["completion_tokens"], sum(self._tokens)),
         }
 
+    # Under the lock
 
-class WholeReply(Reply):
-    def __init__(
-        self,
-        call: Call,
-        requests: list[Request],
-        connected: Callable[[], bool],
-        visit: Visit,
-        largest: int,
-    ) -> None:
-        super().__init__(call, requests, connected, visit)
-        self._outputs: list[list[Output]] = [[] for _ in range(call.choices)]
-        self._largest = largest
-        self._size = 0
+    def _has_ended(self) -> bool:
+        return self.error is not None or not self.unfinished
 
-    def _take(self, choice: Choice, outputs: list[Output]) -> None:
-        for output in outputs:
-            choice.tokens += count_tokens(output)
-            self._size += size_of(output)
-        self._outputs[choice.index] += outputs
-        if self._size > self._largest:
-            raise too_large(self._largest, "stream it, or ask for less")
+    def _outcome(self) -> Outcome:
+        has_finished = self.error is None and not self.unfinished
+        usage = self.call.total_usage(self.usages) if has_finished else None
+        return Outcome(usage, self.error, self.error_is_final)
 
-    def wait_for_body(self) -> Json:
-        with self._lock:
-            self._wait(lambda: False)
-        if self.error is not None:
-            raise self.error
-        usage = self.call.total_usage(self.usages)
-        try:
-            outputs = [self._whole_output(index) for index in range(self.call.choices)]
-            return self.call.whole(outputs, usage, time.monotonic() - self.began)
-        except (LookupError, TypeError, ValueError) as error:
-            raise _blame_output(error) from None
+    def _fail(self, error: Error, is_final: bool) -> None:
+        self.error = error
+        self.error_is_final = is_final
+        self._ring()
 
-    def _whole_output(self, index: int) -> Output:
-        outputs = self._outputs[index]
-        whole = outputs[0] if len(outputs) == 1 else merge(outputs)
-        self._ensure_echo(index, whole)
-        return whole
+    def _blame_output(self, error: Exception) -> Error:
+        """Whatever a formatter trips over came from the engine."""
+        if isinstance(error, Error):
+            return error
+        logger.error("an output of %s can't be formatted", short_id(self.call.id), exc_info=error)
+        return bad_output(f"the engine gave a bad output ({type(error).__name__}): see the log")
 
+    def _wake(self) -> None:
+        self._asleep = False
+        self._ring()
 
-def too_large(largest: int, advice: str) -> Error:
-    """A 400 and not a 429, which clients would retry."""
-    message = f"the reply outgrew reply_bytes, {largest}: {advice}"
-    return InvalidRequest(message, code="reply_too_large")
-
-
-def _blame_output(error: Exception) -> Error:
-    log_failure(logger, "an output could not be formatted", error)
-    return EngineError(f"the engine gave a bad output: {error!r}")
+    def _ring(self) -> None:
+        """Wake the call's thread, or keep it from falling asleep."""
+        if self._bell.locked():
+            self._bell.release()

@@ -12,8 +12,10 @@ from .body import Json
 
 def check_tools(body: Json) -> None:
     """The tools stay in the body, and so reach the engine as options."""
-    if "tools" not in body:
-        require("tool_choice" not in body, "tool_choice", "none or auto when there are no tools")
+    if not body.get("tools"):
+        body.pop("tools", None)
+        is_neutral = body.pop("tool_choice", "none") in ("none", "auto")
+        require(is_neutral, "tool_choice", "none or auto when there are no tools")
         return
     require(is_list_of(body["tools"], dict), "tools", "a list of objects")
     names = [_function_name(tool, "tools") for tool in body["tools"]]

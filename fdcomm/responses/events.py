@@ -1,26 +1,22 @@
-"""From a request's outputs to a response object and its numbered events.
+"""The formatter of a response: from a request's outputs to its object and its numbered events.
 
 The result depends only on the call and its outputs, never on a clock or on how the outputs were
-batched. That is why any worker can replay a response. The reply that owns it holds the lock.
+batched. That is why any worker can replay a response.
 """
 
 from __future__ import annotations
 
 import math
 from json.encoder import encode_basestring_ascii as quote
-from typing import TYPE_CHECKING
 
 from ..errors import Aborted, Error, InvalidRequest
-from ..messages import Output, Usage, count_tokens
+from ..messages import Output, count_tokens
 from ..transport.wire import to_json
 from ..web.body import Json
 from ..web.errors import describe
-from ..web.reply import too_large
+from ..web.formatter import Formatter, Outcome, too_large
 from ..web.tools import arguments_of, derived_id, is_new_call, opening_of
 from .items import Answer, Event, FunctionCall, Item, Reasoning
-
-if TYPE_CHECKING:
-    from .call import ResponseCall
 
 # About what Python spends beyond the text itself, in bytes.
 PIECE_BYTES = 64
@@ -28,14 +24,14 @@ ITEM_BYTES = 1024
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class ResponseBuilder:
-    def __init__(
-        self, call: ResponseCall, largest: int, events: list[str], after: float = math.inf
-    ) -> None:
-        """Events with numbers above `after` are added to `events`: by default, none."""
-        self._call = call
+class ResponseFormatter(Formatter):
+    def __init__(self, response: Json, largest: int, after: float = math.inf) -> None:
+        """`response` has no output yet. A stream sends the events with numbers above `after`."""
+        super().__init__(choices=1)
+        self.is_stream = after < math.inf
+        self._response = response
+        self._id = response["id"]
         self._largest = largest
-        self._events = events
         self._after = after
         self._number = -1  # of the latest event
         self._size = 0
@@ -45,13 +41,16 @@ class ResponseBuilder:
         self._answer: Item | None = None
         self._tool_calls: list[FunctionCall] = []  # open to the end, as their deltas may interleave
         self._finish_reason: str | None = None
-        begun = {"response": call.as_json("in_progress")}
+        begun = {"response": self.as_json("in_progress")}
         self._emit([("created", begun), ("in_progress", begun)])
 
     # Outputs
 
-    def add(self, outputs: list[Output]) -> int:
-        """Returns how many tokens they hold."""
+    def begin(self, index: int, first: Output) -> None:
+        if self.is_stream:
+            self.answer_by = 0
+
+    def add(self, index: int, outputs: list[Output]) -> int:
         tokens = 0
         for output in outputs:
             tokens += count_tokens(output)
@@ -72,7 +71,7 @@ class ResponseBuilder:
         self._size += PIECE_BYTES + len(piece)
         self._number += 1
         if self._number > self._after:
-            self._events.append(
+            self.events.append(
                 f'{item.delta_head}{quote(piece)},"sequence_number":{self._number}}}\n\n'
             )
 
@@ -91,7 +90,7 @@ class ResponseBuilder:
     def _add_tool_delta(self, delta: Json) -> None:
         piece = arguments_of(delta)
         if is_new_call(delta, len(self._tool_calls)):
-            opening = opening_of(delta, self._call.id)
+            opening = opening_of(delta, self._id)
             item_id = self._next_id(FunctionCall)
             item = FunctionCall(
                 item_id, len(self._items), opening["id"], opening["function"]["name"]
@@ -102,7 +101,7 @@ class ResponseBuilder:
             self._write(self._tool_calls[delta["index"]], piece)
 
     def _next_id(self, kind: type[Item]) -> str:
-        return derived_id(kind.id_prefix, self._call.id, len(self._items))
+        return derived_id(kind.id_prefix, self._id, len(self._items))
 
     def _open(self, item: Item) -> None:
         being_written = self._reasoning or self._answer
@@ -118,12 +117,28 @@ class ResponseBuilder:
         item.status = status
         self._emit(item.closing())
 
-    # Endings. Each returns the response object.
+    # Endings
+
+    def end_stream(self, outcome: Outcome) -> None:
+        if outcome.error is None:
+            assert outcome.usage is not None
+            self.finish(outcome.usage)
+        elif self._response["background"] and not outcome.is_final:
+            self._interrupt(outcome.error)
+        else:
+            self.fail(outcome.error)
+
+    def body(self, outcome: Outcome) -> Json:
+        if outcome.error is not None:
+            raise outcome.error
+        assert outcome.usage is not None
+        return self.finish(outcome.usage)
 
     def as_json(self, status: str) -> Json:
-        return {**self._call.as_json(status), "output": [item.as_json() for item in self._items]}
+        output = [item.as_json() for item in self._items]
+        return {**self._response, "status": status, "output": output}
 
-    def finish(self, usage: Usage) -> Json:
+    def finish(self, usage: Json) -> Json:
         reason = _INCOMPLETE_REASONS.get(self._finish_reason or "")
         status = "completed" if reason is None else "incomplete"
         for item in self._open_items():
@@ -138,22 +153,29 @@ class ResponseBuilder:
     def fail(self, error: Error) -> Json:
         for item in self._open_items():
             item.status = "incomplete"
+        told = self._error_fields(error)
         if isinstance(error, Aborted):  # no event says "cancelled", so it is told as an error
-            self._emit_event("error", _error_fields(error))
+            self._emit_event("error", told)
             return self.as_json("cancelled")
         code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
         response = self.as_json("failed")
-        response["error"] = {"code": code, "message": str(error)}
+        response["error"] = {"code": code, "message": told["message"]}
         self._emit([("failed", {"response": response})])
         return response
 
-    def interrupt(self, error: Error) -> None:
+    def _interrupt(self, error: Error) -> None:
         """This stream ends, but the response may go on.
 
         So the event takes no new number: a caller that resumes after it misses nothing.
         """
         number = int(max(self._number, self._after))
-        self._events.append(_event("error", _error_fields(error), number))
+        self.events.append(_event("error", self._error_fields(error), number))
+
+    def _error_fields(self, error: Error) -> Json:
+        """The API puts these in the event itself, but Python's SDK raises only on nested ones."""
+        _, body = describe(error, self._id)
+        fields = {name: body["error"][name] for name in ("code", "message", "param")}
+        return {**fields, **body}
 
     def _open_items(self) -> list[Item]:
         return [item for item in self._items if item.status == "in_progress"]
@@ -167,7 +189,7 @@ class ResponseBuilder:
     def _emit_event(self, kind: str, fields: Json) -> None:
         self._number += 1
         if self._number > self._after:
-            self._events.append(_event(kind, fields, self._number))
+            self.events.append(_event(kind, fields, self._number))
 
 
 def _event(kind: str, fields: Json, number: int) -> str:
@@ -175,14 +197,7 @@ def _event(kind: str, fields: Json, number: int) -> str:
     return f"event: {kind}\ndata: {data}\n\n"
 
 
-def _error_fields(error: Error) -> Json:
-    """The API puts these in the event itself, but Python's SDK raises only on the nested object."""
-    _, body = describe(error)
-    nested = body["error"]
-    return {"code": nested["code"], "message": nested["message"], "param": nested["param"], **body}
-
-
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Json) -> Json:
     return {
         "input_tokens": usage["prompt_tokens"],
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},

@@ -1,0 +1,109 @@
+"""What this layer adds to the endpoint: `CALL` answers POST /v1/responses, and `PAGES` the rest.
+
+The pages act on a background response, from any worker.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Mapping
+from urllib.parse import parse_qsl
+
+from ..errors import Aborted, UnknownRequest
+from ..messages import Output, require
+from ..web import kept
+from ..web.app import Incoming
+from ..web.body import Json
+from ..web.call import Call
+from ..web.formatter import Formatter, Outcome
+from ..web.pipeline import OnOpen, Pipeline
+from ..web.reply import Reply
+from .call import ResponseCall
+from .events import ResponseFormatter
+
+
+def retrieve(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+    largest = pipeline.limits.reply_bytes
+    query = dict(parse_qsl(request.query))
+    streams = _wants_stream(query)
+    after = _starting_after(query)
+
+    def formatter_for(call: Call, description: Json) -> Formatter:
+        response = _as_response(call).as_json()
+        if streams:
+            return ResponseFormatter(response, largest, after)
+        return Retrieved(response, largest, description)
+
+    reply = pipeline.replay(call_id, formatter_for, request.connected)
+    on_open(reply)
+    if streams:
+        return reply
+    try:
+        return reply.wait_for_body()
+    finally:
+        reply.close()
+
+
+def cancel(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+    """What it had made stays, so that it can still be retrieved."""
+    pipeline.check_master()
+    with kept.silence_is_unavailable():
+        call, _ = kept.recall(pipeline.client, pipeline.routes, call_id)
+        ending = Aborted("the response was cancelled", code="cancelled")
+        kept.stop(pipeline.client, _as_response(call), ending)
+    return retrieve(pipeline, call_id, request._replace(query=""), on_open)
+
+
+def delete(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json:
+    pipeline.abort(call_id)
+    return {"id": call_id, "object": "response", "deleted": True}
+
+
+CALL = ResponseCall
+PAGES = {
+    "responses/(resp_[0-9a-f]{32})": {"GET": retrieve, "DELETE": delete},
+    "responses/(resp_[0-9a-f]{32})/cancel": {"POST": cancel},
+}
+
+
+class Retrieved(ResponseFormatter):
+    """A background response as it stands: with the outputs that it had when it was described."""
+
+    def __init__(self, response: Json, largest: int, description: Json) -> None:
+        super().__init__(response, largest)
+        self._wanted = description["outputs"]
+        self._status = "queued" if description["state"] == "queued" else "in_progress"
+        if not self._wanted:
+            self.answer_by = 0
+
+    def add(self, index: int, outputs: list[Output]) -> int:
+        self._status = "in_progress"
+        if outputs[-1].seq + outputs[-1].count >= self._wanted:
+            self.answer_by = 0
+        return super().add(index, outputs)
+
+    def body(self, outcome: Outcome) -> Json:
+        if outcome.error is None and outcome.usage is None:
+            return self.as_json(self._status)
+        if outcome.error is not None and outcome.is_final:
+            return self.fail(outcome.error)
+        return super().body(outcome)
+
+
+def _as_response(call: Call) -> ResponseCall:
+    if not isinstance(call, ResponseCall):
+        raise UnknownRequest("there is no such response")
+    return call
+
+
+def _wants_stream(query: Mapping[str, str]) -> bool:
+    stream = query.get("stream", "false").lower()
+    require(stream in ("true", "false", "1", "0"), "stream", "true or false")
+    return stream in ("true", "1")
+
+
+def _starting_after(query: Mapping[str, str]) -> int:
+    number = query.get("starting_after", "-1")
+    is_valid = re.fullmatch(r"-1|[0-9]{1,15}", number) is not None
+    require(is_valid, "starting_after", "the sequence number of an event")
+    return int(number)
