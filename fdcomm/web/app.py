@@ -9,6 +9,7 @@ import logging
 import math
 import re
 import time
+import traceback
 from functools import partial
 from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Union
 from urllib.parse import parse_qsl
@@ -108,15 +109,16 @@ class App:
 
         try:
             response = self._answer(request, on_open)
-        except Disconnected as error:
-            self._log(request, CALLER_LEFT, _id_of(request, reply), reply, began, error)
-            raise
         except Exception as error:
+            # The error and its frames make a cycle, in which the body would await the collector.
+            traceback.clear_frames(error.__traceback__)
             call_id = _id_of(request, reply)
+            if isinstance(error, Disconnected):
+                self._log(request, CALLER_LEFT, call_id, reply, began, error)
+                raise
             failure = error if isinstance(error, Error) else _server_failure(call_id, error)
             response = error_response(failure, call_id)
             self._log(request, response.status, call_id, reply, began, failure)
-            del failure  # its traceback holds this frame, and a cycle waits for the collector
             return self._finish(response, request.headers, call_id)
 
         if not isinstance(response.body, bytes):

@@ -245,7 +245,7 @@ class Pipeline:
             self.client.check()  # which waits for the engine's first status
             capabilities = self.client.vitals()["capabilities"]
             for request in requests:
-                check_request(request, capabilities)
+                _check_request(request, capabilities, self.chat_template)
 
     def _give_up(self, reply: Reply | None, error: BaseException) -> None:
         if reply is None or reply.on_close is None:  # never admitted, so `release` won't count it
@@ -288,6 +288,20 @@ def _forward(headers: Mapping[str, str], requests: list[Request]) -> None:
     if forwarded:
         for request in requests:
             request.headers = {**forwarded, **request.headers}
+
+
+def _check_request(request: Request, capabilities: list[str], own_template: str | None) -> None:
+    try:
+        check_request(request, capabilities)
+    except InvalidRequest as error:
+        if error.param != "chat_template" or request.options[error.param] != own_template:
+            raise
+        # The caller never sent it, so only the server's owner has a remedy.
+        raise InvalidRequest(
+            "this engine can't honour --chat-template: start the server without it, or if the "
+            "engine does render it, add 'chat_template' to its capabilities",
+            "chat_template",
+        ) from None
 
 
 def _check_limits(own: Limits, clients: Limits, given: set[str]) -> None:

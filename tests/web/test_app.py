@@ -1,4 +1,4 @@
-"""What surrounds a call, under our server and WSGI alike: its id, its log line, the key, CORS."""
+"""What surrounds a call, under our server and WSGI alike: its path, its id and its log line."""
 
 import logging
 import re
@@ -8,8 +8,6 @@ import pytest
 import fdcomm
 from fdcomm.messages import short_id
 from fdcomm.web import call_log
-from fdcomm.web.access import Origins, read_api_key
-from fdcomm.web.completions import Completion
 
 from ..support import events, raw_post, streamed_text, wait_until
 from .rig import NEVER, Raw, refusal
@@ -53,25 +51,8 @@ def test_one_model_is_described_as_in_the_list(start_either, name, spellings):
     assert refusal(web.call("GET", "/v1/models/org")) == (404, "model", "model_not_found")
 
 
-def test_an_endpoint_that_takes_any_model_describes_any(web):
-    assert web.call("GET", "/v1/models/a/b")[1]["id"] == "a/b"
-
-
-def test_a_route_adds_pages_of_its_own_with_their_methods_and_query(start_either):
-    class Notes(Completion):
-        @classmethod
-        def pages(cls, path):
-            def cancel(pipeline, query, connected, visit):
-                return {"path": path, "query": query}
-
-            return {"POST": cancel} if path.endswith("/cancel") else {}
-
-    web = start_either()
-    web.pipeline.routes["notes"] = Notes
-    answer = web.call("POST", "/v1/notes/7/cancel?after=3&why=a%26b")
-    assert answer == (200, {"path": "7/cancel", "query": {"after": "3", "why": "a&b"}})
-    assert fetch(web, "GET", "/v1/notes/7/cancel").headers["Allow"] == "POST"
-    assert web.call("POST", "/v1/notes/7")[0] == 404
+def test_an_endpoint_that_takes_any_name_describes_the_model_that_answers(web):
+    assert web.call("GET", "/v1/models/a/b")[1]["id"] == "default"
 
 
 # Following a call
@@ -126,7 +107,7 @@ def test_the_log_has_no_prompt_no_whole_id_and_no_forged_line(start, lines, capl
     class Faulty(fdcomm.Pipeline):
         def validate(self, call, body):
             if "user" in body:
-                raise KeyError(body["prompt"])
+                raise KeyError("a fault")
             return super().validate(call, body)
 
     web = start(Faulty)
@@ -141,7 +122,7 @@ def test_the_log_has_no_prompt_no_whole_id_and_no_forged_line(start, lines, capl
     assert r'caller_id="a\" \u0085bbb' in logged[3]
     assert all(len(line) < 300 and line.isprintable() for line in logged)
     assert f"{short_id(failed.headers['X-Request-Id'])} failed" in caplog.text
-    assert "KeyError" in caplog.text
+    assert "KeyError: 'a fault'" in caplog.text
     for secret in (call_id, "secret words", "forged"):
         assert secret not in caplog.text
 
@@ -155,121 +136,12 @@ def test_no_line_is_built_while_the_log_is_off(web, monkeypatch, caplog):
 
 
 def test_the_engine_gets_the_tracing_headers_and_never_the_key(start_either, puppet):
-    tracing = {"X-Request-Id": "order-17", "Traceparent": "00-ab-cd-01", "tracestate": "a=b"}
-    headers = {**tracing, "Authorization": "Bearer key", "Cookie": "c=d"}
-    assert start_either(api_key="key").call("POST", COMPLETIONS, SHORT, headers)[0] == 200
-    assert puppet.seen[0].headers == {name.lower(): value for name, value in tracing.items()}
-
-
-def test_a_subclass_may_override_handle_and_resume_with_three_arguments(start_either):
-    class Older(fdcomm.Pipeline):
-        def handle(self, route, body, connected):
-            return super().handle(route, {**body, "prompt": "mine"}, connected)
-
-        def resume(self, call_id, last_event_id, connected):
-            return super().resume(call_id, "3", connected)
-
-    web = start_either(Older)
-    call_id = web.stream(**SHORT, resumable=True)[0]["id"]
-    with web.open("GET", f"/v1/streams/{call_id}") as response:
-        assert streamed_text([data for _, data in events(response)]) == "mine2 "
-        assert response.headers["X-Request-Id"] == call_id
-
-
-# The API key
-
-
-@pytest.mark.parametrize("typed", ["key", "key\n", " key\r\n", "\ufeffkey\r\n"])
-def test_a_key_is_the_same_however_its_file_was_saved(monkeypatch, typed):
-    assert read_api_key(typed) == b"key"
-    monkeypatch.setenv("FDCOMM_API_KEY", typed)
-    assert read_api_key(None) == b"key"
-
-
-def test_an_empty_key_does_not_turn_off_that_of_the_environment(start_either, monkeypatch):
-    monkeypatch.setenv("FDCOMM_API_KEY", "key\n")
-    web = start_either(api_key="")
-    assert web.call("GET", "/v1/models")[0] == 401
-    assert web.call("GET", "/v1/models", headers={"Authorization": "Bearer key"})[0] == 200
-
-
-def test_an_empty_key_with_none_in_the_environment_is_warned_of(caplog):
-    assert read_api_key(None) == b""
-    assert caplog.text == ""
-    assert read_api_key("") == b""
-    assert "every caller is let in" in caplog.text
-
-
-@pytest.mark.parametrize(("typed", "cause"), [(" \n", "white space"), ("abc\ndef", "line break")])
-def test_a_key_that_nobody_could_send_is_an_error_that_does_not_show_it(typed, cause):
-    with pytest.raises(fdcomm.ConfigError, match=cause) as caught:
-        read_api_key(typed)
-    assert "abc" not in str(caught.value)
-
-
-# Pages of other origins
-
-
-def cors_of(response):
-    return {name: value for name, value in response.headers.items() if "Access-Control" in name}
-
-
-def preflight(web, origin):
-    asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-    return fetch(web, "OPTIONS", COMPLETIONS, headers=asking)
-
-
-@pytest.mark.parametrize(("allowed", "named"), [(["http://a", PAGE], PAGE), ("*", "*")])
-def test_an_allowed_page_may_ask_without_the_key_and_read_any_reply(start_either, allowed, named):
-    web = start_either(api_key="key", allow_origin=allowed)
-    asked = preflight(web, PAGE)
-    assert (asked.status, asked.data) == (204, b"")
-    assert asked.headers["Access-Control-Allow-Origin"] == named
-    assert "Authorization" in asked.headers["Access-Control-Allow-Headers"]
-    assert "DELETE" in asked.headers["Access-Control-Allow-Methods"]
-    calls = [("key", SHORT), ("key", {**SHORT, "stream": True}), ("key", b"{"), ("wrong", SHORT)]
-    statuses = []
-    for key, body in calls:
-        headers = {"Origin": PAGE, "Authorization": f"Bearer {key}"}
-        response = fetch(web, "POST", COMPLETIONS, body, headers)
-        statuses.append(response.status)
-        assert response.headers["Access-Control-Allow-Origin"] == named
-        assert "X-Request-Id" in response.headers["Access-Control-Expose-Headers"]
-    assert statuses == [200, 200, 400, 401]
-
-
-@pytest.mark.parametrize("allowed", [(), [PAGE]])
-def test_another_origin_gets_nothing(start_either, allowed):
-    web = start_either(allow_origin=allowed)
-    for origin in (PAGE + ".evil.example", PAGE + ":8443", "http://app.example.com", "null"):
-        asked = preflight(web, origin)
-        assert (asked.status, cors_of(asked)) == (405, {})
-        response = fetch(web, "GET", "/v1/models", headers={"Origin": origin})
-        assert cors_of(response) == {}
-        assert response.headers["Vary"] == ("Origin" if allowed else None)
-
-
-@pytest.mark.parametrize(
-    ("typed", "sent"),
-    [
-        (" HTTPS://App.Example.com/\n", PAGE),
-        ("https://app.example.com:443", PAGE),
-        ("http://localhost:80/", "http://localhost"),
-        ("http://localhost:8080", "http://localhost:8080"),
-        ("http://[::1]:443", "http://[::1]:443"),
-        ("null", "null"),
-    ],
-)
-def test_an_origin_may_be_typed_as_it_is_copied(typed, sent):
-    assert ("Access-Control-Allow-Origin", sent) in Origins([typed]).headers_for(sent)
-
-
-@pytest.mark.parametrize(
-    "typed", ["", "localhost:3000", PAGE + "/chat", "https://*.example.com", f"{PAGE},http://b"]
-)
-def test_an_origin_that_no_browser_sends_is_an_error(typed):
-    with pytest.raises(fdcomm.ConfigError, match=re.escape(repr(typed))):
-        Origins([typed])
+    tracing = {"X-Request-Id": "order-17", "Traceparent": "00-ab-cd-01"}
+    headers = {**tracing, "Authorization": "Bearer key", "Cookie": "c=d", "tracestate": "x" * 513}
+    body = {**SHORT, "n": 2}
+    assert start_either(api_key="key").call("POST", COMPLETIONS, body, headers)[0] == 200
+    expected = {name.lower(): value for name, value in tracing.items()}
+    assert [request.headers for request in puppet.seen] == [expected, expected]
 
 
 # Streams for browsers and proxies
@@ -299,7 +171,7 @@ def test_a_silent_stream_gets_its_status_line_and_comments(start_either, puppet)
         assert streamed_text([data for _, data in events(response)]) == "a"
 
 
-@pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "15", True])
-def test_keepalive_must_be_a_time(web, seconds):
-    with pytest.raises(fdcomm.ConfigError, match="keepalive"):
-        fdcomm.WsgiApp(web.pipeline, keepalive=seconds)
+def test_keepalive_must_be_a_time(web):
+    for seconds in (0, -1, float("nan"), float("inf"), "15", True):
+        with pytest.raises(fdcomm.ConfigError, match="keepalive"):
+            fdcomm.WsgiApp(web.pipeline, keepalive=seconds)

@@ -9,9 +9,6 @@ from wsgiref.util import setup_testing_defaults
 import pytest
 
 import fdcomm
-from fdcomm.responses.call import ResponseCall
-from fdcomm.responses.replies import ResponseStream
-from fdcomm.web.call import Visit
 
 from ..engines import counted
 from ..support import ROOT, wait_until
@@ -32,7 +29,7 @@ def _two_workers():
 @pytest.fixture
 def first(_two_workers, monkeypatch):
     """An endpoint in front of an engine that aggregates. `other` is a second one."""
-    monkeypatch.setattr("fdcomm.responses.replies.REFUSAL_WAIT", 0.01)
+    monkeypatch.setattr("fdcomm.responses.call.REFUSAL_WAIT", 0.01)
     _two_workers.engine.gates.clear()
     yield _two_workers
     _two_workers.engine.wait_running(0)
@@ -140,7 +137,8 @@ def test_a_cancelled_one_stops_and_can_still_be_retrieved_until_it_is_deleted(fi
                 action(response_id)
 
 
-def test_a_queued_one_is_answered_and_cancelled_without_running():
+def test_a_queued_one_is_answered_and_cancelled_without_running(monkeypatch):
+    monkeypatch.setattr("fdcomm.responses.call.REFUSAL_WAIT", 0.01)
     with served(ToolPuppet(), max_batch=1) as web:
         running = begin(web, script=["a", NEVER])
         queued = begin(web, script=["b"])
@@ -161,19 +159,20 @@ def test_cancelling_one_that_has_ended_changes_nothing(first):
 
 @pytest.mark.parametrize("before", [[], ["a"]], ids=["at once", "after text"])
 def test_a_failure_is_the_same_ending_in_every_reading(first, before):
-    path = begin(first, script=[*before, {"raise": "boom"}])
+    path = begin(first, script=[*before, {"wait": "go"}, {"raise": "boom"}])
+    first.engine.gates.add("go")
     events = replay(first, path)
     assert events[-1]["type"] == "response.failed"
-    assert events[-1]["response"]["error"]["message"] == "boom"
+    assert events[-1]["response"]["error"]["code"] == "server_error"
     assert replay(first.other, path, after=1) == events[2:]
     assert first.other.call("GET", path) == (200, events[-1]["response"])
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_engines_refusal_is_a_400(first, monkeypatch, stream):
-    monkeypatch.setattr("fdcomm.responses.replies.REFUSAL_WAIT", 30)
-    answer = first.call("POST", RESPONSES, {**BACKGROUND, "stream": stream, "top_k": 5})
-    assert refusal(answer)[:2] == (400, "top_k")
+def test_a_failure_before_the_status_line_is_a_status(first, monkeypatch, stream):
+    monkeypatch.setattr("fdcomm.responses.call.REFUSAL_WAIT", 30)
+    body = {**BACKGROUND, "stream": stream, "script": [{"raise": "boom"}]}
+    assert refusal(first.call("POST", RESPONSES, body)) == (500, None, "internal_error")
 
 
 def test_a_worker_that_stops_takes_no_event_number_and_stops_nothing(first):
@@ -188,14 +187,6 @@ def test_a_worker_that_stops_takes_no_event_number_and_stops_nothing(first):
     first.engine.gates.add("go")
     rest = replay(first, path, error["sequence_number"])
     assert (rest[0]["delta"], rest[-1]["type"]) == ("b", "response.completed")
-
-
-def test_outputs_that_an_older_engine_merged_are_never_given_numbers():
-    call = ResponseCall("m", resumable=True)
-    stream = ResponseStream(call, [], lambda: True, Visit(), largest=10_000)
-    stream.on_outputs(0, [fdcomm.Output("id", "ab", count=2)])
-    last = list(typed_events(b"".join(stream).splitlines()))[-1]
-    assert "aggregates" in last["response"]["error"]["message"]
 
 
 def test_one_longer_than_a_window_is_retrieved_whole(first):

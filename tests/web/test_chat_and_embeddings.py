@@ -6,7 +6,8 @@ import pytest
 
 from ..engines import counted
 from ..support import choices_of, streamed_text
-from .rig import CHAT, HI, refusal
+from .rig import CHAT, HI, Puppet, endpoint, refusal
+from .tooling import served
 
 
 def chat(web, **body):
@@ -71,7 +72,7 @@ def test_messages_reach_the_engine_as_plain_text(web, puppet):
     ]
     assert chat(web, messages=messages, max_tokens=1)[0] == 200
     assert puppet.seen[0].messages == [
-        {"role": "developer", "content": "12\n34", "name": "n"},
+        {"role": "system", "content": "12\n34", "name": "n"},
         {"role": "assistant", "content": ""},
         {"role": "assistant", "content": "No."},
         {"role": "function", "content": "", "name": "f"},
@@ -114,24 +115,27 @@ def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
     assert streamed_text(chunks) == choice["message"]["content"]
 
 
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
+def test_a_trusted_template_overrides_the_default_which_is_for_chats_alone():
+    engine = Puppet()
+    engine.capabilities = ["chat_template", "chat_template_kwargs"]
+    settings = {"chat_template": "default", "trust_request_chat_template": True}
+    cases = [
         ({}, "default"),
         ({"chat_template": None, "chat_template_kwargs": {"chat_template": None}}, "default"),
         ({"chat_template": "outer"}, "outer"),
         ({"chat_template": "outer", "chat_template_kwargs": {"chat_template": "inner"}}, "inner"),
-    ],
-)
-def test_a_trusted_template_overrides_the_default_and_null_does_not_hide_it(
-    start, puppet, given, expected
-):
-    web = start(chat_template="default", trust_request_chat_template=True)
-    body = {"messages": HI, "max_tokens": 1, **given}
-    before = copy.deepcopy(body)
-    web.pipeline.handle("chat/completions", body)
-    assert puppet.seen[0].options["chat_template"] == expected
-    assert body == before
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "default"),
+    ]
+    with served(engine) as first, endpoint(first.address, **settings) as web:
+        for given, expected in cases:
+            body = {"messages": HI, "max_tokens": 1, **given}
+            before = copy.deepcopy(body)
+            web.pipeline.handle("chat/completions", body)
+            assert engine.seen[-1].options["chat_template"] == expected
+            assert body == before
+        assert engine.seen[-1].options["chat_template_kwargs"] == {"enable_thinking": False}
+        web.complete(prompt="p", max_tokens=1)
+        assert engine.seen[-1].options == {}
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/embeddings"])
@@ -146,19 +150,8 @@ def test_a_trusted_template_overrides_the_default_and_null_does_not_hide_it(
 )
 def test_an_untrusted_template_never_reaches_the_engine(web, puppet, path, given):
     body = {"messages": HI, "prompt": "p", "input": "p", "max_tokens": 1, **given}
-    assert refusal(web.call("POST", path, body))[:2] == (400, "chat_template")
+    assert "--trust-request-chat-template" in web.call("POST", path, body)[1]["error"]["message"]
     assert puppet.seen == []
-
-
-def test_template_arguments_are_passed_on_and_the_default_is_for_chats_alone(start, puppet):
-    web = start(chat_template="{{ 7 * 7 }}")
-    extras = {"chat_template_kwargs": {"enable_thinking": False}, "add_stop_sequences": True}
-    chat(web, max_tokens=1, **extras)
-    web.complete(prompt="p", max_tokens=1)
-    assert [request.options for request in puppet.seen] == [
-        {"chat_template": "{{ 7 * 7 }}", **extras},
-        {},
-    ]
 
 
 def test_embeddings_come_in_input_order_with_usage(ngram):

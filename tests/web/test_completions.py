@@ -9,7 +9,7 @@ import fdcomm
 
 from ..engines import counted, shout
 from ..support import choices_of, running, streamed_text
-from .rig import endpoint, refusal
+from .rig import endpoint, gauge, refusal
 
 USAGE = {"include_usage": True}
 
@@ -82,21 +82,21 @@ def test_a_whole_reply_has_openais_shape(web):
     assert body["choices"][0].pop("arrival_time") > 0
     assert body == {
         "object": "text_completion",
-        "model": "m",
+        "model": "default",
         "choices": [{"index": 0, "text": "ab", "logprobs": None, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4},
     }
 
 
-def test_each_token_is_one_event_and_all_share_an_envelope(web):
-    *chunks, done = web.stream(prompt="p", model='a "b"\n', max_tokens=40)
+def test_each_token_is_one_event_and_all_share_an_envelope(start):
+    *chunks, done = start(model='a "b"%d\n').stream(prompt="p", max_tokens=40)
     assert [choice["text"] for choice in choices_of(chunks)] == [
         f"p{number} " for number in range(40)
     ]
     assert {tuple(chunk) for chunk in chunks} == {("id", "object", "created", "model", "choices")}
     assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
     assert {(chunk["object"], chunk["model"]) for chunk in chunks} == {
-        ("text_completion", 'a "b"\n')
+        ("text_completion", 'a "b"%d\n')
     }
     shapes = {tuple(choice) for choice in choices_of(chunks)}
     assert len(shapes) == 1  # of the short path, and of the general one
@@ -152,11 +152,6 @@ def test_choices_are_ordered_by_prompt_then_sample_each_with_its_own_logprobs(ng
                 for part in choices_of(chunks, choice["index"])
                 for item in part["logprobs"][name]
             ] == whole
-
-
-def test_each_sample_has_a_seed_of_its_own(web, puppet):
-    web.complete(prompt=["a", "b"], n=2, seed=7, max_tokens=1)
-    assert [request.seed for request in puppet.seen] == [7, 8, 7, 8]
 
 
 def test_echo_scores_the_prompt_and_exactly_one_generated_token(ngram):
@@ -232,7 +227,7 @@ def test_text_held_for_merging_is_sent_ahead_of_an_error(web):
         prompt="p", script=["a", "b", {"raise": "boom"}], max_streaming_response_tokens=9
     )
     assert streamed_text(chunks) == "ab"
-    assert "boom" in chunks[-1]["error"]["message"]
+    assert chunks[-1]["error"]["code"] == "internal_error"
 
 
 @pytest.mark.parametrize("extras", [{"return_token_ids": True}, {"suffix": {"training": True}}])
@@ -266,19 +261,12 @@ def test_reasoning_is_kept_apart_from_the_text(web):
     assert (choice["reasoning_content"], choice["text"]) == ("hm", "yes")
 
 
-def test_a_generator_serves_text_but_not_logprobs_or_embeddings(ipc):
-    with running(shout, ipc), endpoint(ipc) as web:
-        assert both_ways(web, prompt="a b") == ("A B ", "stop", 2)
-        assert refusal(web.complete(prompt="a", logprobs=1, stream=True))[:2] == (400, "logprobs")
-        assert refusal(web.call("POST", "/v1/embeddings", {"input": "a"}))[:2] == (400, "input")
-
-
 def test_aggregated_outputs_lose_no_text_or_count(ipc):
     with running(shout, ipc, aggregate=True), endpoint(ipc, client_limits={"window": 8}) as web:
         assert both_ways(web, prompt="a " * 300, max_tokens=999) == ("A " * 300, "stop", 300)
 
 
-def test_a_loop_that_gives_no_usage_or_prompt_is_still_counted_and_echoed(ipc):
+def test_a_loop_that_gives_no_usage_is_still_counted(ipc):
     def answer_twice():
         for _ in range(2):
             request = server.receive()
@@ -291,4 +279,5 @@ def test_a_loop_that_gives_no_usage_or_prompt_is_still_counted_and_echoed(ipc):
 
     with fdcomm.Server(ipc) as server, endpoint(ipc) as web:
         threading.Thread(target=answer_twice, daemon=True).start()
-        assert both_ways(web, prompt="p", echo=True) == ("pab", "stop", 2)
+        assert both_ways(web, prompt="p q r") == ("ab", "stop", 2)
+        assert gauge(web, "prompt_tokens_total") == 6

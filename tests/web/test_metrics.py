@@ -5,6 +5,7 @@ import re
 import pytest
 
 import fdcomm
+from fdcomm.limits import Limits
 from fdcomm.metrics import total
 from fdcomm.web.app import App, Incoming
 
@@ -38,7 +39,6 @@ def test_the_figures_are_those_of_what_was_served(used):
         "fdcomm_requests_submitted_total": 2,
         "fdcomm_requests_running": 0,
         "fdcomm_cached_requests": 1,
-        "fdcomm_kv_blocks_used": 0,
         "fdcomm_admitted_calls": 0,
         "fdcomm_bodies_bytes": 0,
         "fdcomm_engines_up": 1,
@@ -85,6 +85,10 @@ def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_cou
     class Backend:
         replies = iter([{"fdcomm_requests_running": 2, "fdcomm_replays_total": 5}])
         metrics = dict
+        limits = Limits()
+
+        def vitals(self):
+            return {"up": 1}
 
         def control(self, name, timeout):
             for reply in self.replies:
@@ -110,8 +114,8 @@ def test_live_engines_are_counted_once_however_many_workers_see_them(ipc):
     assert b"\nfdcomm_engines_up 0\n" in scrape(app)  # and from a closed client
 
 
-def test_health_fails_while_the_engine_fails_every_request_and_one_success_clears_it(start_either):
-    web = start_either()
+def test_health_fails_while_the_engine_fails_every_request_and_one_success_clears_it(start):
+    web = start()
     for _ in range(20):
         assert web.health() == 200
         assert web.complete(prompt="p", script=[{"raise": "the GPU fell off the bus"}])[0] == 500

@@ -36,8 +36,8 @@ def test_calls_replay_from_the_store_after_a_restart(ipc, tmp_path):
 def test_a_call_cut_by_the_loss_of_its_engine_goes_on_at_the_next(ipc):
     lost = ToolPuppet()
     following = ToolPuppet()
-    lost.capabilities = ["tools", "retries"]
-    following.capabilities = ["tools", "retries"]
+    lost.capabilities = ["script", "tools", "retries"]
+    following.capabilities = ["script", "tools", "retries"]
     following.gates.add("never at first")
     script = [*TWO_CALLS[:4], {"wait": "never at first"}, *TWO_CALLS[4:]]
     body = {"messages": HI, "tools": CHAT_TOOLS, "script": script, "stream": True}

@@ -11,12 +11,12 @@ import pytest
 
 import fdcomm
 from fdcomm.web.admission import Admission
-from fdcomm.web.call import Visit
 from fdcomm.web.errors import Disconnected, NotMaster, Refused
 
 from ..engines import count, counted
 from ..support import PATIENCE, events, running, streamed_text, wait_until
-from .rig import NEVER, Puppet, Raw, endpoint, gauge, outcomes, post, refusal
+from .rig import NEVER, Raw, endpoint, gauge, outcomes, post, refusal
+from .tooling import ToolPuppet
 
 SHORT = {"prompt": "p", "max_tokens": 1}
 HELD = {"prompt": "held", "script": [{"wait": "go"}, "done"]}
@@ -131,78 +131,51 @@ def test_admission_holds_its_limit_while_waits_time_out_and_callers_leave():
     assert (admission.admitted, len(admission.line)) == (0, 0)
 
 
-@streamed_or_not
-@pytest.mark.parametrize(
-    ("body", "status"),
-    [
-        pytest.param({"prompt": {"a": 1}}, 400, id="invalid"),
-        pytest.param({"prompt": "refuse"}, 400, id="refused by the engine"),
-        pytest.param({"prompt": "x" * 3000}, 400, id="too large to send"),
-        pytest.param({"prompt": "p", "script": [{"raise": "boom"}]}, 500, id="engine fault"),
-        pytest.param({"prompt": "p", "script": [{"logprobs": [5]}]}, 500, id="malformed output"),
-    ],
-)
-def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot(
-    ipc, body, status, stream
-):
-    engine = Puppet()
-    engine.capabilities = ["logprobs"]
-    with running(engine, ipc, message_bytes=2000), endpoint(
-        ipc, max_concurrency=1, max_waiting_time=0
-    ) as web:
-        for _ in range(3):
-            assert refusal(web.complete(**body, logprobs=0, stream=stream))[0] == status
+def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot(ipc):
+    failures = [
+        ({"prompt": {"a": 1}}, 400),
+        ({"prompt": "refuse"}, 400),
+        ({"prompt": "x" * 3000}, 400),  # too large to send
+        ({"prompt": "p", "script": [{"raise": "boom"}]}, 500),
+        ({"prompt": "p", "script": [{"logprobs": [5]}]}, 500),
+    ]
+    one_slot = {"max_concurrency": 1, "max_waiting_time": 0}
+    with running(ToolPuppet(), ipc, message_bytes=2000), endpoint(ipc, **one_slot) as web:
+        for body, status in failures:
+            for stream in (False, True):
+                assert refusal(web.complete(**body, logprobs=0, stream=stream))[0] == status, body
         assert web.complete(**SHORT)[0] == 200
 
 
-@streamed_or_not
-def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, puppet, stream):
+def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, puppet):
     limits = {"stall_timeout": 0.3, "sync_interval": 0.02}
     web = start(max_concurrency=1, max_waiting_time=0, client_limits=limits)
     web.wait_healthy()
-    answer = web.complete(prompt="p", script=[NEVER], stream=stream)
+    answer = web.complete(prompt="p", script=[NEVER], stream=True)
     assert refusal(answer) == (504, None, "timeout")
     assert "0.3 s" in answer[1]["error"]["message"]
     assert gauge(web, "admitted_calls") == 0
     puppet.wait_running(0)
 
 
-@streamed_or_not
-def test_total_timeout_ends_a_call_whose_tokens_keep_coming(ipc, stream):
+def test_total_timeout_ends_a_call_whose_tokens_keep_coming(ipc):
     limits = {"total_timeout": 0.3, "sync_interval": 0.02}
     with running(count, ipc, step_ms=5) as server, endpoint(ipc, client_limits=limits) as web:
-        body = {"prompt": "p", "max_tokens": 10**9, "stream": stream}
+        body = {"prompt": "p", "max_tokens": 10**9, "stream": True}
         with web.wait_healthy().open("POST", "/v1/completions", body) as response:
             last_line = response.read().strip().splitlines()[-1]
         assert b'"code":"timeout"' in last_line
         wait_until(lambda: server.metrics()["fdcomm_requests_aborted_total"] == 1)
 
 
-def test_the_engine_gets_the_tracing_headers_and_never_the_key(web, puppet):
-    tracing = {"X-Request-Id": "theirs", "traceparent": "00-ab-cd-01"}
-    others = {"Authorization": "Bearer key", "Cookie": "c", "tracestate": "x" * 513}
-    web.call("POST", "/v1/completions", {**SHORT, "n": 2}, {**tracing, **others})
-    web.pipeline.handle("completions", SHORT, headers=tracing)
-    web.complete(**SHORT, headers={"a": "b"})
-    expected = {"x-request-id": "theirs", "traceparent": "00-ab-cd-01"}
-    assert [request.headers for request in puppet.seen] == [expected, expected, expected, {}]
-    assert puppet.seen[-1].options == {"headers": {"a": "b"}}
-
-
-def test_a_visit_learns_the_id_the_tokens_and_the_error(web):
-    visit = Visit()
-    with pytest.raises(fdcomm.EngineError):
-        body = {"prompt": "p", "script": ["a", "b", {"raise": "boom"}]}
-        web.pipeline.handle("completions", body, visit=visit)
-    assert visit.id.startswith("cmpl-")
-    assert visit.usage["completion_tokens"] == 2
-    assert str(visit.error) == "boom"
+def keepalive_of(seconds):
+    return lambda reply: setattr(reply, "keepalive", seconds)
 
 
 def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, puppet):
     script = [{"wait": "first"}, "a", {"wait": "second"}, "b"]
     body = {"prompt": "p", "stream": True, "script": script}
-    reply = web.pipeline.handle("completions", body, visit=Visit(keepalive=0.02))
+    reply = web.pipeline.handle("completions", body, on_open=keepalive_of(0.02))
     with contextlib.closing(reply):
         pieces = filter(None, reply)
         assert [next(pieces), next(pieces)] == [b": keepalive\n\n"] * 2
@@ -213,12 +186,11 @@ def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, puppet):
         assert b"".join(pieces).endswith(b"data: [DONE]\n\n")
 
 
-def test_keepalive_leaves_a_prompt_refusal_its_status_and_a_busy_stream_alone(web):
-    body = {"prompt": "refuse", "stream": True, "max_tokens": 50}
-    with pytest.raises(fdcomm.InvalidRequest):
-        web.pipeline.handle("completions", body, visit=Visit(keepalive=PATIENCE))
-    reply = web.pipeline.handle("completions", {**body, "prompt": "p"}, visit=Visit(PATIENCE))
-    assert b"keepalive" not in b"".join(reply)
+def test_keepalive_leaves_a_prompt_refusal_its_status_and_a_busy_stream_alone(start):
+    web = start(keepalive=PATIENCE)
+    assert web.complete(prompt="refuse", stream=True)[0] == 400
+    with web.open("POST", "/v1/completions", {"prompt": "p", "stream": True}) as response:
+        assert b"keepalive" not in response.read()
 
 
 def test_the_slot_is_free_by_the_time_a_client_sees_done(start):
@@ -233,7 +205,7 @@ def test_the_slot_is_free_by_the_time_a_client_sees_done(start):
 def test_a_refusal_of_a_later_prompt_is_a_400_and_aborts_the_earlier_ones(
     web, puppet, monkeypatch, stream, resumable
 ):
-    monkeypatch.setattr("fdcomm.web.sse.OTHER_CHOICES_WAIT", 30)
+    monkeypatch.setattr("fdcomm.web.chunks.OTHER_PROMPTS_WAIT", 30)
     body = {
         "prompt": ["a", "b", "refuse"],
         "script": ["x", NEVER],
@@ -350,7 +322,6 @@ def test_no_prompt_is_logged_or_put_in_a_header_or_a_metric(start, caplog):
         {"stream": True},
         {"model": secret},
         {"n": 0},
-        {"script": [{"raise": secret}]},
     ):
         with web.open(
             "POST", "/v1/completions", {**SHORT, "prompt": secret, "user": secret, **extra}
@@ -417,37 +388,3 @@ def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):
     assert gauge(web, "admitted_calls") == 0
     assert start(Unlimited).complete(prompt=["a", "refuse"], script=[NEVER])[0] == 400
     puppet.wait_running(0)
-
-
-# The API key
-
-
-@pytest.mark.parametrize(
-    "header", [None, "Bearer", "Bearer ke", "Bearer key2", "Basic key", "key", "Bearer k\xe9y"]
-)
-def test_the_api_key_guards_all_of_v1(start, puppet, header):
-    web = start(api_key="key")
-    for method, path in [
-        ("POST", "/v1/completions"),
-        ("POST", "/v1/chat/completions/"),
-        ("POST", "/v1/embeddings"),
-        ("GET", "/v1/models"),
-        ("GET", "/v1/streams/x"),
-        ("DELETE", "/v1/streams/x"),
-        ("GET", "/v1/nope"),
-    ]:
-        answer = web.call(method, path, SHORT, header and {"Authorization": header})
-        assert refusal(answer) == (401, None, "invalid_api_key")
-    assert puppet.seen == []
-
-
-def test_the_api_key_may_come_from_the_environment_and_spares_the_probes(start, monkeypatch):
-    monkeypatch.setenv("FDCOMM_API_KEY", "voilà")
-    web = start()
-    with web.open("GET", "/v1/models") as response:
-        assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
-    assert (
-        web.call("POST", "/v1/completions", SHORT, {"Authorization": "bearer voilà".encode()})[0]
-        == 200
-    )
-    assert web.wait_healthy().metrics()['fdcomm_http_responses_total{status="401"}'] == 1

@@ -95,7 +95,7 @@ def test_a_whole_response_has_openais_shape(tooled):
     part = {"type": "output_text", "text": "ab", "annotations": []}
     assert body == {
         "object": "response",
-        "model": "m",
+        "model": "default",
         "status": "completed",
         "background": False,
         "store": False,
@@ -181,7 +181,7 @@ def test_a_failure_is_a_status_if_it_can_be_and_else_the_last_event(tooled):
     assert create(tooled, script=[{"raise": "boom"}], stream=True)[0] == 500
     last = stream(tooled, script=["a", {"raise": "boom"}])[-1]
     assert last["type"] == "response.failed"
-    assert last["response"]["error"] == {"code": "server_error", "message": "boom"}
+    assert last["response"]["error"]["code"] == "server_error"
     assert last["response"]["output"][0]["content"][0]["text"] == "a"
 
 
@@ -220,7 +220,7 @@ def test_the_engine_gets_a_chat(tooled):
     request = tooled.engine.seen[-1]
     assert request.messages == [
         {"role": "system", "content": "Be brief."},
-        {"role": "developer", "content": "12\n34"},
+        {"role": "system", "content": "12\n34"},
         {"role": "assistant", "content": "ok", "tool_calls": [chat_call("a"), chat_call("b")]},
         {"role": "tool", "tool_call_id": "a", "content": "half \ufffd"},
         {"role": "tool", "tool_call_id": "b", "content": "2"},
@@ -229,19 +229,19 @@ def test_the_engine_gets_a_chat(tooled):
     assert request.options == {
         "tools": CHAT_TOOLS,
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
-        "reasoning_effort": "low",
     }
 
 
-def test_a_text_format_is_a_response_format():
+def test_a_text_format_and_an_effort_become_a_chats_options():
     engine = ToolPuppet()
-    engine.capabilities = ["response_format"]
+    engine.capabilities = ["response_format", "reasoning_effort"]
     schema = {"name": "city", "schema": CITY, "strict": True}
     with served(engine) as web:
-        create(web, text={"format": {"type": "json_schema", **schema}}, max_output_tokens=1)
-    assert engine.seen[0].options["response_format"] == {
-        "type": "json_schema",
-        "json_schema": schema,
+        text = {"format": {"type": "json_schema", **schema}}
+        create(web, text=text, reasoning={"effort": "low"}, max_output_tokens=1)
+    assert engine.seen[0].options == {
+        "response_format": {"type": "json_schema", "json_schema": schema},
+        "reasoning_effort": "low",
     }
 
 
@@ -267,6 +267,7 @@ REFUSED = [
     ({"suffix": {"n": 2}}, "suffix", "body"),
     ({"background": True, "store": False}, "store", "background"),
     ({"text": {"format": {"type": "json_object"}}}, "text.format", "engine"),
+    ({"text": {"formats": {}}}, "text", "format and verbosity"),
     ({"input": None}, "input", "string"),
     ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input", "call_id"),
     ({"instructions": ["x"]}, "instructions", "string"),
@@ -280,10 +281,6 @@ def test_what_is_not_done_is_a_400_that_names_the_field_and_a_way_out(tooled):
         answer = create(tooled, **body)
         assert refusal(answer)[:2] == (400, param), body
         assert advice in answer[1]["error"]["message"]
-
-
-def test_an_engine_without_tools_refuses_them_here_too(web):
-    assert refusal(create(web, tools=FLAT_TOOLS))[:2] == (400, "tools")
 
 
 def test_no_mix_of_values_gives_a_500(tooled):

@@ -111,8 +111,8 @@ def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(
 
 
 @pytest.mark.parametrize("aggregate", [False, True])
-def test_a_long_stream_resumes_in_every_mode(ipc, mode, aggregate):
-    with running(count, ipc, mode, aggregate=aggregate), endpoint(ipc) as web:
+def test_a_stream_longer_than_a_window_resumes(ipc, aggregate):
+    with running(count, ipc, aggregate=aggregate), endpoint(ipc) as web:
         with begin(web, prompt="p", max_tokens=1000) as response:
             after, first = next(events(response))
         rest = [data for _, data in read(resume(web, first["id"], after))]
@@ -122,7 +122,7 @@ def test_a_long_stream_resumes_in_every_mode(ipc, mode, aggregate):
 def test_a_failure_is_replayed_too(web):
     first = read(begin(web, prompt="p", script=["a", {"raise": "boom"}]))
     assert read(resume(web, first[0][1]["id"], first[0][0])) == first[1:]
-    assert first[-1][1]["error"]["message"] == "boom"
+    assert first[-1][1]["error"]["code"] == "internal_error"
 
 
 class FailsOnce(Puppet):
@@ -143,7 +143,7 @@ def test_when_one_choice_fails_the_others_stop_and_a_replay_tells_why(ipc, quick
         wait_until(lambda: gauge(web, "admitted_calls") == 0)
         engine.gates.add("fail")
         engine.wait_running(0)
-        assert read(resume(web, call_id))[-1][1]["error"]["message"] == "boom"
+        assert read(resume(web, call_id))[-1][1]["error"]["code"] == "internal_error"
 
 
 def test_a_failure_that_only_the_endpoint_sees_stops_every_choice(web, puppet):
@@ -179,7 +179,7 @@ def test_an_event_source_that_asks_for_it_gets_a_204_after_the_end(web, ending):
         assert (response.status, response.read()) == (204, b"")
 
 
-def test_the_meta_has_just_the_fields_that_the_first_release_knows(web):
+def test_the_meta_has_just_the_fields_that_stored_results_have(web):
     shared = "model id created choices n stream include_usage resumable tokens_per_event"
     shared = {*shared.split(), "return_token_ids", "offsets"}
     for body, own in [({"prompt": "p"}, {"echo"}), ({"path": CHAT, "messages": HI}, set())]:

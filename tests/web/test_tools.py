@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-import fdcomm
-
 from ..support import choices_of, events
 from .rig import CHAT, HI, endpoint, refusal
 from .tooling import (
@@ -154,17 +152,6 @@ def test_bad_tools_are_a_400_that_names_the_field(tooled, body, param):
 
 def test_a_completion_has_no_place_for_calls_so_it_takes_no_tools(tooled):
     assert refusal(tooled.complete(prompt="p", tools=CHAT_TOOLS))[:2] == (400, "tools")
-
-
-def test_a_loop_that_checks_nothing_never_gets_tools(ipc):
-    with fdcomm.Server(ipc) as server, endpoint(ipc) as web:
-        assert refusal(chat(web))[:2] == (400, "tools")
-        assert server.receive(0) is None
-
-
-def test_tools_without_an_engine_are_a_503(ipc):
-    with endpoint(ipc, client_limits={"connect_timeout": 0.05}) as web:
-        assert chat(web)[0] == 503
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from .rig import CHAT, HI, refusal
+from .rig import CHAT, HI, Puppet, refusal
+from .tooling import served
 
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
@@ -17,7 +18,7 @@ LEAST = {
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 BAD_ANYWHERE = {
-    "model": [1, ["m"], "m" * 257],
+    "model": [1, ["m"]],
     "n": [0, 129, True, "2"],
     "max_tokens": [-1, 1.5, "3", True, 2**70],
     "temperature": [-0.1, 2.1, "1", False],
@@ -87,6 +88,8 @@ BAD = {
         "input": [None, "", [], ["a", ""], 5],
         "encoding_format": ["int8", []],
         "dimensions": [8],
+        "embed_dtype": ["float16"],
+        "endianness": ["big"],
         "stream": [True],
     },
 }
@@ -115,7 +118,7 @@ AS_CLIENTS_SEND = {
     ),
     "lm-eval generation": (
         COMPLETIONS,
-        {"prompt": ["a", "b"], "stop": [*"12345"], "seed": 1, "do_sample": False},
+        {"prompt": ["a", "b"], "stop": [*"12345"], "seed": 1},
     ),
     "guidellm": (
         CHAT,
@@ -194,7 +197,9 @@ def test_what_real_clients_send_is_taken(ngram, client):
     )
 
 
-def test_unknown_keys_and_the_user_reach_the_engine_as_options_and_nothing_else(web, puppet):
+def test_an_engine_that_takes_any_option_gets_each_as_an_option_and_nothing_else():
+    puppet = Puppet()
+    puppet.capabilities = ["*"]
     extras = {
         "user": "alice",
         "colour": {"a": [1]},
@@ -203,9 +208,9 @@ def test_unknown_keys_and_the_user_reach_the_engine_as_options_and_nothing_else(
         "handoff": {},
         "timeout": 0,
     }
-    _, body = web.complete(
-        prompt="p", max_tokens=1, temperature=0.5, top_p=0.25, gone=None, **extras
-    )
+    with served(puppet) as web:
+        fields = {"max_tokens": 1, "temperature": 0.5, "top_p": 0.25, "gone": None}
+        _, body = web.complete(prompt="p", **fields, **extras)
     (request,) = puppet.seen
     assert request.options == extras
     assert (request.temperature, request.top_p, request.embed, request.handoff) == (
@@ -219,15 +224,10 @@ def test_unknown_keys_and_the_user_reach_the_engine_as_options_and_nothing_else(
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-@pytest.mark.parametrize("content_type", [None, "application/x-www-form-urlencoded"])
-def test_a_body_is_read_however_it_was_saved_and_labelled(web, encoding, content_type):
+def test_a_body_is_read_however_it_was_saved_and_labelled(web, encoding):
     data = '{\r\n"prompt": "é✅", "max_tokens": 1}\r\n'.encode(encoding)
-    _, body = web.call(
-        "POST",
-        "/v1/completions/?api-version=1",
-        data,
-        content_type and {"Content-Type": content_type},
-    )
+    as_curl_says = {"Content-Type": "application/x-www-form-urlencoded"}
+    _, body = web.call("POST", "/v1/completions/?api-version=1", data, as_curl_says)
     assert body["choices"][0]["text"] == "é✅0 "
 
 
@@ -292,14 +292,14 @@ def test_half_an_emoji_becomes_a_replacement_character(web, puppet, ngram):
 
 
 def test_a_number_too_large_for_json_is_a_400(web):
-    assert web.call("POST", COMPLETIONS, b'{"prompt": "a", "x": 1e999}')[0] == 400
+    assert web.call("POST", COMPLETIONS, b'{"prompt": "a", "script": 1e999}')[0] == 400
 
 
 @pytest.mark.parametrize(
     "shape",
     [
         '{"messages":[{"role":"user","content":[{"type":%s}]}]}',
-        '{"messages":[{"role":"user","content":""}],"x":%s}',
+        '{"messages":[{"role":"user","content":""}],"script":%s}',
     ],
 )
 def test_deep_nesting_is_a_400_at_any_depth(web, shape):

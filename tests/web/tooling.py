@@ -44,7 +44,7 @@ TWO_CALLS = [
 
 
 class ToolPuppet(Puppet):
-    capabilities = ("tools", "logprobs")
+    capabilities = ("script", "tools", "logprobs")
 
 
 def example_engine():

@@ -1,0 +1,5 @@
+"""The old name of a streamed reply."""
+
+from .reply import Reply
+
+EventStream = Reply
