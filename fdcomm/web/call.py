@@ -9,8 +9,7 @@ from typing import ClassVar
 from ..errors import InvalidRequest
 from ..limits import Limits
 from ..messages import Output, Request, Usage, is_integer, is_number, new_id, require
-from .body import Json as Json
-from .body import respell, take_flag, take_integer
+from .body import Json, respell, take_flag, take_integer
 from .formatter import Formatter
 
 FAN_OUT = 4  # a call's requests may add up to this many times body_bytes

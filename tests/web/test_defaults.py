@@ -83,7 +83,12 @@ def test_what_stock_clients_send_unasked_passes_on_every_route():
 
     one_line.capabilities = ["embeddings"]
     labels = {"model": "gpt-4o", "user": "u"}
-    hints = {"store": False, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
+    hints = {
+        "store": False,
+        "metadata": {"a": "b"},
+        "service_tier": "auto",
+        "prompt_cache_key": "k",
+    }
     no_tools = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
     neutral = {"frequency_penalty": 0, "logit_bias": {}, "n": 1, "best_of": 1, "logprobs": None}
     calls = {
@@ -156,12 +161,12 @@ def test_a_loop_that_ignores_echo_gives_an_error_that_says_so(loop):
 
 
 def test_a_limit_that_only_the_wrong_class_has_is_an_error_that_says_who_takes_it(ipc):
-    with fdcomm.Client(ipc) as client:
-        with pytest.raises(fdcomm.ConfigError, match=r"pass total_timeout=0\.2 to the Client"):
-            fdcomm.Pipeline(client, total_timeout=0.2)
-    with fdcomm.Client(ipc, max_concurrency=2) as client:
-        with pytest.raises(fdcomm.ConfigError, match="pass max_concurrency=2 to the Pipeline"):
-            fdcomm.Pipeline(client)
+    to_the_client = pytest.raises(fdcomm.ConfigError, match=r"total_timeout=0\.2 to the Client")
+    with fdcomm.Client(ipc) as client, to_the_client:
+        fdcomm.Pipeline(client, total_timeout=0.2)
+    to_the_pipeline = pytest.raises(fdcomm.ConfigError, match="max_concurrency=2 to the Pipeline")
+    with fdcomm.Client(ipc, max_concurrency=2) as client, to_the_pipeline:
+        fdcomm.Pipeline(client)
 
 
 def test_one_set_of_limits_serves_both(ipc):
