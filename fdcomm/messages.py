@@ -144,7 +144,17 @@ class Request:
 
     def count_prompt(self) -> int:
         """The prompt's length where no tokenizer says better: its ids, or its words."""
-        return len(self.prompt_token_ids or self.prompt.split())
+        return len(self.prompt_token_ids or ()) or count_words(self.prompt)
+
+
+def count_words(text: str) -> int:
+    """In slices, as a list of all the words would take ten times the text's memory."""
+    words = 0
+    for start in range(0, len(text), 65536):
+        words += len(text[start : start + 65536].split())
+        if start and not (text[start - 1].isspace() or text[start].isspace()):
+            words -= 1  # the cut went through it
+    return words
 
 
 _KEYWORDS = {each.name for each in fields(Request)}

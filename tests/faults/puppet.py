@@ -26,6 +26,8 @@ def name_of(request):
 
 
 class Puppet(fdcomm.Engine):
+    capabilities = ("trick", "pad", "label", "token_ids")
+
     def __init__(self, directory):
         self.directory = directory
         if os.path.exists(f"{directory}/broken"):

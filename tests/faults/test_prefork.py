@@ -44,7 +44,7 @@ threading.Event().wait()
 def recipe(address):
     section = (ROOT / "docs/vendoring.md").read_text("utf-8").partition("## Prefork workers")[2]
     code = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    return code.replace("ipc:///tmp/engine", address)
+    return code.replace("ipc://~/.fdcomm-engine", address)
 
 
 @pytest.mark.parametrize(

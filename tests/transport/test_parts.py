@@ -7,7 +7,7 @@ import math
 
 import pytest
 
-from fdcomm import EngineError, Output, errors
+from fdcomm import EngineError, Output, Request, errors
 from fdcomm.messages import PARTS, is_bare, merge, size_of
 from fdcomm.transport import wire
 
@@ -78,3 +78,10 @@ def test_a_failure_is_logged_with_its_causes_and_without_their_messages(caplog):
     assert caplog.messages == ["request 1 raised Unprintable\ncaused by KeyError"]
     assert "the prompt" in caplog.records[0].error_text
     assert errors.to_dict(error)["type"] == "EngineError"
+
+
+@pytest.mark.parametrize(
+    "text", ["", " ", "a" * 70_000, "ab " * 70_000, "a " * 70_000, " a" * 70_000], ids=len
+)
+def test_the_words_of_a_long_prompt_are_counted_exactly(text):
+    assert Request(prompt=text).count_prompt() == len(text.split())
