@@ -2,8 +2,7 @@
 
 The thread in `serve_forever` accepts, and owns `_turned_away`. A connection has one of `threads`
 while it has requests, and waits in `_idle` between them. `_lock` guards the table of connections
-and whether we accept. The Client's thread calls only `Handler.write_now`, and only while the
-connection's own thread is asleep.
+and whether we accept.
 """
 
 from __future__ import annotations
@@ -12,8 +11,6 @@ import contextlib
 import errno
 import io
 import logging
-import os
-import select
 import socket
 import threading
 import time
@@ -31,6 +28,7 @@ from .errors import Disconnected, Refused
 from .idle import IdleConnections
 from .parsing import PIECE_BYTES, read_body, read_head
 from .pipeline import Pipeline
+from .socket_files import SocketReader, SocketWriter
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -42,9 +40,6 @@ LINGER_SECONDS = 2.0  # closing on unread input would reset the caller before it
 MOST_TURNED_AWAY = 64  # connections beyond max_connections that linger
 SHORTAGE_SECONDS = 0.05  # between tries, while the system has no descriptor or thread to give
 
-_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is Linux's own
-_LAST_CHUNK = b"0\r\n\r\n"
-
 
 class Handler(BaseHTTPRequestHandler):
     """The base class's loop reads a request line, then calls `parse_request` and a `do_` method."""
@@ -52,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
     server: WebServer
     raw_requestline: bytes
     rfile: io.BufferedReader
-    wfile: io.BufferedWriter
+    wfile: SocketWriter  # type: ignore[assignment]
     protocol_version = "HTTP/1.1"
     request_version = "HTTP/1.1"  # these two are for a refusal before any request line
     command = ""
@@ -60,17 +55,11 @@ class Handler(BaseHTTPRequestHandler):
     is_idle = False  # the connection stays open after this handler has ended
     _has_served = False
     _input_unread = False  # part of a request is still on its way
-    _chunked = False
-    _unsent = b""  # what a direct write left
 
     def setup(self) -> None:
-        self.connection = self.request
-        self.connection.settimeout(self.server.limits.write_timeout)
-        self._fd = self.connection.fileno()
-        self._input = TimedInput(self._fd)
-        # Small, since each open stream holds them. A short reply still leaves in one packet.
-        self.rfile = io.BufferedReader(self._input, 2 * KIB)
-        self.wfile = self.connection.makefile("wb", 4 * KIB)
+        self._input = SocketReader(self.request)
+        self.rfile = io.BufferedReader(self._input, KIB)  # small, since each open stream holds it
+        self.wfile = SocketWriter(self.request, self.server.limits.write_timeout)
 
     def handle_one_request(self) -> None:
         self.close_connection = True
@@ -83,11 +72,12 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def _wait_for_request(self) -> bool:
+        """False if none comes: the connection has closed, or `is_idle`."""
         is_crowded = self._has_served and self.server.threads.working > CROWD
         self._input.allow(0 if is_crowded else STAY_SECONDS)
         try:
             first_byte = self.rfile.peek(1)[:1]
-        except Refused:
+        except Refused:  # the time is up
             self.is_idle = True
             return False
         if not first_byte:  # the caller has closed
@@ -96,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         self._input_unread = True
         self._input.allow(self.server.limits.request_timeout)
         self.command = ""
-        if not (first_byte.isalpha() or first_byte == b"\r"):  # its line may never end
+        if not (first_byte.isalpha() or first_byte == b"\r"):  # else no line end may ever come
             raise Refused(400, "this is not an HTTP request: for https, put a proxy in front")
         return True
 
@@ -111,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
         return True
 
     def do_GET(self) -> None:
-        self._answer(read_body=list)
+        self._answer(read_body=lambda: ())
 
     def do_POST(self) -> None:
         self._answer(read_body=self._read_body)
@@ -132,7 +122,7 @@ class Handler(BaseHTTPRequestHandler):
                 path=head.path,
                 headers=head.headers,
                 read_body=read_body,
-                connected=self._is_connected,
+                connected=self._input.is_connected,
                 query=head.query,
                 peer=self.client_address[0] if has_address else "",
             )
@@ -149,15 +139,12 @@ class Handler(BaseHTTPRequestHandler):
         pieces = read_body(head.length, self.rfile, self.server.limits)
         if head.version == "1.1" and head.headers.get("expect", "").lower() == "100-continue":
             self.handle_expect_100()
-            self._write(b"")
+            self.wfile.flush()
         for piece in pieces:
             paused_at = time.monotonic()
             yield piece
             self._input.deadline += time.monotonic() - paused_at  # our wait for memory, not theirs
         self._input_unread = False
-
-    def _is_connected(self) -> bool:
-        return not _poll(self._fd, _HUNG_UP, 0)
 
     # Replies
 
@@ -167,36 +154,27 @@ class Handler(BaseHTTPRequestHandler):
         if response.status != 204:
             self.send_header("Content-Length", str(len(response.body)))
         self.end_headers()
-        self._write(b"" if self.command == "HEAD" else response.body)
+        if self.command != "HEAD":
+            self.wfile.write(response.body)
+        self.wfile.flush()
 
     def send_events(self, response: Response, keep_alive: bool) -> None:
         events = response.body
         assert not isinstance(events, bytes)
         # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
-        self._chunked = self.head.version == "1.1"
-        self._send_head(response, keep_alive and self._chunked)
-        if self._chunked:
+        is_chunked = self.head.version == "1.1"
+        self._send_head(response, keep_alive and is_chunked)
+        if is_chunked:
             self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        events.direct_write = self.write_now
+        self.wfile.chunked = is_chunked
+        events.direct_write = self.wfile.write_now
         for data in events:
-            # A client that stops at [DONE] keeps its connection only if the last chunk came too.
-            end = _LAST_CHUNK if events.over and self._chunked else b""
-            self._write(self._unsent + self._framed(data) + end)
-            self._unsent = b""
-
-    def write_now(self, events: bytes) -> bool:
-        """The direct write. False means that the socket is full, and `send_events` has the rest."""
-        data = self._framed(events)
-        try:
-            # A socket with a timeout is non-blocking underneath: only its own methods wait.
-            sent = os.write(self._fd, data)
-        except OSError:  # full or broken: `_write` will find out which
-            sent = 0
-        if sent == len(data):
-            return True
-        self._unsent = data[sent:]
-        return False
+            self.wfile.write(data)
+            if events.over:
+                # In the same packet, or a client that stops at [DONE] would lose its connection.
+                self.wfile.end_chunks()
+            self.wfile.flush()
 
     def refuse(self, error: Refused) -> None:
         with contextlib.suppress(Disconnected):
@@ -209,24 +187,11 @@ class Handler(BaseHTTPRequestHandler):
         # The base class sets `close_connection` from this.
         self.send_header("Connection", "keep-alive" if keep_alive else "close")
 
-    def _framed(self, data: bytes) -> bytes:
-        if self._chunked and data:
-            return b"%x\r\n%b\r\n" % (len(data), data)
-        return data
-
-    def _write(self, data: bytes) -> None:
-        try:
-            self.wfile.write(data)
-            self.wfile.flush()
-        except OSError:
-            raise Disconnected("the client left, or stopped reading") from None
-
     def finish(self) -> None:
-        self.wfile.raw.close()  # or what a failed write left would be tried again
         if self._input_unread:
             self._input.allow(LINGER_SECONDS)
             with contextlib.suppress(OSError, Refused):
-                self.connection.shutdown(socket.SHUT_WR)
+                self.request.shutdown(socket.SHUT_WR)
                 while self.rfile.read(PIECE_BYTES):
                     pass
 
@@ -254,35 +219,6 @@ class TurnAway(Handler):
         self.refuse(Refused(503, message, "overloaded"))
 
 
-class TimedInput(io.RawIOBase):
-    """Reads a socket until a deadline. A socket's own timeout would start again with each byte."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self.deadline = 0.0
-
-    def allow(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        seconds_left = self.deadline - time.monotonic()
-        if seconds_left <= 0 or not _poll(self._fd, select.POLLIN, seconds_left):
-            raise Refused(408, "the request took longer than request_timeout to arrive", "timeout")
-        try:
-            return os.readv(self._fd, [buffer])
-        except OSError:  # a reset is an end too
-            return 0
-
-
-def _poll(fd: int, events: int, seconds: float) -> bool:
-    poller = select.poll()  # select() fails on descriptors above 1,023
-    poller.register(fd, events)
-    return bool(poller.poll(seconds * 1000))
-
-
 @lru_cache(maxsize=1)
 def _date(second: int) -> str:
     return formatdate(second, usegmt=True)
@@ -293,11 +229,18 @@ def listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         if not 0 <= port < 65536:
             raise ValueError("a port is from 0 to 65535")
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, ValueError, TypeError) as error:
         message = str(getattr(error, "strerror", error))
         reason = message.partition(" (")[0].lower()  # the rest repeats the address
         raise ConfigError(f"can't listen on {host}:{port}: {reason}") from None
+    _send_without_delay(listener)
+    return listener
+
+
+def _send_without_delay(listener: socket.socket) -> None:
+    """Or a token can wait 40 ms for an acknowledgement. New connections inherit it."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 class WebServer(ThreadingHTTPServer):
@@ -321,6 +264,7 @@ class WebServer(ThreadingHTTPServer):
             access.check_host(host)
         elif listener.family != socket.AF_UNIX:
             access.check_host(listener.getsockname()[0])
+            _send_without_delay(listener)
         self.app = App(pipeline, access, keepalive)
         self.limits = pipeline.limits
         self.threads = Threads()
@@ -378,9 +322,6 @@ class WebServer(ThreadingHTTPServer):
         return False
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        with contextlib.suppress(OSError):  # a unix socket
-            # Without this, a token can wait 40 ms for an acknowledgement.
-            request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._idle is None:
             timeout = self.limits.idle_timeout
             self._idle = IdleConnections(timeout, self._give_a_thread, self.shutdown_request)

@@ -211,15 +211,16 @@ def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
 
 def test_a_short_reply_leaves_in_one_write_that_nagles_algorithm_does_not_hold(start, monkeypatch):
     delays = []
-    send = socket.socket.send
+    write = os.write
 
-    def noting(self, data):
+    def noting(fd, data):
         if b"p0 " in bytes(data) or bytes(data).startswith(b"HTTP/"):
-            delays.append(not self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
-        return send(self, data)
+            with socket.socket(fileno=os.dup(fd)) as connection:
+                delays.append(not connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+        return write(fd, data)
 
     web = start()
-    monkeypatch.setattr(socket.socket, "send", noting)
+    monkeypatch.setattr(os, "write", noting)
     assert web.complete(**SHORT)[0] == 200
     assert delays == [False]
 
@@ -252,7 +253,7 @@ def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
     real = os.write
 
     def a_few_bytes(fd, data):
-        if b"data: " not in data:
+        if threading.current_thread().name != "fdcomm-client" or b"data: " not in data:
             return real(fd, data)
         cut.append(True)
         return real(fd, data[: len(cut) % 3 * 70 + 1])
