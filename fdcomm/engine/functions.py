@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-import zlib
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, cast
+from zlib import crc32
 
 from ..errors import Aborted, ConfigError, bad_output
 from ..messages import Output, Request, is_integer, is_last
@@ -60,8 +60,9 @@ class Answer:
 
     def __init__(self, request_id: str) -> None:
         self._id = request_id
-        self._tokens: Iterator[Any] = iter(())
-        self._checksum: int | None = None  # of the text so far, which may be too long to keep
+        self.tokens: Iterator[Any] = iter(())
+        self.has_begun = False
+        self._checksum = 0  # of the text so far, which may be too long to keep
 
     def read(self, result: Any) -> None:
         """Take what the call returned: its tokens, or its whole answer."""
@@ -69,36 +70,27 @@ class Answer:
         is_one_value = isinstance(result, (str, bytes, Output, Mapping, set, frozenset))
         is_iterable = isinstance(result, Iterable) or hasattr(result, "__getitem__")
         if is_iterable and not is_one_value:
-            self._tokens = iter(result)
+            self.tokens = iter(result)
         else:
-            self._tokens = iter([_whole_answer(self._id, result)])
-
-    def has_begun(self) -> bool:
-        return self._checksum is not None
-
-    def next_output(self) -> Output:
-        try:
-            token = next(self._tokens)
-        except StopIteration as stop:
-            return self.ending(stop.value)
-        return self.output(token)
+            self.tokens = iter([_whole_answer(self._id, result)])
 
     def output(self, token: Any) -> Output:
-        output = Output(self._id, token) if type(token) is str else _as_output(self._id, token)
-        text = output.text
-        data = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
-        self._checksum = zlib.crc32(data, self._checksum or 0)
+        self.has_begun = True
+        if type(token) is str:  # nearly every token, so it has a short way
+            self._checksum = crc32(token.encode("utf-8", "surrogatepass"), self._checksum)
+            return Output(self._id, token)
+        output = _as_output(self._id, token)
+        self._checksum = crc32(_bytes_of(output.text), self._checksum)
         return output
 
     def ending(self, returned: Any) -> Output:
         """A returned text is the answer, or else repeats the tokens, which must not go twice."""
-        if returned is not None and not self.has_begun():
+        if returned is not None and not self.has_begun:
             return _whole_answer(self._id, returned)
         if not isinstance(returned, (str, bytes, Output)):
             return Output(self._id, finish_reason="stop")
-        repeat = Answer(self._id)
-        ending = repeat.output(_whole_answer(self._id, returned))
-        if ending.text and repeat._checksum != self._checksum:
+        ending = _whole_answer(self._id, returned)
+        if ending.text and crc32(_bytes_of(ending.text)) != self._checksum:
             raise bad_output(
                 "the engine gave tokens, and then returned another text: "
                 "give that as a token too, or return nothing"
@@ -109,8 +101,8 @@ class Answer:
 
     def close(self) -> None:
         """Let a generator run its `finally` blocks."""
-        if hasattr(self._tokens, "close"):
-            self._tokens.close()
+        if hasattr(self.tokens, "close"):
+            self.tokens.close()
 
 
 def _as_output(request_id: str, token: Any, verb: str = "yielded") -> Output:
@@ -122,6 +114,10 @@ def _as_output(request_id: str, token: Any, verb: str = "yielded") -> Output:
         return output
     wrong = token.text if isinstance(token, Output) else token
     raise bad_output(f"the engine {verb} {type(wrong).__name__}, not text as str, bytes or Output")
+
+
+def _bytes_of(text: str | bytes) -> bytes:
+    return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
 
 
 def _whole_answer(request_id: str, answer: Any) -> Output:
@@ -154,7 +150,10 @@ class GeneratorEngine(Engine):
         outputs = []
         for request_id, answer in self._answers.items():
             try:
-                outputs.append(answer.next_output())
+                try:
+                    outputs.append(answer.output(next(answer.tokens)))
+                except StopIteration as stop:
+                    outputs.append(answer.ending(stop.value))
             except (SystemExit, KeyboardInterrupt):
                 raise
             except BaseException as error:
@@ -184,7 +183,7 @@ def _run_with_emit(function: Function, request: Request, emit: Emit) -> None:
         emit(output)
 
     result = function(request, emit=emit_token)
-    if result is None or answer.has_begun():
+    if result is None or answer.has_begun:
         emit(answer.ending(result))
     else:
         _emit_all(answer, result, emit)
@@ -193,9 +192,13 @@ def _run_with_emit(function: Function, request: Request, emit: Emit) -> None:
 def _emit_all(answer: Answer, result: Any, emit: Emit) -> None:
     answer.read(result)
     try:
-        while not is_last(output := answer.next_output()):
+        while True:
+            output = answer.output(next(answer.tokens))
             emit(output)
-        emit(output)
+            if is_last(output):
+                return
+    except StopIteration as stop:
+        emit(answer.ending(stop.value))
     finally:
         answer.close()
 

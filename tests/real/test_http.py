@@ -126,7 +126,7 @@ def test_an_odd_prompt_is_served(small_server, prompt):
         ({"prompt": [50257]}, "prompt", "token ids below 50257"),
         ({"top_k": "many"}, "top_k", "an integer"),
         ({"presence_penalty": 1}, "presence_penalty", "can't honour"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "can't honour"),
+        ({"min_p": 0.5}, "min_p", "can't honour"),
     ],
 )
 def test_what_the_model_cannot_do_is_a_400(small_server, fields, param, message):
