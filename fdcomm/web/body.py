@@ -93,6 +93,8 @@ def take_id_prompts(body: Json) -> list[Json]:
     given = body.pop("prompt_token_ids", [])
     if given == []:
         return []
+    body.pop("prompt", None)
+    body.pop("messages", None)
     return _id_prompts(given, "prompt_token_ids", "a list of token ids or a list of such lists")
 
 

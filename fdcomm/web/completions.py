@@ -27,7 +27,6 @@ class Completion(Call):
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         prompts = take_id_prompts(body) or take_prompts(body, "prompt")
-        body.pop("prompt", None)
         require(not body.get("tools"), "tools", "sent to /v1/chat/completions")
         check_tools(body)
         logprobs = body.pop("logprobs", False)

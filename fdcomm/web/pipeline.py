@@ -76,21 +76,21 @@ class Pipeline:
         try:
             self.check_master()
             call = kind(model=self.check_model(body.get("model")))
-            body = call.respell(body)
-            body.pop("model", None)
-            requests = self.validate(call, body)
+            respelled = call.respell(body)
+            respelled.pop("model", None)
+            requests = self.validate(call, respelled)
             _forward(headers or {}, requests)
             reply = Reply(call, call.formatter(self.limits), connected)
             self.admit(reply, connected)
             self.submit(reply, requests)
-            del body, requests  # they may be large, and the wait for outputs may be long
+            del respelled, requests  # they may be large, and the wait for outputs may be long
             on_open(reply)
             answer = self.build_reply(reply)
             if answer is not reply:
                 reply.close()
             return answer
         except BaseException as error:
-            if isinstance(error, InvalidRequest):
+            if isinstance(error, InvalidRequest) and error.param not in body:
                 error.param = kind.field_names.get(error.param or "", error.param)
             self._give_up(reply, error)
             raise

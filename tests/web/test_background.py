@@ -78,10 +78,8 @@ def test_cut_at_every_event_in_turn_it_resumes_on_another_worker_with_the_uncut_
         assert [event["sequence_number"] for event in uncut] == list(range(len(uncut)))
         assert uncut[-1]["type"] == "response.completed"
         response_id = uncut[0]["response"]["id"]
-        for cut in range(len(uncut)):
-            rest = other.responses.retrieve(response_id, stream=True, starting_after=cut)
-            assert uncut[: cut + 1] + as_dicts(rest) == uncut
-        assert as_dicts(other.responses.retrieve(response_id, stream=True)) == uncut
+        for cut in range(-1, len(uncut)):
+            assert replay(first.other, f"{RESPONSES}/{response_id}", cut) == uncut[cut + 1 :]
         assert other.responses.retrieve(response_id).to_dict() == uncut[-1]["response"]
         with other.responses.stream(response_id=response_id, starting_after=5) as helper:
             assert next(iter(helper)).sequence_number == 6

@@ -264,6 +264,7 @@ REFUSED = [
     ({"top_logprobs": 2}, "top_logprobs", "chat"),
     ({"include": ["message.output_text.logprobs"]}, "include", "chat"),
     ({"n": 2}, "n", "chat"),
+    ({"messages": [{}]}, "messages", "as input"),
     ({"suffix": {"n": 2}}, "suffix", "body"),
     ({"background": True, "store": False}, "store", "background"),
     ({"text": {"format": {"type": "json_object"}}}, "text.format", "engine"),

@@ -264,7 +264,8 @@ def test_a_whole_number_may_be_written_with_a_point(ngram):
 def test_prompt_token_ids_are_the_prompt(ngram, path, beside):
     ids = ngram.engine.encode(" the dog sat")
     body = {"prompt_token_ids": ids, "max_tokens": 1, "temperature": 0, **beside}
-    _, answer = ngram.call("POST", path, body)
+    status, answer = ngram.call("POST", path, body)
+    assert status == 200, answer
     (choice,) = answer["choices"]
     assert choice.get("text", choice.get("message", {}).get("content")) == " on"
     assert answer["usage"]["prompt_tokens"] == 3
