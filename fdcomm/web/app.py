@@ -222,7 +222,7 @@ class App:
 
         share = self.budget.new_share(request.connected)
         try:
-            body = read_json(request.read_body(), request.headers, share, self.pipeline.limits)
+            body = read_json(request.read_body(), share, self.pipeline.limits)
             return self.pipeline.handle(
                 route, body, request.connected, headers=request.headers, on_open=drop_body
             )

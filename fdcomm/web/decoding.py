@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable
 
 from ..errors import InvalidRequest
 from ..limits import KIB, Limits
@@ -16,9 +16,7 @@ VALUE_BYTES = 64  # about what Python spends on a parsed value, beside its text
 SHORT_CHARS = KIB  # a body no longer than this has too few values to be worth counting
 
 
-def read_json(
-    pieces: Iterable[bytes], headers: Mapping[str, str], share: Share, limits: Limits
-) -> dict[str, Any]:
+def read_json(pieces: Iterable[bytes], share: Share, limits: Limits) -> dict[str, Any]:
     """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
     try:
         text = _read_text(pieces, share)
