@@ -4,6 +4,18 @@
 by the rules in `progress`, on the thread in `watcher`. `store` is on the engine's side.
 """
 
-from .nodes import Nodes
+from __future__ import annotations
 
-__all__ = ["Nodes"]
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .nodes import Nodes as Nodes
+
+
+def __getattr__(name: str) -> Any:
+    """Loads at first use, as every command imports this package for its flags."""
+    if name != "Nodes":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .nodes import Nodes
+
+    return Nodes

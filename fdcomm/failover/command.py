@@ -1,14 +1,16 @@
-"""This layer's part in the commands."""
+"""This layer's part in the commands. All of them import it, so it loads the rest only when used."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ..errors import ConfigError
 from ..transport.addresses import parse_endpoint
-from ..transport.caller_side.client import Client
-from .nodes import Nodes
+
+if TYPE_CHECKING:
+    from ..transport.caller_side.client import Client
+    from .nodes import Nodes
 
 
 def add_flags(command: argparse.ArgumentParser, name: str) -> None:
@@ -36,6 +38,8 @@ def check_combination(args: argparse.Namespace) -> None:
 
 
 def make_backend(args: argparse.Namespace, connect: Callable[[str], Client]) -> Nodes:
+    from .nodes import Nodes
+
     if len(args.connect) > 1:
         check_several(args, args.connect)
     clients = [connect(address) for address in args.connect]

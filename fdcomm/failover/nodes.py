@@ -16,6 +16,8 @@ from .pool import Answer, Pool
 from .retry import Retry
 from .watcher import Watcher
 
+NOT_OPTIONS = ("logprobs", "embeddings", "token_ids", "retries")  # so "*" doesn't stand for them
+
 
 class Nodes:
     """Engines that are alike. A request goes to the least loaded live one."""
@@ -172,9 +174,13 @@ class Nodes:
 
 def common_capabilities(nodes: list[dict[str, Any]]) -> list[str]:
     """What every one of these nodes honours, given their vitals."""
-    lists = [vitals["capabilities"] for vitals in nodes]
-    names = {name for capabilities in lists for name in capabilities}
-    return sorted(name for name in names if all(name in capabilities for capabilities in lists))
+    names = {name for vitals in nodes for name in vitals["capabilities"]}
+    for vitals in nodes:
+        lacking = names.difference(vitals["capabilities"])
+        if "*" in vitals["capabilities"]:
+            lacking.intersection_update(NOT_OPTIONS)
+        names -= lacking
+    return sorted(names)
 
 
 def _rank(answer: Answer) -> int:

@@ -43,7 +43,7 @@ class Retry:
         pool: Pool,
         watcher: Watcher,
     ) -> None:
-        if retries and request.seed is None:  # so that every run samples alike
+        if retries and request.seed in (None, -1):  # a random seed, but the same for every run
             request = replace(request, seed=int.from_bytes(os.urandom(4), "big") // 2)
         self.id = request.id
         self._request: Request | None = request  # until it is sure not to be sent again
@@ -197,19 +197,19 @@ class Retry:
                 seconds = self._pool.limits.total_timeout
                 raise Timeout(f"the request took too long: total_timeout is {seconds} s")
             if self._client in self._pool.unlinked:
-                self._leave_the_engine()
+                self._leave_the_engine(self._client)
             return self._failure is not None and not self._move(self._failure, now)
         except Exception as error:
             with self._lock:
                 self._fail(as_error(error))
             return False
 
-    def _leave_the_engine(self) -> None:
-        """Its link is down. Waiting out the grace is best only if no other engine can take over."""
+    def _leave_the_engine(self, client: Client) -> None:
+        """While its link is down, it waits out the grace only if no other engine can take over."""
         with self._lock:
             if self._failure is not None or not self._may_retry():
                 return
-            if self._pool.best(CAPABILITY) in (None, self._client):
+            if self._pool.look_at(client)["linked"] or self._pool.best(CAPABILITY) is None:
                 return
             self._give_up_run(engine_lost("the link to its engine is down"))
         run = self._run

@@ -1,7 +1,7 @@
 """Messages and buffers between nodes: a ROUTER that hears every peer, and a DEALER to each.
 
 The I/O thread owns every socket and link, calls `on_message` and completes the futures. `_lock`
-guards what other threads touch: the sends that it hasn't collected, and the list of sockets.
+guards what other threads touch: the sends that are new or unfinished, and the list of sockets.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Callable, Sequence
 
 import zmq
@@ -86,9 +86,9 @@ class Connector:
         self._inboxes: OrderedDict[str, Inbox] = OrderedDict()
         self._metrics = Metrics(DELIVERED, FAILED)
         self._clock = PatientClock(longest_gap=2 * self._limits.sync_interval)
-        self._lock = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
         self._new: list[tuple[str, Transfer]] = []
-        self._unfinished = 0
+        self._unfinished: set[Future[None]] = set()
         self._closed = False
         self._io = IoThread("fdcomm-connector", self._run, self._clean_up, self.close)
         endpoint = channel_of(address, "nodes")
@@ -125,12 +125,12 @@ class Connector:
         transfer.future.add_done_callback(self._count)
         refusal: Error
         with self._lock:
-            self._unfinished += 1
             if self._closed:
                 refusal = Closed("the connector is closed")
-            elif self._unfinished > UNFINISHED_SENDS:
+            elif len(self._unfinished) >= UNFINISHED_SENDS:
                 refusal = Overloaded(f"{UNFINISHED_SENDS} messages are on their way already")
             else:
+                self._unfinished.add(transfer.future)
                 self._new.append((peer, transfer))
                 if len(self._new) == 1:
                     self._io.wake()
@@ -148,9 +148,10 @@ class Connector:
         if self._io.is_forked:
             return
         with self._lock:
-            if not self._io.is_current:
-                self._lock.wait_for(lambda: not self._unfinished, CLOSE_WAIT)
-            self._closed = True
+            unfinished = list(self._unfinished)
+        if not self._io.is_current:
+            wait(unfinished, CLOSE_WAIT)
+        self._closed = True
         self._io.wake()
         self._io.join(JOIN_WAIT - CLOSE_WAIT)
 
@@ -164,9 +165,7 @@ class Connector:
         if not future.cancelled():
             self._metrics.add(DELIVERED if future.exception() is None else FAILED)
         with self._lock:
-            self._unfinished -= 1
-            if not self._unfinished:
-                self._lock.notify_all()
+            self._unfinished.discard(future)
 
     # The I/O thread
 

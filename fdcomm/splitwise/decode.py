@@ -6,10 +6,12 @@ import math
 from collections import OrderedDict
 from typing import Any, Iterable
 
+from ..engine.base import Engine
 from ..errors import Unavailable
 from ..limits import REMEMBERED_IDS
 from ..messages import Output, Prompt, Request, count_tokens, is_integer, is_last
 from ..transport import wire
+from ..transport.engine_side.server import Server
 from .handoff import Handoff, blocks_in, goes_on, reading
 from .limits import SPARE_BLOCKS
 from .link import Message
@@ -18,16 +20,17 @@ from .role import Role
 
 class Decode(Role):
     name = "decode"
-    needs_method = "adopt"
     failure_kind = "cache_sync"
 
-    def _prepare(self) -> None:
+    def __init__(self, engine: Engine, server: Server, **settings: Any) -> None:
+        self._adopt_state = self._method_of(engine, "adopt")
+        super().__init__(engine, server, **settings)
         self._early: OrderedDict[str, Message] = OrderedDict()  # by ticket, without their buffers
         self._first_tokens: dict[str, list[Output]] = {}
         self._adopted: set[str] = set()
         # For each request without max_tokens: how many more tokens fit in its blocks.
         self._room: dict[str, int] = {}
-        self._server.register("prefill_failed", self._prefill_failed)
+        server.register("prefill_failed", self._prefill_failed)
 
     def _prefill_failed(self, request_id: str, ticket: str, error: dict[str, Any]) -> None:
         """The front end says what a dead prefill node can't."""
@@ -96,7 +99,7 @@ class Decode(Role):
         handoff.buffers = ()
         prompt: Prompt | None = result["prompt"]
         if "state" in result:  # if not, the request ended at its first token
-            self._engine.adopt(request, result["state"], buffers)
+            self._adopt_state(request, result["state"], buffers)
             self._adopted.add(request.id)
             if request.max_tokens is None:
                 capacity = len(handoff.blocks) * self._pool.block_size

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Iterable
 
 from ..engine.base import Engine, blame_engine, is_scoring, prepare
-from ..errors import EngineError, InvalidRequest
+from ..errors import InvalidRequest, bad_output
 from ..messages import Output, Prompt, Request
 from ..transport import wire
 from ..transport.engine_side.server import Server
@@ -22,42 +22,40 @@ from .role import Role
 
 class Prefill(Role):
     name = "prefill"
-    needs_method = "export"
     failure_kind = "decode"
 
     def __init__(
         self, engine: Engine, server: Server, *, cache_task: bool = False, **settings: Any
     ) -> None:
         """With `cache_task`, compute ahead of the grant, and hold the state until it comes."""
-        self._cache_task = cache_task
+        self._export_state = self._method_of(engine, "export")
         super().__init__(engine, server, **settings)
-
-    def _prepare(self) -> None:
+        self._cache_task = cache_task
         self._prompts: dict[str, Prompt | None] = {}  # of the requests that the engine has
-        self._uncounted: OrderedDict[str, Handoff] = OrderedDict()  # the engine has no room yet
+        self._uncounted: OrderedDict[str, Request] = OrderedDict()  # the engine has no room yet
 
     def _begin(self, handoff: Handoff) -> None:
-        request = handoff.request
+        """It counts a copy, as the runner must get the request unprepared."""
+        request = replace(handoff.request)
         handoff.peer = str((request.handoff or {}).get("decode"))
         prepare(request, self.capabilities)
         self._await(handoff, "room in its engine", self._kv_wait)
-        self._uncounted[request.id] = handoff
+        self._uncounted[request.id] = replace(request, echo=False, logprobs=None)
 
     def _advance(self) -> None:
         while self._uncounted:
-            handoff = next(iter(self._uncounted.values()))
-            self._attempt(self._count_prompt, handoff)
-            if handoff.request.id in self._uncounted:
+            request = next(iter(self._uncounted.values()))
+            self._attempt(self._count_prompt, self._handoffs[request.id], request)
+            if request.id in self._uncounted:
                 break  # the engine has no room
         super()._advance()
 
-    def _count_prompt(self, handoff: Handoff) -> None:
+    def _count_prompt(self, handoff: Handoff, request: Request) -> None:
         """Only the engine can count. With no step after `add`, it computes nothing."""
-        request = handoff.request
         if not self._engine.has_room(request):
             return
         del self._uncounted[request.id]
-        prompt = self._engine.add(replace(request, echo=False, logprobs=None))
+        prompt = self._engine.add(request)
         self._engine.remove(request.id)
         ids = (prompt or {}).get("token_ids")
         handoff.prompt_tokens = request.count_prompt() if ids is None else len(ids)
@@ -91,7 +89,8 @@ class Prefill(Role):
             try:
                 self._tell_peer(handoff, "decode", handoff.result, handoff.buffers, last=True)
             except InvalidRequest as error:
-                raise EngineError(f"the engine exported a bad state: {error}") from None
+                rule = "export must return JSON data within message_bytes, and contiguous buffers"
+                raise bad_output(f"the engine exported a bad state: {rule}") from error
 
     def _release(self, handoff: Handoff) -> bool:
         released = super()._release(handoff)
@@ -116,6 +115,9 @@ class Prefill(Role):
         for request_id, first_tokens in tokens.items():
             if request_id not in self._handoffs:
                 continue
+            if first_tokens[0].error is not None:  # for this node's runner to log
+                endings.append(first_tokens[0])
+                continue
             try:
                 self._export(self._handoffs[request_id], first_tokens)
                 endings.append(Output(request_id, finish_reason="stop"))
@@ -131,7 +133,7 @@ class Prefill(Role):
             "outputs": [_pack(token) for token in tokens],
         }
         if goes_on(request, tokens):
-            result["state"], handoff.buffers = self._engine.export(request.id)
+            result["state"], handoff.buffers = self._export_state(request.id)
         handoff.result = result
 
     def remove(self, request_id: str) -> None:

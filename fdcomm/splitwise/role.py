@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
 
 from .. import errors
-from ..engine.base import Engine, blame_engine
+from ..engine.base import BusyThread, Engine, blame_engine
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import LONGEST_TIME
 from ..messages import Output, Request, is_number
@@ -40,7 +40,6 @@ R = TypeVar("R", bound="Role")
 
 class Role(Engine):
     name: ClassVar[str]
-    needs_method: ClassVar[str]  # of the engine
     failure_kind: ClassVar[str]  # the message in which the other node hears of a failure
 
     def __init__(
@@ -55,11 +54,6 @@ class Role(Engine):
         **link: Any,
     ) -> None:
         """`link` is for the `Connector`."""
-        inherited = getattr(Engine, self.needs_method)
-        if getattr(type(engine), self.needs_method, inherited) is inherited:
-            raise ConfigError(
-                f"this engine can't be a {self.name} node: it has no {self.needs_method} method"
-            )
         if not is_number(kv_wait, 0, LONGEST_TIME):
             raise ConfigError(f"kv_wait must be 0 or more, not {kv_wait!r}")
         if not is_number(handoff_timeout, 0.001, LONGEST_TIME):
@@ -77,18 +71,22 @@ class Role(Engine):
         self._ended: list[str] = []  # for the runner to hear of
         self._expire_at = 0.0
         self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._prepare()
+        self._is_closed = False
         self._connector = Connector(server.address, self._post, timeout=handoff_timeout, **link)
         server.register("get_node_metrics", self._connector.metrics)
         server.report(role=self.name, kv_blocks=kv_blocks, block_size=block_size, kv_blocks_used=0)
 
     def close(self) -> None:
-        """Call it once the runner has stopped."""
+        """The runner calls it as it stops. Calling it again does nothing."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         farewell = Unavailable(f"the {self.name} node shut down before the request's end")
         for handoff in list(self._handoffs.values()):
             with contextlib.suppress(Closed):
                 self._end(handoff, farewell)
         self._connector.close()
+        self._engine.close()
 
     def __enter__(self: R) -> R:
         return self
@@ -96,10 +94,17 @@ class Role(Engine):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # Each role fills these in
+    def _method_of(self, engine: Engine, name: str) -> Callable[..., Any]:
+        """One that `Engine` lacks, and this role can't do without."""
+        method: Callable[..., Any] | None = getattr(engine, name, None)
+        if method is None:
+            raise ConfigError(
+                f"this engine can't be a {self.name} node: it has no {name} method. "
+                "Give it one, or serve it without a role"
+            )
+        return method
 
-    def _prepare(self) -> None:
-        """Set up what must be there before the first message."""
+    # Each role fills these in
 
     def _begin(self, handoff: Handoff) -> None:
         raise NotImplementedError
@@ -155,8 +160,13 @@ class Role(Engine):
     def drain(self) -> bool:
         return self._server.drain()
 
+    # As the runner's engine
+
     def has_room(self, request: Request) -> bool:
         return self._engine.has_room(request)
+
+    def busy_thread(self) -> BusyThread | None:
+        return self._engine.busy_thread()
 
     # The hand-off
 
@@ -223,7 +233,7 @@ class Role(Engine):
         handoff.peer = None
         with reading(message):
             error = errors.from_dict(message.body["error"])
-        raise error
+        self._end(handoff, error)
 
     def _attempt(self, action: Callable[..., None], handoff: Handoff, *args: Any) -> None:
         """Whatever it raises fails this request alone."""
@@ -252,12 +262,16 @@ class Role(Engine):
         return blocks is not None
 
     def _tell_engine(self, handoff: Handoff) -> None:
+        """The engine's `on_blocks`, if it has one, gets the prefill node's blocks first."""
+        on_blocks = getattr(self._engine, "on_blocks", None)
+        if on_blocks is None:
+            return
         here = tuple(handoff.blocks)
         there = tuple(handoff.peer_blocks or ())
         if self.name == "prefill":
-            self._engine.on_blocks(handoff.request.id, here, there)
+            on_blocks(handoff.request.id, here, there)
         else:
-            self._engine.on_blocks(handoff.request.id, there, here)
+            on_blocks(handoff.request.id, there, here)
 
     def _await(self, handoff: Handoff, what: str, seconds: float) -> None:
         handoff.deadline = time.monotonic() + seconds

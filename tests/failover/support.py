@@ -25,7 +25,7 @@ class Cycling(fdcomm.Engine):
     place. The prompts "poison" and "block" kill the process, and hold its GIL.
     """
 
-    capabilities = ("retries", "logprobs")
+    capabilities = ("retries", "logprobs", "hold_at", "seconds")
 
     def __init__(self):
         self.running = {}  # by id: the request, and how many tokens it has had

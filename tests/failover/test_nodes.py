@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 
 import pytest
 
@@ -87,6 +88,35 @@ def test_with_no_node_there_is_an_error_until_one_comes(ipc):
             assert text_of(nodes.generate("a", max_tokens=2)) == counted("a", 2)
 
 
+def test_the_capabilities_are_those_that_every_live_engine_has(ipc):
+    old, new = [fdcomm.Client(f"{ipc}{n}", grace=0.1) for n in range(2)]
+
+    def comes_to(*names):
+        wait_until(lambda: nodes.vitals()["capabilities"] == sorted(names), f"just {names}")
+
+    with Nodes([old, new]) as nodes, fdcomm.Server(old.address) as first:
+        first.report(capabilities=["logprobs", "min_p", "top_k"])
+        comes_to("logprobs", "min_p", "top_k")  # an engine that is not there has no say
+        with fdcomm.Server(new.address) as second:
+            second.report(capabilities=["top_k", "tools"])
+            comes_to("top_k")
+            second.report(capabilities=["*"])
+            comes_to("min_p", "top_k")
+            first.drain()
+            comes_to("*")
+
+
+@pytest.mark.parametrize(("engine", "retries"), [(Cycling, 0), (lambda: count, 1)])
+def test_a_request_that_will_not_run_again_is_not_held(ipc, engine, retries):
+    with running(engine(), ipc, step_ms=2), Nodes([fdcomm.Client(ipc)], retries) as nodes:
+        request = fdcomm.Request(prompt="a", seed=1)
+        held = weakref.ref(request)
+        with nodes.generate(request) as stream:
+            del request
+            next(stream)
+            assert held() is None
+
+
 def test_nodes_come_and_go(ipc):
     old, new = [fdcomm.Client(f"{ipc}{n}") for n in range(2)]
     with running(Cycling(), old.address), Nodes([old], retries=1) as nodes:
@@ -95,7 +125,10 @@ def test_nodes_come_and_go(ipc):
         assert next(stream).text == "a "
         with running(Cycling(), new.address):
             nodes.add(new)
+            before = nodes.metrics()
             nodes.remove(old)
+            after = nodes.metrics()
+            assert all(after[name] >= before[name] for name in before), "a counter went back"
             assert text_of(stream) == "bc "
             assert list(nodes.control("get_payload")) == [new.address]
             assert not nodes.abort("unknown")

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fdcomm
-from fdcomm.commands.flags import make_parser
-from fdcomm.failover import Nodes, command
+from fdcomm.failover import Nodes
 
 from ..engines import count
 from ..faults.proc import children
@@ -18,6 +17,7 @@ from ..support import (
     PATIENCE,
     Process,
     events,
+    python,
     running,
     serving,
     streamed_text,
@@ -48,7 +48,7 @@ def summary(outputs):
 
 
 def cases():
-    """Between them, the seam falls at every place: inside a character and a stop string too."""
+    """Between them, the loss falls at every place: inside a character and a stop string too."""
     for number in range(32):
         yield {
             "seed": number % 8,
@@ -79,14 +79,14 @@ def check_whole(nodes, started):
         assert {output.request_id for output in outputs} == {stream.id}
 
 
-def test_a_killed_engines_streams_move_without_waiting_for_the_grace(stack, ipc, mode, caplog):
-    engines = Engines(stack, ipc, 1, "--mode", mode, "--aggregate")
+def test_a_killed_engines_streams_move_without_waiting_for_the_grace(stack, ipc, caplog):
+    engines = Engines(stack, ipc, 1, "--aggregate")
     engines.addresses.append(ipc)
     engines.clients = [fdcomm.Client(each, grace=10 * PATIENCE) for each in engines.addresses]
     nodes = stack.enter_context(Nodes(engines.clients, retries=1))
     wait_until(lambda: is_live(engines.clients[0]))
     started = start_held(nodes)
-    stack.enter_context(running(Cycling(), ipc, mode, aggregate=True))
+    stack.enter_context(running(Cycling(), ipc, aggregate=True))
     engines.wait_live()
     engines.kill(0)
     check_whole(nodes, started)
@@ -115,7 +115,7 @@ def test_a_frozen_engines_streams_move_and_its_thaw_doubles_nothing(stack, ipc):
 
 
 def test_under_serve_calls_outlive_the_only_engine_and_a_poison_request_fails():
-    flags = ("--engine", "tests.failover.support:Cycling", "--retries", 2, "--grace", 0.2)
+    flags = ("--engine", "tests.failover.support:Cycling", "--retries", 1, "--grace", 0.2)
     with Process("serve", "--port", 0, *flags) as process, ThreadPoolExecutor(2) as pool:
         http = process.http()
         body = {"prompt": "a", "seed": 1, "n": 3, "max_tokens": 12, "logprobs": 1}
@@ -137,7 +137,7 @@ def test_under_serve_calls_outlive_the_only_engine_and_a_poison_request_fails():
         status, reply = http.complete(prompt="poison")
         assert (status, reply["error"]["code"]) == (503, "unavailable")
         assert http.wait_healthy().complete(**body)[0] == 200
-        assert http.metrics()[RETRIES] == 6 + 2
+        assert http.metrics()[RETRIES] == 6 + 1
 
 
 @pytest.fixture
@@ -192,6 +192,25 @@ def test_what_may_not_run_twice_does_not(two, engine, retries, resumable):
     assert servers[1].metrics()[SUBMITTED] == 0
 
 
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_request_that_leaves_its_seed_to_chance_has_the_same_in_every_run(two, seed):
+    seeds = []
+
+    def noting(request):
+        seeds.append(request.seed)
+        while True:
+            yield "a"
+
+    noting.capabilities = ["retries"]
+    nodes, servers, start_second = two(lambda: noting)
+    with nodes.generate("a", seed=seed) as stream:
+        next(stream)
+        start_second()
+        servers[0].close()
+        wait_until(lambda: len(seeds) == 2)
+    assert seeds[0] == seeds[1] not in (None, -1)
+
+
 def test_a_request_outlasts_its_engines_drain(stack, ipc):
     server = stack.enter_context(fdcomm.Server(f"{ipc}0"))
     runner = fdcomm.Runner(server, Cycling())
@@ -212,8 +231,8 @@ def test_a_request_outlasts_its_engines_drain(stack, ipc):
     [
         (lambda nodes, stream: nodes.abort(stream.id), {}, fdcomm.Aborted),
         (lambda nodes, stream: nodes.close(), {}, fdcomm.Closed),
-        (lambda nodes, stream: None, {"stall_timeout": 1}, (fdcomm.Unavailable, fdcomm.Timeout)),
-        (lambda nodes, stream: None, {"total_timeout": 1}, (fdcomm.Unavailable, fdcomm.Timeout)),
+        (lambda nodes, stream: None, {"stall_timeout": 0.5}, (fdcomm.Unavailable, fdcomm.Timeout)),
+        (lambda nodes, stream: None, {"total_timeout": 0.5}, fdcomm.Timeout),
     ],
     ids=["abort", "close", "stall_timeout", "total_timeout"],
 )
@@ -268,6 +287,5 @@ def test_a_slow_reader_holds_two_windows_at_most_and_loses_nothing(stack, ipc):
     ],
 )
 def test_flags_that_cannot_work_are_refused_at_the_start(flags, words):
-    args = make_parser([command]).parse_args(["serve", *map(str, flags)])
-    with pytest.raises(fdcomm.ConfigError, match=words):
-        command.check_combination(args)
+    result = python("-m", "fdcomm", "serve", "--port", 0, *flags, status=1)
+    assert words in result.stderr

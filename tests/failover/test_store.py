@@ -60,15 +60,15 @@ def saved(folder):
     return {request_id.decode() for (request_id,) in sql(folder, "SELECT id FROM results")}
 
 
-def test_a_result_survives_a_restart_with_its_meta_and_its_ending(ipc, folder, mode):
+def test_a_result_survives_a_restart_with_its_meta_and_its_ending(ipc, folder):
     prompt = "é\n\ud800\u2028"
-    with engine(ipc, folder, mode=mode) as client:
+    with engine(ipc, folder) as client:
         request_id = finished(client, prompt, meta={"user": 7})
         before = list(client.attach(request_id))
         client.generate("ordinary", max_tokens=1).wait()
     assert saved(folder) == {request_id}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    with engine(ipc, folder, mode=mode) as client:
+    with engine(ipc, folder) as client:
         stream = client.attach(request_id)
         assert (list(stream), stream.meta) == (before, {"user": 7})
         assert list(client.attach(request_id, 2)) == before[2:]

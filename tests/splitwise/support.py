@@ -12,23 +12,30 @@ from ..support import PATIENCE, wait_until
 class Counting(fdcomm.Engine):
     """Says what `tests.engines.count` says. Its state is the next number, and `ballast` bytes."""
 
+    capabilities = ("ballast",)
+
     def __init__(self, held=None):
         self.running = {}
         self.computed = []
         self.adopted = []
         self.blocks = []
+        self.closes = 0
         self.held = {held}  # prompts that get no token for now
 
     def add(self, request):
         if request.prompt == "invalid":
             raise fdcomm.InvalidRequest("this prompt won't do", "prompt", "no_good")
+        if request.prompt == "unaddable":
+            raise RuntimeError("no adding, hunter2")
         self.running[request.id] = [request, 0]
 
     def step(self):
         outputs = []
         for request_id, sequence in self.running.items():
             request, number = sequence
-            if request.prompt not in self.held:
+            if request.prompt == "uncomputable":
+                outputs.append(fdcomm.Output(request_id, error=RuntimeError("no step, hunter2")))
+            elif request.prompt not in self.held:
                 if number == 0:
                     self.computed.append(request.prompt)
                 outputs.append(fdcomm.Output(request_id, f"{request.prompt}{number} "))
@@ -41,17 +48,20 @@ class Counting(fdcomm.Engine):
     def export(self, request_id):
         request, number = self.running[request_id]
         if request.prompt == "unexportable":
-            raise RuntimeError("no export")
+            raise RuntimeError("no export, hunter2")
         state = object() if request.prompt == "not-json" else number
         return state, [b"\x07" * request.options.get("ballast", 0)]
 
     def adopt(self, request, state, buffers):
         if request.prompt == "unadoptable":
-            raise RuntimeError("no adoption")
+            raise RuntimeError("no adoption, hunter2")
         assert len(buffers[0]) == request.options.get("ballast", 0)
         assert set(buffers[0][::4096]) <= {7}
         self.adopted.append(request.prompt)
         self.running[request.id] = [request, state]
+
+    def close(self):
+        self.closes += 1
 
     def on_blocks(self, request_id, source, destination):
         self.blocks.append((request_id, source, destination))

@@ -3,7 +3,6 @@ import json
 import os
 import queue
 import random
-import socket
 import threading
 import zlib
 from array import array
@@ -17,6 +16,7 @@ from fdcomm.limits import Limits
 from fdcomm.splitwise import Connector, connector
 from fdcomm.transport.addresses import channel_of
 
+from ..faults.proxy import Cut, Proxy
 from ..faults.relay import Relay
 from ..support import PATIENCE, python, tcp_address, total, wait_until
 
@@ -110,36 +110,22 @@ def test_a_peer_that_takes_nothing_gives_a_timeout(node):
 
 
 def test_a_transfer_survives_connections_that_are_cut(node):
+    go_on = threading.Event()
+    got = []
     sender = node(grace=PATIENCE)
-    receiver = node()
-    proxy = tcp_address()
-    listener = socket.create_server(("127.0.0.1", channel_of(proxy, "nodes").port))
-    allowances = [2_500_000, 1_500_000, float("inf")]
-
-    def pump(source, sink, allowance):
-        with contextlib.suppress(OSError):
-            while allowance > 0 and (data := source.recv(65536)):
-                sink.sendall(data)
-                allowance -= len(data)
-        for end in (source, sink):
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def relay():
-        while allowances:
-            near, _ = listener.accept()
-            port = channel_of(receiver.address, "nodes").port
-            with near, socket.create_connection(("127.0.0.1", port)) as far:
-                threading.Thread(target=pump, args=[far, near, float("inf")], daemon=True).start()
-                pump(near, far, allowances.pop(0))
-
-    threading.Thread(target=relay, daemon=True).start()
+    receiver = node(on_message=lambda message: go_on.wait(PATIENCE) and got.append(message))
+    address = tcp_address()
+    port = channel_of(address, "nodes").port
     buffer = bytes(range(251)) * 40_000
-    with listener:
-        sender.send(proxy, "decode", "r", {}, [buffer]).result(PATIENCE)
-    assert not allowances
-    assert receiver.got.get_nowait().buffers[0] == buffer
-    assert receiver.got.empty()
+    with contextlib.closing(Proxy({port: channel_of(receiver.address, "nodes").port})) as proxy:
+        sender.send(address, "prefill", "r", {})  # it holds the receiver up, so nothing can finish
+        transfer = sender.send(address, "decode", "r", {}, [buffer])
+        wait_until(lambda: total(receiver.metrics(), "fdcomm_bytes_received_total"))
+        for way in ("close", "reset"):
+            proxy.cut(Cut(port, inward=True, way=way, share=0.5))
+        go_on.set()
+        transfer.result(PATIENCE)
+    assert [message.buffers for message in got] == [[], [buffer]]
 
 
 def test_a_chunk_that_outlasts_the_heartbeats_still_arrives(node):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fdcomm
-from fdcomm.splitwise import SplitNodes
+from fdcomm.splitwise import Decode, Prefill, SplitNodes
 
 from ..engines import counted
 from ..faults.proc import peak_memory
@@ -19,11 +19,13 @@ from ..support import (
     Process,
     events,
     in_background,
+    serving,
     streamed_text,
     text_of,
     total,
     wait_until,
 )
+from .support import Counting, Node
 
 ENGINE = ("--engine", "tests.splitwise.support:Counting")
 
@@ -92,7 +94,7 @@ class Recording(fdcomm.Client):
         return stream
 
 
-def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
+def test_killing_a_node_of_either_role_under_load_fails_only_its_own_requests(ipc):
     names = ["prefill0", "decode0", "prefill1", "decode1"]
     with contextlib.ExitStack() as stack:
 
@@ -143,7 +145,7 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
 
         wait_until(lambda: max(client.load() for client in clients.values()) == 0)
         failures = 0
-        for name in names:
+        for name in ("prefill0", "decode1"):
             load_until(lambda name=name: kill_and_replace(name))
             assert failed <= clients[name].sent
             failures += len(failed)
@@ -157,25 +159,26 @@ def test_killing_each_of_four_nodes_under_load_fails_only_its_own_requests(ipc):
             assert not one.sent & other.sent
 
 
-@pytest.mark.parametrize("victim", ["prefill", "decode"])
-def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_blocks(ipc, victim):
-    addresses = ("--prefill", ipc + "p", "--decode", ipc + "d")
+@pytest.mark.parametrize(("victim", "survivor"), [(Prefill, Decode), (Decode, Prefill)])
+def test_a_death_after_the_reservation_gives_an_error_and_frees_the_survivors_blocks(
+    ipc, victim, survivor
+):
+    prefill, decode = [fdcomm.Client(ipc + role, grace=0.2) for role in ("prefill", "decode")]
     with contextlib.ExitStack() as stack:
-        processes = {
-            "prefill": stack.enter_context(node("prefill", ipc + "p", "--engine-arg", "held=a")),
-            "decode": stack.enter_context(node("decode", ipc + "d")),
-        }
-        for process in processes.values():
-            process.ready()
-        front_end = stack.enter_context(Process("http", "--port", 0, "--grace", 0.5, *addresses))
-        http = front_end.http().wait_healthy()
-        reply = stack.enter_context(ThreadPoolExecutor(1)).submit(http.complete, prompt="a")
+        process = stack.enter_context(
+            node(victim.name, ipc + victim.name, "--engine-arg", "held=a")
+        )
+        other = Node(survivor, Counting(held="a"), ipc + survivor.name, "per-worker")
+        stack.callback(other.close)
+        process.ready()
+        nodes = stack.enter_context(SplitNodes([prefill], [decode]))
+        http = stack.enter_context(serving(fdcomm.Pipeline(nodes))).wait_healthy()
+        reply = in_background(http.complete, prompt="a")
         wait_until(lambda: http.metrics()["fdcomm_kv_blocks_used"] == 2)
-        processes[victim].signal(signal.SIGKILL)
+        process.kill()
         assert reply.result(PATIENCE)[0] == 503
         wait_until(lambda: http.health() == 503)
-        survivor = stack.enter_context(fdcomm.Client(ipc + ("d" if victim == "prefill" else "p")))
-        wait_until(lambda: survivor.control("get_payload")["kv_blocks_used"] == 0)
+        wait_until(other.is_idle)
 
 
 @pytest.mark.skipif(

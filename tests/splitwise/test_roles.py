@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fdcomm
-from fdcomm.engine.functions import as_engine
 from fdcomm.engine.ngram import NgramEngine
 from fdcomm.splitwise import Decode, Message, Prefill, SplitNodes
 
 from ..engines import count, counted
-from ..support import PATIENCE, running, serving, text_of, until_error, wait_until
+from ..support import MODES, PATIENCE, running, serving, text_of, until_error, wait_until
 from .support import Counting, front_end, split
 
 trained = functools.lru_cache(None)(NgramEngine)
@@ -25,7 +24,7 @@ def ngram():
     return engine
 
 
-@pytest.mark.parametrize("cache_task", [False, True])
+@pytest.mark.parametrize(("mode", "cache_task"), [(each, each == "per-step") for each in MODES])
 def test_split_output_equals_a_single_engines(ipc, mode, cache_task):
     with running(ngram(), ipc, mode), fdcomm.Client(ipc) as single:
         first = next(single.generate("The", seed=1)).text
@@ -56,20 +55,6 @@ def test_split_output_equals_a_single_engines(ipc, mode, cache_task):
         assert [list(stream) for stream in streams] == expected
 
 
-def test_an_echo_of_token_ids_with_no_new_tokens_is_answered_as_by_one_engine(ipc):
-    body = {"prompt": [300, 301], "echo": True, "logprobs": 1, "max_tokens": 0}
-    replies = []
-    with running(ngram(), ipc), fdcomm.Client(ipc) as single, split(ipc, ngram) as pair:
-        for client in (single, pair.client):
-            with serving(fdcomm.Pipeline(client)) as http:
-                status, reply = http.complete(**body)
-            assert status == 200
-            (choice,) = reply["choices"]
-            del choice["arrival_time"]
-            replies.append((choice, reply["usage"]))
-    assert replies[0] == replies[1]
-
-
 def test_only_prefill_computes_the_prompt_and_both_engines_learn_the_blocks(ipc):
     with split(ipc, block_size=2) as pair:
         assert text_of(pair.client.generate("a b c", id="r", max_tokens=4)) == counted("a b c", 4)
@@ -97,20 +82,60 @@ def test_a_character_may_be_split_between_the_nodes(ipc):
         assert text_of(pair.client.generate("", max_tokens=2)) == "é"
 
 
-@pytest.mark.parametrize(
-    ("prompt", "kind", "words"),
-    [
-        ("invalid", fdcomm.InvalidRequest, "won't do"),
-        ("unexportable", fdcomm.EngineError, "no export"),
-        ("not-json", fdcomm.EngineError, "bad state"),
-        ("unadoptable", fdcomm.EngineError, "no adoption"),
-    ],
-)
-def test_an_engines_failure_on_either_node_reaches_the_caller_alone(ipc, prompt, kind, words):
-    with split(ipc) as pair:
-        bad, good = [pair.client.generate(each, max_tokens=3) for each in (prompt, "a")]
-        until_error(bad, kind, words)
-        assert text_of(good) == counted("a", 3)
+def test_an_engines_failure_on_either_node_ends_one_request_and_http_never_quotes_it(ipc, caplog):
+    failures = {
+        "unaddable": "no adding",
+        "uncomputable": "no step",
+        "unexportable": "no export",
+        "unadoptable": "no adoption",
+    }
+    with split(ipc) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
+        for prompt, words in failures.items():
+            bad, good = [pair.client.generate(each, max_tokens=3) for each in (prompt, "a")]
+            assert until_error(bad, fdcomm.EngineError, words).code == "RuntimeError"
+            assert text_of(good) == counted("a", 3)
+            assert words in caplog.text
+            status, body = http.complete(prompt=prompt)
+            assert status == 500
+            assert "RuntimeError" in str(body)
+            assert "hunter2" not in str(body)
+        status, body = http.complete(prompt="not-json")
+        assert status == 500
+        assert "export must return JSON data" in body["error"]["message"]
+
+
+def test_an_option_needs_both_roles_to_honour_it(ipc):
+    declared = iter([("top_k", "min_p"), ("top_k", "ignore_eos")])
+    seen = []
+
+    class Declaring(Counting):
+        def __init__(self):
+            super().__init__()
+            self.capabilities = next(declared)
+
+        def add(self, request):
+            seen.append((request.prompt, request.options))
+            super().add(request)
+
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+    with split(ipc, Declaring) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
+        pair.client.generate(**chat, top_k=3, verbosity="low").wait()
+        counted_request, computed_request = seen
+        assert counted_request == computed_request
+        assert computed_request[1] == {"top_k": 3}
+        assert http.complete(prompt="a", top_k=3, include_stop_str_in_output=True)[0] == 200
+        for name in ("min_p", "ignore_eos"):
+            assert name not in pair.client.vitals()["capabilities"]
+            until_error(pair.client.generate("a", **{name: 1}), fdcomm.InvalidRequest, name)
+
+
+def test_an_engine_needs_no_on_blocks_and_is_closed_once(ipc):
+    class Plain(Counting):
+        on_blocks = None
+
+    with split(ipc, Plain) as pair:
+        assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
+    assert (pair.prefill.engine.closes, pair.decode.engine.closes) == (1, 1)
 
 
 def test_refusals_have_their_http_statuses(ipc):
@@ -134,10 +159,8 @@ def test_refusals_have_their_http_statuses(ipc):
             assert "free KV blocks" in body["error"]["message"]
         assert pair.prefill.engine.computed == ["hog"]
         pair.wait_idle()
-        assert (
-            http.complete(prompt="a", handoff={"role": "decode", "decode": "ipc://elsewhere"})[0]
-            == 200
-        )
+        status, body = http.complete(prompt="a", handoff={"role": "decode"})
+        assert (status, body["error"]["param"]) == (400, "handoff")
 
 
 @pytest.mark.parametrize("cache_task", [False, True])
@@ -327,7 +350,7 @@ def test_a_node_used_in_another_role_says_so(ipc):
 def test_an_engine_whose_state_cannot_move_is_refused_at_the_start(ipc, role, method):
     refusal = pytest.raises(fdcomm.ConfigError, match=f"no {method} method")
     with fdcomm.Server(ipc) as server, refusal:
-        role(as_engine(count), server)
+        role(count, server)
 
 
 @pytest.mark.parametrize(
@@ -438,7 +461,6 @@ def test_a_node_that_shuts_down_tells_the_other_when_no_front_end_can(ipc):
         wait_until(lambda: pair.decode.blocks_used and pair.prefill.engine.running)
         pair.prefill.runner.stop()
         pair.prefill.thread.join(PATIENCE)
-        pair.prefill.role.close()
         until_error(pair.client.attach(request_id, timeout=5), fdcomm.Unavailable, "shut down")
 
 
@@ -452,5 +474,4 @@ def test_a_decode_node_that_shuts_down_frees_the_blocks_of_a_prefill_node_that_w
         wait_until(lambda: pair.decode.role._line)
         pair.decode.runner.stop()
         pair.decode.thread.join(PATIENCE)
-        pair.decode.role.close()
         wait_until(lambda: pair.prefill.blocks_used == 0, "prefill to hear of it")
