@@ -3,7 +3,7 @@
 Bytes              packing, pickles, arrays, frames
 Meaning            requests, results, tokens
 The engine's end   server, outlets (a class for each mode), ledger
-The caller's end   client, lanes (a class for each mode), session, backlog
+The caller's end   client, engine, link
 Between nodes      connector
 """
 

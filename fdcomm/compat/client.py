@@ -1,42 +1,63 @@
-"""The caller's end of FastDeploy's wire. `BaseClient` has `check`, `load` and `close`."""
+"""The caller's end of FastDeploy's wire: an ordinary Client of an engine in its own process.
+
+    fdcomm.Client -> fdcomm.Server -> Runner -> FastDeployEngine -> Link -> FastDeploy
+
+A process starts these at its first call, since neither threads nor sockets survive a fork. Its lock
+in `_starting` guards that. The runner has a thread of its own.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import re
+import shutil
+import tempfile
+import threading
+import weakref
 from functools import partial
-from typing import Any, NoReturn, Sequence, cast
+from typing import Any, NamedTuple, Sequence
 
-from ..errors import Aborted, ConfigError, InvalidRequest, UnknownRequest
-from ..limits import ID_CHARS, Limits
-from ..messages import Request, new_id, require
+from ..engine.runner import Runner
+from ..errors import Closed, ConfigError, InvalidRequest
+from ..limits import Limits
+from ..messages import Request, is_integer, is_number, new_id, require
 from ..metrics import Samples
-from ..transport.caller_side import client as native
-from ..transport.caller_side.base import BaseClient
+from ..transport.caller_side.client import Client as NativeClient
 from ..transport.caller_side.stream import Callback, Stream
+from ..transport.engine_side.server import Server as NativeServer
+from ..transport.io_thread import IoThread
 from ..transport.trace import Trace, watcher
-from ..transport.wire import Fields
 from . import frames
-from .backlog import Exchange
-from .lanes import Plan
-from .requests import RequestWriter, Written
-from .results import ResultReader
-from .session import DialectSession
+from .engine import FastDeployEngine
+from .frames import OURS
+from .link import Link, Settings
+from .requests import RequestWriter
+from .results import error_in
 from .settings import ABORT_STATUS, check_choice, check_shared, layout_of
 from .tokens import Tokenizer
 
 # FastDeploy takes these on the request socket, even where it has a control socket.
 METHODS = ("pause", "resume", "is_paused", "update_weights", "sleep", "wakeup", "abort_requests")
+# These are about kept results, which the Server in this process has.
+LOCAL_COMMANDS = ("abort", "stop_request")
+MAX_BATCH = 2**20  # no limit in effect: FastDeploy has a queue of its own
 
-_CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # the endpoint's
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", re.MULTILINE | re.ASCII)
 
 
-class Client(BaseClient):
-    """Sends requests to a FastDeploy engine and reads them. Blocking, thread-safe and fork-safe.
+class Bridge(NamedTuple):
+    """One process's two ends of the chain, and the thread that runs what is between them."""
 
-    `check` and `load` go by the links alone, so they can't show an engine that is stuck.
-    """
+    client: NativeClient
+    link: Link
+    server: NativeServer
+    thread: IoThread
+
+
+class Client:
+    """Sends requests to a FastDeploy engine and reads them. Its methods are `fdcomm.Client`'s."""
 
     def __init__(
         self,
@@ -54,6 +75,7 @@ class Client(BaseClient):
         trace: Trace | None = None,
         max_model_len: int | None = None,
         eos_token_ids: Sequence[int] | None = None,
+        guided_decoding: bool = False,
         **limits: Any,
     ) -> None:
         """The mode and `request_codec` must be the engine's. With no `abort_status`, none is sent.
@@ -63,19 +85,23 @@ class Client(BaseClient):
         layout = layout_of(address, mode, result_port, control_port)
         check_choice("request_codec", request_codec, ("json", "pickle"))
         check_shared(tokenizer, abort_status)
-        if not (isinstance(id_separator, str) and re.fullmatch(r"[!-~]{1,16}", id_separator)):
-            what = "1 to 16 visible ASCII characters"
-            raise ConfigError(f"id_separator must be {what}, not {id_separator!r}")
-        super().__init__(layout.address, connections, Limits.of(limits))
-        self._writer = RequestWriter(tokenizer, max_model_len, eos_token_ids)
-        self._abort_status = abort_status
-        self._id_separator = id_separator
-        encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
-        watch = watcher(trace, "client", frames.describe)
-        self._plan = Plan(layout, connections, encode, watch, self.limits)
+        if not is_integer(connections, 1, 256):
+            raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
+        self.address = layout.address
         self.mode = layout.mode
+        self.limits = Limits.of(limits)
+        self._writer = RequestWriter(
+            tokenizer, max_model_len, eos_token_ids, guided_decoding, id_separator
+        )
         self.max_model_len = self._writer.max_model_len
         self.eos_token_ids = self._writer.eos_token_ids
+        self.shares_port = False  # with other processes, to which a caller may come back
+        encode = partial(frames.encode_request, codec=request_codec, envelope=envelope)
+        watch = watcher(trace, "client", frames.describe)
+        self._settings = Settings(layout, connections, encode, abort_status, watch, self.limits)
+        self._bridges: dict[int, Bridge] = {}  # by process id
+        self._starting: dict[int, threading.Lock] = {}
+        self._closed = False
 
     def generate(
         self,
@@ -87,16 +113,10 @@ class Client(BaseClient):
         on_outputs: Callback | None = None,
         **fields: Any,
     ) -> Stream:
-        """Start a request and read it. Closing the stream aborts it."""
-        require(not resumable, "resumable", "false in FastDeploy's dialect, which replays nothing")
-        request = Request.of(prompt, fields)
-        written = self._writer.write(request, self._wire_id(request.id))
-        wants_ids = isinstance(prompt, (list, tuple)) or request.options.get("return_token_ids")
-        needs_text = bool(request.stop) or not wants_ids
-        results = ResultReader(request, written, self._writer, needs_text)
-        exchange = self._exchange(request.id, results, timeout, on_outputs)
-        exchange.abort = self._abort_message(request.id)
-        return self._open(exchange, written.message)
+        self._prepare(prompt, fields, is_kept=resumable)
+        return self._when_up(timeout).generate(
+            prompt, timeout=timeout, resumable=resumable, meta=meta, on_outputs=on_outputs, **fields
+        )
 
     def submit(
         self,
@@ -106,24 +126,9 @@ class Client(BaseClient):
         meta: Any = None,
         **fields: Any,
     ) -> str:
-        """Start a request that nobody reads yet, and return its id. Nothing confirms it."""
-        if not self._reads_by_id or meta is not None:
-            raise InvalidRequest("in FastDeploy's dialect, submit needs per-query mode and no meta")
-        request = Request.of(prompt, fields)
-        # Whoever attaches knows only the id, so can't apply these, or tell that the engine did not.
-        needs_a_reader = {
-            "stop": request.stop,
-            "echo": request.echo,
-            "logprobs": request.logprobs is not None,
-            "stop_token_ids": request.options.get("stop_token_ids"),
-        }
-        for name, is_given in needs_a_reader.items():
-            require(not is_given, name, "left out of submit in FastDeploy's dialect")
-        message, refusal = self._writer.write(request, self._wire_id(request.id))
-        if refusal is not None:
-            raise refusal
-        self._session().send(None, message, self._seconds(timeout))
-        return request.id
+        """The request and its result live in this process, so only this client can attach."""
+        self._prepare(prompt, fields, is_kept=True)
+        return self._when_up(timeout).submit(prompt, timeout=timeout, meta=meta, **fields)
 
     def attach(
         self,
@@ -133,89 +138,120 @@ class Client(BaseClient):
         *,
         on_outputs: Callback | None = None,
     ) -> Stream:
-        """Read a submitted request: replay, then live."""
-        if not self._reads_by_id or start != 0:
-            _nothing_is_kept()
-        results = ResultReader(Request(request_id), Written({}, None), self._writer, True)
-        return self._open(self._exchange(request_id, results, timeout, on_outputs), None)
+        return self._bridge().client.attach(request_id, start, timeout, on_outputs=on_outputs)
 
     def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        _nothing_is_kept()
+        return self._bridge().client.describe(request_id, timeout)
 
     def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        _nothing_is_kept()
+        return self._bridge().client.status(request_id, timeout)
 
     def abort(self, request_id: str) -> bool:
-        """Ask the engine to stop a request. Returns whether this client was reading it."""
-        session = self._session()
-        was_open = session.fail(self._wire_id(request_id), Aborted("the request was aborted"))
-        session.send(None, self._abort_message(request_id), self._seconds(None))
-        return was_open
+        return self._bridge().client.abort(request_id)
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
-        """Run a command on the engine and return its reply."""
         require(isinstance(name, str), "name", "a string")
+        bridge = self._bridge()
+        if name in LOCAL_COMMANDS:
+            return bridge.client.control(name, timeout=timeout, **args)
         command_id = f"control-{new_id()}"
-        if self._plan.layout.control is not None and name not in METHODS:
+        if self.mode == "per-step" and name not in METHODS:
             message = {**args, "task_id": command_id, "cmd": name}
-        elif name == "get_metrics" and not self._session().engine_is_fdcomm:
+        elif name == "get_metrics" and not bridge.link.engine_is_fdcomm:
             # Every scrape of /metrics asks, and an older FastDeploy would take it for a request.
             raise InvalidRequest("FastDeploy gives its metrics only in per-step mode", "name")
         else:
             message = {"request_id": command_id, "method": name, "args": args}
-        with self._open(self._exchange(command_id, None, timeout, None), message) as stream:
-            reply = next(stream).extra
-        return _samples_in(reply) if name == "get_metrics" else reply
+        reply = bridge.link.ask(command_id, {**message, OURS: {}}, self._seconds(timeout))
+        error = error_in(reply)
+        if error is not None:
+            raise error
+        return _samples_in(reply.get("result")) if name == "get_metrics" else reply.get("result")
 
-    @property
-    def _reads_by_id(self) -> bool:
-        """Only then can a request be read later, or by another client."""
-        return self.mode == "per-query"
+    def check(self, timeout: float | None = None) -> None:
+        """It goes by the links, so it can't show an engine that is stuck."""
+        self._when_up(timeout).check(timeout)
 
-    def _session(self) -> DialectSession:
-        return cast(DialectSession, super()._session())
+    def load(self) -> float:
+        bridge = self._bridge()
+        load = bridge.client.load()
+        return load if bridge.link.is_up() else math.inf
 
-    def _new_session(self) -> DialectSession:
-        return DialectSession(self._plan)
+    def vitals(self) -> dict[str, Any]:
+        bridge = self._bridge()
+        vitals = bridge.client.vitals()
+        return vitals if bridge.link.is_up() else {**vitals, "up": 0, "linked": False}
 
-    def _wire_id(self, request_id: str) -> str:
-        is_text = isinstance(request_id, str) and request_id.isprintable()
-        valid = is_text and 0 < len(request_id) <= ID_CHARS
-        require(valid, "id", f"1 to {ID_CHARS} printable characters")
-        choice = _CHOICE_ID.fullmatch(request_id)
-        return self._id_separator.join(choice.groups()) if choice else request_id
+    def metrics(self) -> Samples:
+        bridge = self._bridges.get(os.getpid())
+        return bridge.link.metrics() if bridge else {}
 
-    def _abort_message(self, request_id: str) -> Fields | None:
-        if self._abort_status is None:
-            return None
-        return {"request_id": self._wire_id(request_id), "status": self._abort_status}
+    def close(self) -> None:
+        with self._starting.setdefault(os.getpid(), threading.Lock()):
+            self._closed = True
+        bridge = self._bridges.get(os.getpid())
+        if bridge is not None:
+            bridge.client.close()
+            bridge.server.close()
+            bridge.thread.join()
 
-    def _exchange(
-        self,
-        request_id: str,
-        results: ResultReader | None,
-        timeout: float | None,
-        callback: Callback | None,
-    ) -> Exchange:
-        exchange = Exchange(request_id, self.limits.window, self._timer(timeout), callback, results)
-        exchange.key = self._wire_id(request_id)
-        exchange.client = self
-        return exchange
+    def __enter__(self) -> Client:
+        return self
 
-    def _open(self, exchange: Exchange, message: Fields | None) -> Stream:
-        session = self._session()
-        stream = Stream(exchange, session)  # first, so that a Ctrl-C leaves no exchange unowned
-        session.send(exchange, message, exchange.timer.seconds_left())
-        return stream
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, prompt: object, fields: dict[str, Any], is_kept: bool) -> None:
+        if is_kept and self.shares_port:
+            raise InvalidRequest("in FastDeploy's dialect, a kept result needs --workers 1")
+        if isinstance(prompt, (list, tuple)) and self._writer.tokenizer is None:
+            fields.setdefault("return_token_ids", True)  # so an answer with no text will do
+
+    def _when_up(self, timeout: float | None) -> NativeClient:
+        bridge = self._bridge()
+        bridge.link.wait_until_up(self._seconds(timeout))
+        return bridge.client
+
+    def _bridge(self) -> Bridge:
+        pid = os.getpid()
+        with self._starting.setdefault(pid, threading.Lock()):
+            if self._closed:
+                raise Closed("the client is closed")
+            if pid not in self._bridges:
+                self._bridges[pid] = _start_bridge(self._settings, self._writer)
+            return self._bridges[pid]
+
+    def _seconds(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self.limits.stall_timeout
+        require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
+        return min(timeout, threading.TIMEOUT_MAX / 2)
 
 
-native.Client.register(Client)
+def _start_bridge(settings: Settings, writer: RequestWriter) -> Bridge:
+    limits = vars(settings.limits)
+    with contextlib.ExitStack() as on_failure:
+        link = Link(settings)
+        on_failure.callback(link.close)
+        folder = tempfile.mkdtemp(prefix="fdcomm-")  # only this account may enter it
+        on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+        address = f"ipc://{folder}/fastdeploy"
+        server = on_failure.enter_context(NativeServer(address, "per-step", secret="", **limits))
+        client = NativeClient(address, "per-step", secret="", **limits)
+        runner = Runner(server, FastDeployEngine(link, writer), max_batch=MAX_BATCH)
+        parts = on_failure.pop_all()
+        on_failure.callback(parts.close)
 
+        def stop() -> None:
+            server.close()  # which ends the runner's loop
+            thread.join()
 
-def _nothing_is_kept() -> NoReturn:
-    raise UnknownRequest(
-        "in FastDeploy's dialect a result is read once, from its start, in per-query mode"
-    )
+        thread = IoThread("fdcomm-bridge", runner.run, parts.close, stop)
+        thread.start()
+        on_failure.pop_all()
+    # Open streams keep that client alive. When the last has gone, so can the rest.
+    weakref.finalize(client, runner.stop).atexit = False
+    return Bridge(client, link, server, thread)
 
 
 def _samples_in(text: Any) -> Samples:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
-import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +14,6 @@ if TYPE_CHECKING:
     from .client import Client
     from .server import Server
 
-logger = logging.getLogger(__name__)
-
 _CLIENT_FLAGS = (
     "request_codec",
     "envelope",
@@ -25,6 +21,7 @@ _CLIENT_FLAGS = (
     "connections",
     "max_model_len",
     "eos_token_ids",
+    "guided_decoding",
 )
 _NATIVE_FLAGS = ("role", "split", "prefill", "reply_bind", "reply_address", "retries", "store")
 
@@ -40,7 +37,7 @@ def add_flags(command: ArgumentParser, name: str) -> None:
     add(
         "--tokenizer",
         metavar="MODULE:NAME",
-        help="an object with encode and decode, to go between ids and text",
+        help="an object with encode and decode, to go between ids and text; or none",
     )
     add(
         "--abort-status",
@@ -65,6 +62,11 @@ def add_flags(command: ArgumentParser, name: str) -> None:
         type=token_ids,
         metavar="A,B",
         help="every end token, the generation config's too; by default the tokenizer's",
+    )
+    add(
+        "--guided-decoding",
+        action="store_true",
+        help="the engine has a --guided-decoding-backend, so send it guides and response_format",
     )
     add(
         "--request-codec",
@@ -108,40 +110,37 @@ def make_client(address: str, args: Namespace, insecure: bool = False, **link: A
 
     given = {name: getattr(args, name) for name in _CLIENT_FLAGS if getattr(args, name) is not None}
     client = Client(address, args.mode, **given, **_for_both_ends(args), **link)
-    if client.mode == "per-step" and getattr(args, "workers", 1) > 1:
+    client.shares_port = getattr(args, "workers", 1) > 1
+    if client.mode == "per-step" and client.shares_port:
         raise ConfigError(
             "--workers can't be used in per-step mode, where the engine serves one client at a time"
         )
-    if args.command != "serve":  # whose engine is fdcomm's, and needs none of this
-        _warn_of_gaps(client, args)
+    engine_is_fdcomm = args.command == "serve" or args.tokenizer == "none"
+    if not engine_is_fdcomm and not (client.max_model_len and client.eos_token_ids):
+        raise ConfigError(
+            "a FastDeploy engine fails on a request that lacks a length or end tokens: give "
+            "--max-model-len and --eos-token-ids, or a --tokenizer that knows them. "
+            "For an engine of fdcomm's, give --tokenizer none"
+        )
     return client
-
-
-def _warn_of_gaps(client: Client, args: Namespace) -> None:
-    if not args.tokenizer:
-        logger.warning("no --tokenizer: a FastDeploy engine doesn't tokenise, and fails on text")
-    if client.max_model_len is None:
-        logger.warning("no --max-model-len: a FastDeploy engine fails on a call without max_tokens")
-    if not client.eos_token_ids:
-        logger.warning("no --eos-token-ids: a FastDeploy engine fails on a request without them")
 
 
 def _for_both_ends(args: Namespace) -> dict[str, Any]:
     for flag in _NATIVE_FLAGS:
         if getattr(args, flag, None):
             raise ConfigError(f"--{flag.replace('_', '-')} can't be used with --dialect fastdeploy")
-    if os.environ.get("FDCOMM_SECRET"):
-        logger.warning("FDCOMM_SECRET is not used: FastDeploy's wire has no secret")
     return {
-        "tokenizer": _load_tokenizer(args.tokenizer) if args.tokenizer else None,
+        "tokenizer": _load_tokenizer(args.tokenizer),
         "abort_status": args.abort_status,
         "result_port": args.result_port,
         "control_port": args.control_port,
     }
 
 
-def _load_tokenizer(reference: str) -> Any:
+def _load_tokenizer(reference: str | None) -> Any:
     """NAME is the tokenizer, or a class or function that makes it."""
+    if not reference or reference == "none":
+        return None
     found = load(reference)
     try:
         return found() if inspect.isclass(found) or inspect.isfunction(found) else found

@@ -22,10 +22,8 @@ from ..transport.io_thread import IoThread
 from ..transport.sockets import Sockets
 from ..transport.wire import Fields
 from . import pickles
-from .frames import NO_HEARTBEATS
-from .settings import check_exposure, variable
-
-RETRY = 0.005  # seconds between tries of a send
+from .frames import NO_HEARTBEATS, RETRY, starting
+from .settings import check_exposure, check_no_secret, variable
 
 
 class Connector:
@@ -34,6 +32,7 @@ class Connector:
     def __init__(self, address: str, *, insecure: bool = False, **limits: Any) -> None:
         """`address` is tcp://HOST:PORT, FastDeploy's `pd_comm_port`; a port of `*` takes any."""
         endpoint = parse_endpoint(address)
+        check_no_secret()
         check_exposure(endpoint, insecure)
         self.limits = Limits.of(limits)
         self._lock = threading.RLock()
@@ -45,15 +44,8 @@ class Connector:
         self._closed = False
         self._io = IoThread("fdcomm-connector", self._run, self._clean_up, self.close)
         self._sockets = Sockets("node", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
-        try:
+        with starting(self._io, self._sockets, self.close):
             self._router = self._sockets.bind(zmq.ROUTER, endpoint, NO_HEARTBEATS)
-            self._io.start()
-        except BaseException:
-            if self._io.has_started:
-                self.close()
-            else:
-                self._sockets.close()
-            raise
         self.port = self._router.endpoint.port
 
     # A prefill node's part

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from itertools import islice
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import zmq
 
 from ..messages import short_id
 from ..transport.addresses import Endpoint
 from ..transport.channel import Channel, Monitor, Watcher
+from ..transport.io_thread import IoThread
 from ..transport.sockets import Options, Sockets
 from ..transport.trace import MOST_STREAMS
 from ..transport.wire import Fields, to_json
 from . import packing, pickles
+
+# What FastDeploy has no key for travels under this one, which it ignores.
+OURS = "fdcomm"
+RETRY = 0.005  # seconds between tries of a socket that is full or has no peer
 
 # A socket whose queue is full stops answering heartbeats. They would cut that link, and lose what
 # it holds. This wire has no window to keep queues short, so a link that carries messages has none.
@@ -102,6 +108,20 @@ class Wiring(NamedTuple):
         channel = self.sockets.connect(kind, endpoint, every, monitored=True)
         channel.watcher = self.watcher
         return channel
+
+
+@contextlib.contextmanager
+def starting(io: IoThread, sockets: Sockets, close: Callable[[], None]) -> Iterator[None]:
+    """Start the thread once the block has made its sockets, or else leave nothing behind."""
+    try:
+        yield
+        io.start()
+    except BaseException:
+        if io.has_started:
+            close()
+        else:
+            sockets.close()
+        raise
 
 
 def has_dropped(monitor: Monitor) -> bool:

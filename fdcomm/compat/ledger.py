@@ -5,23 +5,24 @@ Rules only. The caller passes the time in, and holds the Server's lock.
 
 from __future__ import annotations
 
+import base64
+import logging
 import pickle
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Iterable, List, NamedTuple
+from typing import Any, Iterable, List, NamedTuple, Protocol
 
-from ..errors import EngineError, Error, InvalidRequest, Unavailable
+from ..errors import Error, InvalidRequest, Unavailable, bad_output
 from ..limits import BATCH_BYTES, REMEMBERED_IDS, Limits
-from ..messages import Output
+from ..messages import Output, Request, short_id
 from ..metrics import Metrics
 from ..transport import wire
 from ..transport.engine_side.request_queue import RequestQueue
 from ..transport.engine_side.result_cache import EVICTED, EXPIRED, Log, ResultCache
 from .results import ReplyWriter, ResultWriter
 
-if TYPE_CHECKING:
-    from .outlets import Outlet
+logger = logging.getLogger(__name__)
 
 MESSAGES_AT_ONCE = 1024  # to one recipient, before the others get their turn
 RESULT_BYTES = 400  # about what a result has beyond its row: its keys and its times
@@ -29,10 +30,21 @@ RESULT_BYTES = 400  # about what a result has beyond its row: its keys and its t
 Batch = List[List[wire.Fields]]  # for each request, its results
 
 
+class Way(Protocol):
+    """What the ledger needs of an outlet."""
+
+    most_requests: int
+    most_results: int
+
+    def send(self, name: Any, batch: Batch) -> bool: ...
+    def is_present(self, name: Any) -> bool: ...
+    def lose(self, recipient: Recipient) -> None: ...
+
+
 class Recipient(NamedTuple):
     """A log's `owner`. In per-query mode a log has none until somebody subscribes."""
 
-    outlet: Outlet
+    outlet: Way
     name: Any  # what the outlet knows it by
 
 
@@ -41,7 +53,6 @@ class Account:
     """A log's `meta`."""
 
     writer: ResultWriter | ReplyWriter
-    reads_tool_calls: bool = False
     sent: int = 0  # rows
 
 
@@ -49,12 +60,23 @@ class Ledger:
     def __init__(self, limits: Limits, aggregate: bool) -> None:
         self._aggregate = aggregate
         self.metrics = Metrics(EXPIRED, EVICTED)
-        # A request may hold arrays. The only pickles that this loads are its own.
-        queue = RequestQueue(limits.cache_bytes, pickle.dumps, pickle.loads)
+        queue = RequestQueue(limits.cache_bytes)
         self.cache = ResultCache(limits, self.metrics, queue, self._owe_error)
         self.owed: dict[Any, dict[Log, None]] = {}  # for each recipient, an ordered set
         self._just_ended: list[Log] = []
         self._full: set[Recipient] = set()  # those whose sockets refused the latest message
+
+    # To the engine
+
+    def queue(self, log: Log, request: Request, now: float) -> None:
+        """The queue holds JSON, and a request may hold arrays. So it waits as our own pickle."""
+        pickled = base64.b64encode(pickle.dumps(request)).decode()
+        stand_in = Request(request.id, prompt=pickled, group=request.group)
+        self.cache.add(log, stand_in, now, meta_size=log.meta.writer.prompt_bytes)
+
+    def take(self) -> Request | None:
+        stand_in = self.cache.queue.take()
+        return None if stand_in is None else pickle.loads(base64.b64decode(stand_in.prompt))
 
     # From the engine
 
@@ -64,7 +86,7 @@ class Ledger:
             if output.request_id not in queue.running:
                 continue  # the engine hasn't heard yet that it was given up
             log = self.cache.logs[output.request_id]
-            if output.tool_calls and not log.meta.reads_tool_calls:
+            if output.tool_calls and not log.meta.writer.for_fdcomm:
                 queue.end(log.id, tell_engine=True)
                 cause = "the engine made tool calls, which this client can't be sent"
                 output = Output(log.id, error=InvalidRequest(cause, "tools"))
@@ -144,13 +166,10 @@ class Ledger:
             outlet = recipient.outlet
             if not outlet.is_present(recipient.name):
                 continue
-            try:
-                for _ in range(MESSAGES_AT_ONCE if outlet.most_requests == 1 else 1):
-                    if not (recipient in self.owed and self._send(recipient, outlet.most_requests)):
-                        break
-                    sent = True
-            except ConnectionError:
-                outlet.lose(recipient)
+            for _ in range(MESSAGES_AT_ONCE if outlet.most_requests == 1 else 1):
+                if not (recipient in self.owed and self._send(recipient, outlet.most_requests)):
+                    break
+                sent = True
         return sent
 
     def _send(self, recipient: Recipient, most_logs: int) -> bool:
@@ -166,11 +185,15 @@ class Ledger:
             if batch and not recipient.outlet.send(recipient.name, batch):
                 self._full.add(recipient)
                 return False
-        except (ValueError, TypeError, LookupError) as error:  # such as an integer of 70 bits
+        except ConnectionError:
+            recipient.outlet.lose(recipient)
+            return False
+        except Exception as error:  # such as an integer of 70 bits, or the tokenizer's
             if len(taken) > 1:  # halve the batch until the one at fault stands alone
                 return self._send(recipient, len(taken) // 2)
             [log] = taken
-            self.fail(log, EngineError(f"an output can't be sent: {error!r}"))
+            logger.error("an output of %s can't be sent", short_id(log.id), exc_info=error)
+            self.fail(log, bad_output(f"an output can't be sent: {type(error).__name__}"))
             return True
 
         self._full.discard(recipient)

@@ -7,17 +7,16 @@ positive sampling values. Its worker raises on some faults, and no fault gets an
 from __future__ import annotations
 
 import json
+import re
 import time
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
 from ..errors import ConfigError, InvalidRequest
-from ..fields import FIELDS, check_options
-from ..messages import Request, is_integer, is_list_of, is_number, require
+from ..messages import Prompt, Request, is_integer, is_list_of, is_number, require
+from ..options import is_harmless
 from ..transport.wire import Fields
-from .tokens import Tokenizer, encode_prompt
-
-# What FastDeploy has no key for travels under this one, which it ignores.
-OURS = "fdcomm"
+from .frames import OURS
+from .tokens import Tokenizer, encode_prompt, has_template, is_chat
 
 LARGEST = 2**31
 SEEDS = 922337203685477581
@@ -53,14 +52,9 @@ _GUIDES = (
     "guided_json_object",
     "structural_tag",
 )
-_PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens", *_GUIDES)
+_PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens")
 _TIMES = ("arrival_time", "preprocess_start_time", "preprocess_end_time")
-
-
-class Written(NamedTuple):
-    message: Fields
-    # What to tell the caller if the engine turns out to be FastDeploy's, and not fdcomm's.
-    refusal: InvalidRequest | None
+_CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # the endpoint's
 
 
 class RequestWriter:
@@ -71,7 +65,12 @@ class RequestWriter:
         tokenizer: Tokenizer | None,
         max_model_len: int | None,
         eos_token_ids: Sequence[int] | None,
+        guided_decoding: bool,
+        id_separator: str,
     ) -> None:
+        if not (isinstance(id_separator, str) and re.fullmatch(r"[!-~]{1,16}", id_separator)):
+            what = "1 to 16 visible ASCII characters"
+            raise ConfigError(f"id_separator must be {what}, not {id_separator!r}")
         if max_model_len is None:
             # A Hugging Face tokenizer that knows no limit gives 10**30.
             stated = getattr(tokenizer, "model_max_length", None)
@@ -86,28 +85,34 @@ class RequestWriter:
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self.eos_token_ids = list(eos_token_ids)
+        self._id_separator = id_separator
 
-    def write(self, request: Request, wire_id: str) -> Written:
-        options = {name: value for name, value in request.options.items() if value is not None}
+        # All that it can send. The runner refuses any other option.
+        self.capabilities = ["token_ids", "logprobs", "embeddings", "dimensions"]
+        self.capabilities += [*_NUMBERS, *_PASSED_ON]
+        self.capabilities += ["add_generation_prompt", "continue_final_message"]
+        if has_template(tokenizer):
+            self.capabilities += ["chat_template_kwargs", "reasoning_effort"]
+        if guided_decoding:  # an engine without it ignores some guides, and dies of the others
+            self.capabilities += ["response_format", *_GUIDES]
+
+    def wire_id(self, request_id: str) -> str:
+        choice = _CHOICE_ID.fullmatch(request_id)
+        return self._id_separator.join(choice.groups()) if choice else request_id
+
+    def write(self, request: Request) -> Fields:
+        require(request.id.isprintable(), "id", "printable")
+        options = _without_nulls(request.options)
         message = {name: getattr(request, name) for name in _SHARED}
         message.update(_take_sampling(options, request))
-        honoured = [*_NUMBERS, *_PASSED_ON]
         if request.embed:
             dimensions = options.pop("dimensions", None)
             message["pooling_params"] = {"task": "embed", "dimensions": dimensions}
-            honoured.append("dimensions")
-        if request.prompt_token_ids is None and self.tokenizer is not None:
-            ids, obeyed = encode_prompt(request, self.tokenizer)
-            require(bool(ids), "prompt", "at least one token in FastDeploy's dialect")
-            message["prompt_token_ids"] = ids
-            honoured += obeyed
+        message["prompt_token_ids"] = request.prompt_token_ids or self._encode(request)
         self._fit(message)
 
-        guide = _guide_for(options.get("response_format"))
-        _check_one_guide(message, guide)
-        if guide:
-            honoured.append("response_format")
         # An engine of fdcomm's undoes these, and so sees the request as it was made.
+        guide = _one_guide(message, options.get("response_format"))
         changes = {**guide, **_as_greedy(request), **_thinking(message, options)}
         as_made = {name: message.get(name) for name in changes}
         message.update(changes)
@@ -116,8 +121,8 @@ class RequestWriter:
         message.update(times)  # early revisions look for them here, and later ones in `metrics`
         message.update(
             metrics=times,
-            request_id=wire_id,
-            prompt=request.prompt or None,
+            request_id=self.wire_id(request.id),
+            prompt=None if is_chat(request) else request.prompt or None,
             seed=request.seed and request.seed % SEEDS,
             eos_token_ids=self.eos_token_ids or None,
         )
@@ -125,11 +130,29 @@ class RequestWriter:
             "echo": request.echo,
             "options": options,
             "headers": request.headers,
+            "group": request.group,
             "as_made": as_made,
-            "reads_tool_calls": True,
         }
-        # Some nulls make FastDeploy raise.
-        return Written(_without_nulls(message), self._refusal(request, honoured))
+        return _without_nulls(message)  # some nulls make FastDeploy raise
+
+    def prompt_of(self, request: Request, message: Fields) -> Prompt:
+        """What the runner needs for echo and usage."""
+        ids = message.get("prompt_token_ids")
+        if ids is None:
+            return {}
+        wants_text = request.echo or request.options.get("return_token_ids")
+        if wants_text and self.tokenizer is not None and "prompt" not in message:
+            return {"token_ids": ids, "text": self.tokenizer.decode(ids)}
+        return {"token_ids": ids}
+
+    def _encode(self, request: Request) -> list[int] | None:
+        if self.tokenizer is None:
+            # Only FastDeploy's engine needs end tokens, and text would make its worker raise.
+            require(not self.eos_token_ids, "prompt", "token ids, as there is no --tokenizer")
+            return None
+        ids = encode_prompt(request, self.tokenizer)
+        require(bool(ids), "prompt", "at least one token in FastDeploy's dialect")
+        return ids
 
     def _fit(self, message: Fields) -> None:
         """Fill in `max_tokens`, or lower it, so that the reply ends within the model's length."""
@@ -152,21 +175,10 @@ class RequestWriter:
         if "reasoning_max_tokens" in message:
             message["reasoning_max_tokens"] = min(message["reasoning_max_tokens"], room)
 
-    def _refusal(self, request: Request, honoured: list[str]) -> InvalidRequest | None:
-        try:
-            check_options(request.options, {"strict", *honoured})
-        except InvalidRequest as error:
-            return InvalidRequest(f"a FastDeploy engine can't honour {error.param}", error.param)
-        if request.echo and request.logprobs is not None:
-            return InvalidRequest("a FastDeploy engine can't honour echo with logprobs", "echo")
-        if request.echo and request.prompt_token_ids and not (request.prompt or self.tokenizer):
-            return InvalidRequest("echo of token ids needs a tokenizer (--tokenizer)", "echo")
-        return None
-
 
 def _take_sampling(options: Fields, request: Request) -> Fields:
     """Check the options that FastDeploy has keys for, and take them out of `options`."""
-    taken = {name: options.pop(name) for name in _PASSED_ON if name in options}
+    taken = {name: options.pop(name) for name in (*_PASSED_ON, *_GUIDES) if name in options}
     for name, (default, least, most) in _NUMBERS.items():
         value = options.pop(name, default)
         if type(default) is int:
@@ -201,12 +213,15 @@ def _guide_for(response_format: Any) -> Fields:
     return {}
 
 
-def _check_one_guide(message: Fields, guide: Fields) -> None:
-    names = [name for name in _GUIDES if FIELDS[name].asks_for(message.get(name))]
-    if guide:
+def _one_guide(message: Fields, response_format: Any) -> Fields:
+    guide = _guide_for(response_format)
+    names = [name for name in _GUIDES if not is_harmless(name, message.get(name))]
+    if not is_harmless("response_format", response_format):
+        require(bool(guide), "response_format", "a json_object, json_schema or structural_tag")
         names.append("response_format")
     if len(names) > 1:
         raise InvalidRequest(f"{names[1]} can't be used with {names[0]}", names[1])
+    return guide
 
 
 def _as_greedy(request: Request) -> Fields:
@@ -230,13 +245,19 @@ def _thinking(message: Fields, options: Fields) -> Fields:
 
 # Reading
 
-# These steer the message, or FastDeploy's API server acts on them itself.
+# FastDeploy's bookkeeping. Any other key is an option, which the engine must declare.
 _NOT_OPTIONS = {
     *_SHARED,
     *_TIMES,
-    *("request_id", "zmq_worker_pid", "metrics", "pooling_params", OURS),
-    *("prompt", "prompt_token_ids_len", "stop_seqs_len"),
-    *("n", "echo", "stream", "suffix", "top_logprobs"),
+    # These steer or trace the message.
+    *("request_id", "zmq_worker_pid", "dp_rank", "pooling_params", "ic_req_data", OURS),
+    *("metrics", "collect_metrics", "trace_carrier", "trace_context"),
+    # Its API server works these out.
+    *("prompt", "prompt_tokens", "text_after_process", "prompt_token_ids_len"),
+    *("need_prefill_tokens", "eos_token_ids", "stop_seqs_len", "mm_hashes"),
+    # It acts on these itself.
+    *("model", "n", "echo", "suffix", "top_logprobs", "max_completion_tokens", "encoding_format"),
+    *("stream", "stream_options", "max_streaming_response_tokens", "return_token_ids"),
 }
 # That server has obeyed these in making the prompt's ids, and sets some on every request.
 _SPENT_ON_THE_PROMPT = {
@@ -258,14 +279,15 @@ def read_request(message: Fields, tokenizer: Tokenizer | None) -> Request:
         id=message["request_id"],
         embed="pooling_params" in message,
         echo=ours.get("echo"),
+        headers=ours.get("headers"),
+        group=ours.get("group"),
         options={**ours.get("options", {}), **_options_in(message)},
     )
     request = Request.of(message.get("prompt") or "", given)
-    if ours.get("headers"):
-        request.headers = ours["headers"]
-        request.check()
     if tokenizer is not None and request.prompt_token_ids and not request.prompt:
-        request.prompt = tokenizer.decode(request.prompt_token_ids)
+        request.prompt = tokenizer.decode(request.prompt_token_ids)  # so any engine can read it
+    if request.logprobs and not ours and tokenizer is None:
+        raise InvalidRequest("to list other tokens' logprobs, give a --tokenizer", "logprobs")
     return request
 
 
@@ -278,8 +300,9 @@ def _undo_its_server(message: Fields) -> Fields:
             changes["top_p"] = 0.0
     if message.get("prompt_token_ids") and not message.get("messages"):
         changes.update(dict.fromkeys(_SPENT_ON_THE_PROMPT))
-        if message.get("enable_thinking") and message.get("reasoning_max_tokens") is None:
-            changes["enable_thinking"] = None  # its default for every chat
+        if message.get("reasoning_max_tokens") is None:  # the only thing that needs it now
+            changes["enable_thinking"] = None
+    changes.update(dict.fromkeys(_guide_for(message.get("response_format"))))  # it says both
     return changes
 
 
@@ -293,11 +316,8 @@ def _options_in(message: Fields) -> Fields:
         options["stop_token_ids"] = [row[0] for row in rows[: max(len(rows) - strings, 0)]]
     if "pooling_params" in message:
         options.update(_without_nulls(message["pooling_params"]))
-        is_embedding = options.get("task", "embed") == "embed"
+        is_embedding = options.pop("task", "embed") == "embed"
         require(is_embedding, "task", "embed: fdcomm's engines give no other pooling")
-    for name in ("guided_json_object", "structural_tag"):  # the runner always checks this name
-        if options.get(name):
-            options.setdefault("response_format", {"type": name.replace("guided_", "")})
     return options
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import time
 from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import errors
-from ..engine.base import blame_engine
-from ..engine.text import TextFilter
-from ..errors import Aborted, EngineError, Error, InvalidRequest, Unavailable
-from ..messages import PARTS, Logprob, Output, Request, count_tokens, parts_of
+from ..errors import Aborted, EngineError, Error, InvalidRequest, Unavailable, bad_output
+from ..messages import PARTS, Logprob, Output, Request, count_tokens, parts_of, short_id
 from ..transport.wire import Fields
 from . import tokens
 from .arrays import Array
-from .requests import OURS, RequestWriter, Written
+from .frames import OURS
+from .requests import RequestWriter
 from .tokens import LONGEST_CHARACTER, Detokenizer, Tokenizer
 
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
@@ -42,6 +42,8 @@ def code_of(error: Error | None) -> int:
 
 
 def error_in(result: Fields) -> Error | None:
+    if OURS in result:
+        return errors.as_error(errors.from_dict(result[OURS]))
     code = _unwrapped(result.get("error_code")) or 200
     text = _unwrapped(result.get("error_msg") or result.get("error_message"))
     if text == "Aborted":
@@ -49,9 +51,7 @@ def error_in(result: Fields) -> Error | None:
     if code == 200 and "incomplete" not in str(text):  # FastDeploy cuts replies short under 200
         return None
     kind = _ERRORS.get(code, EngineError)
-    message = str(text or f"the engine gave error {code}")[: errors.LONGEST_TEXT]
-    details = result.get(OURS) or {}
-    return kind(message, details.get("param"), details.get("code"))
+    return kind(str(text or f"the engine gave error {code}")[: errors.LONGEST_TEXT])
 
 
 def _unwrapped(value: Any) -> Any:
@@ -62,25 +62,34 @@ def _unwrapped(value: Any) -> Any:
 # The engine's end
 
 
+def _status(error: Error | None, text_key: str, request_id: str, for_fdcomm: bool) -> Fields:
+    """FastDeploy shows the text to its HTTP caller, and an exception's may hold anything."""
+    code = code_of(error)
+    if error is None:
+        return {"error_code": code, text_key: None}
+    text = str(error)
+    if code == 500 and error.code != errors.BAD_OUTPUT:
+        kind = error.code or type(error).__name__
+        text = f"the engine raised {kind} on {short_id(request_id)}: its log has the message"
+    details = {OURS: errors.to_dict(error)} if for_fdcomm else {}
+    return {"error_code": code, text_key: text, **details}
+
+
 @dataclass
 class ReplyWriter:
     """Writes the one result of a command."""
 
     id: str
     key: str  # `request_id` or `task_id`, as the command had it
+    for_fdcomm: bool
     prompt_bytes = 0
 
     def without_prompt(self) -> ReplyWriter:
         return self
 
     def write(self, output: Output) -> Fields:
-        return {
-            self.key: self.id,
-            "finished": True,
-            "result": output.extra,
-            "error_code": code_of(output.error),
-            "error_message": output.error and str(output.error),
-        }
+        status = _status(output.error, "error_message", self.id, self.for_fdcomm)
+        return {self.key: self.id, "finished": True, "result": output.extra, **status}
 
 
 @dataclass
@@ -113,12 +122,9 @@ class ResultWriter:
             "finished": True,
             "outputs": None,
             "metrics": None,
-            "error_code": code_of(output.error),
-            "error_msg": output.error and str(output.error),
+            **_status(output.error, "error_msg", self.id, self.for_fdcomm),
         }
         if output.error is not None:
-            if self.for_fdcomm:
-                result[OURS] = errors.to_dict(output.error)
             return result
 
         is_pooled = output.embedding is not None
@@ -161,13 +167,10 @@ class ResultWriter:
         }
 
     def _ids_of(self, text: str) -> list[int]:
-        if self.tokenizer is None or not text:
+        """fdcomm's client needs none, and would count them as the engine's own tokens."""
+        if self.tokenizer is None or self.for_fdcomm or not text:
             return []
-        try:
-            return tokens.encode(self.tokenizer, text, bare=True)
-        except Exception as error:  # the text goes out all the same
-            blame_engine(error, self.id)
-            return []
+        return tokens.encode(self.tokenizer, text, bare=True)
 
     def _triple(self, ids: list[int], entries: list[Logprob]) -> list[Any]:
         """Rows of ids, rows of logprobs, and ranks. The alternatives' ids take a tokenizer."""
@@ -191,55 +194,47 @@ class ResultWriter:
 
 
 class ResultReader:
-    """Reads one request's results.
+    """Reads one request's results. FastDeploy's have neither text nor a finish reason."""
 
-    An engine of fdcomm's has a runner. For FastDeploy's, this does a runner's work: the text, stop
-    strings, the finish reason and usage.
-    """
-
-    def __init__(
-        self, request: Request, written: Written, model: RequestWriter, needs_text: bool
-    ) -> None:
-        self._request = request
-        self._refusal = written.refusal
-        self._prompt_ids: list[int] = written.message.get("prompt_token_ids", [])
-        self._max_tokens = written.message.get("max_tokens")
+    def __init__(self, request: Request, max_tokens: int | None, model: RequestWriter) -> None:
+        self.request_id = request.id
+        self._max_tokens = max_tokens or math.inf
+        self._echo = request.echo
+        self._most_logprobs = request.logprobs
         self._tokenizer = model.tokenizer
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
-        self._filter = TextFilter(request.stop)
         self._end_ids = model.eos_token_ids
         self._stop_ids = set(request.options.get("stop_token_ids") or ())
         self._min_tokens = request.options.get("min_tokens") or 0
-        self._owes_prompt = bool(request.echo or request.options.get("return_token_ids"))
+        needs_text = bool(request.stop) or not request.options.get("return_token_ids")
         self._lacks_text = needs_text and model.tokenizer is None
         self._held: list[Output] = []  # until some text shows that there will be any
-        self._ids_read = 0
-        self._tokens_read = 0  # the same, unless results have text and no ids
-        self.from_fdcomm = False
+        self._tokens_read = 0
 
     def read(self, result: Fields) -> list[Output]:
         """Raises an `Error`, or whatever a wrong type or the tokenizer causes."""
+        error = error_in(result)
+        if error is not None:
+            raise error
         parts = result["outputs"] or {}
         finished = bool(result["finished"])
-        output = _output_in(self._request.id, parts)
+        output = _output_in(self.request_id, parts)
         if (parts.get("send_idx") or 0) > self._tokens_read:
             lost = f"the engine's outputs from token {self._tokens_read} on were lost on the way"
             raise Unavailable(lost)
-        self._ids_read += len(output.token_ids)
-        self._tokens_read += count_tokens(output)
-        self._prompt_ids = self._prompt_ids or _listed(result.get("prompt_token_ids"))
+        count = count_tokens(output)
+        self._tokens_read += count
 
-        self.from_fdcomm = OURS in parts
-        if self.from_fdcomm:
+        if OURS in parts:
             for name in parts[OURS].keys() & _OUR_PARTS:
                 setattr(output, name, _expect(parts[OURS][name], PARTS[name].kind))
             output.finish_reason = (output.finish_reason or "stop") if finished else None
             return [output]
 
-        if self._refusal is not None:  # only now do we know that the engine is FastDeploy's
-            raise self._refusal
         if parts.get("tool_calls"):
-            raise EngineError("the engine sent tool calls, which FastDeploy's wire has no form for")
+            raise bad_output("the engine sent tool calls, which FastDeploy's wire has no form for")
+        if not (count or finished):
+            return []  # the runner would count it as a token
         if output.text or output.reasoning:
             self._lacks_text = False
         self._complete(output, parts, finished)
@@ -251,36 +246,25 @@ class ResultReader:
         finished = finished or stop_at is not None
         if self._detokenizer is not None and (ids or self._detokenizer.undecoded):
             output.text = self._detokenizer.feed(ids[:stop_at], finished)
-        may_stop = self._tokens_read >= self._min_tokens
-        output.text = self._filter.feed(output.text, finished, may_stop)
 
-        if self._request.logprobs is not None and ids:
+        if self._most_logprobs is not None and ids:
+            if self._echo:
+                raise InvalidRequest("a FastDeploy engine can't honour echo with logprobs", "echo")
             triple = parts.get("top_logprobs")
-            may_be_end_token = finished and len(ids) == 1 and self._ids_read > 1
+            may_be_end_token = finished and len(ids) == 1 and self._tokens_read > 1
             if triple:
                 output.logprobs = self._logprobs(triple) or None
             elif not (stop_at == 0 or may_be_end_token):  # an end token may have none
                 cause = "this engine gives no logprobs: FastDeploy needs --enable-logprob"
                 raise InvalidRequest(cause, "logprobs")
 
-        if self._owes_prompt:
-            self._owes_prompt = False
-            text = self._request.prompt
-            if not text and self._tokenizer is not None:
-                text = self._tokenizer.decode(self._prompt_ids)
-            output.prompt = {"text": text, "token_ids": self._prompt_ids}
-
-        if finished or self._filter.stopped:
-            count = self._ids_read or self._tokens_read
-            met_a_stop = stop_at is not None or self._filter.stopped
-            ran_out = self._max_tokens is not None and count >= self._max_tokens
-            output.finish_reason = "length" if ran_out and not met_a_stop else "stop"
-            prompt_tokens = len(self._prompt_ids) or self._request.count_prompt()
-            output.usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
+        if finished:
+            ran_out = stop_at is None and self._tokens_read >= self._max_tokens
+            output.finish_reason = "length" if ran_out else "stop"
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """Where in the latest result's ids the reply ends, if it does."""
-        earlier = self._ids_read - len(ids)
+        earlier = self._tokens_read - len(ids)
         for at, token in enumerate(ids):
             may_stop = earlier + at + 1 >= self._min_tokens
             if token in self._end_ids or (may_stop and token in self._stop_ids):
@@ -290,10 +274,10 @@ class ResultReader:
     def _release(self, output: Output, parts: Fields, finished: bool) -> list[Output]:
         """Ids alone must not pass for an empty answer."""
         self._held.append(output)
-        if self._lacks_text and self._ids_read:
+        if self._lacks_text and self._tokens_read:
             most_without_text = 1 if finished else LONGEST_CHARACTER
-            if parts.get("text") is None or self._ids_read > most_without_text:
-                raise EngineError(
+            if parts.get("text") is None or self._tokens_read > most_without_text:
+                raise bad_output(
                     "the engine's results carry token ids but no text: give a tokenizer "
                     "(--tokenizer), set FD_ENABLE_RETURN_TEXT=1 on the engine, or ask for "
                     "return_token_ids"
@@ -311,7 +295,7 @@ class ResultReader:
             values = [max(LEAST_LOGPROB, value) for value in _listed(logprob_row)]
             pairs: list[Any] = [[name, value] for name, value in zip(names, values)]
             token, logprob = pairs[0]
-            top = pairs[1:][: self._request.logprobs]
+            top = pairs[1:][: self._most_logprobs]
             entries.append({"token": token, "logprob": logprob, "top": top})
         return entries
 

@@ -1,4 +1,4 @@
-"""The engine's end of FastDeploy's wire. `BaseServer` has `receive`, `send` and `cancelled`.
+"""The engine's end of FastDeploy's wire: a `Frontend`, with the methods of `fdcomm.Server`.
 
 The I/O thread does all the receiving and sending. `_lock` guards the ledger, its cache and the
 outlets, and nothing done under it blocks, unless the user's tokenizer does.
@@ -6,37 +6,42 @@ outlets, and nothing done under it blocks, unless the user's tokenizer does.
 
 from __future__ import annotations
 
-from abc import ABCMeta
+import logging
+import threading
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import zmq
 
-from ..errors import Aborted, Error, InvalidRequest, Unavailable
-from ..limits import BATCH_BYTES, ID_CHARS, Limits
-from ..messages import Output, new_id
+from ..errors import Aborted, Closed, EngineError, Error, InvalidRequest, Unavailable
+from ..limits import BATCH_BYTES, HEADROOM_BYTES, ID_CHARS, Limits
+from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..transport.channel import Channel
-from ..transport.engine_side import server as native
-from ..transport.engine_side.base import BaseServer
+from ..transport.clock import PatientClock
 from ..transport.engine_side.commands import Commands
 from ..transport.engine_side.result_cache import Log
+from ..transport.io_thread import IoThread
+from ..transport.sockets import Sockets
 from ..transport.trace import Trace, watcher
 from ..transport.wire import Fields
 from . import frames, settings
+from .frames import OURS, RETRY
 from .ledger import Account, Ledger, Recipient
 from .outlets import ENCODERS, OUTLETS, ControlOutlet, Setup
-from .requests import OURS, read_request
+from .requests import read_request
 from .results import ReplyWriter, ResultWriter
 from .settings import ABORT_STATUS, variable
 from .tokens import Tokenizer
 
-RETRY = 0.01  # seconds between tries of a socket that is full or has no peer
+logger = logging.getLogger(__name__)
+
+CLOSE_WAIT = 0.75  # seconds that close() gives the last results to leave
 
 Handler = Callable[..., None]  # takes a message's frames
 
 
-class Server(BaseServer):
+class Server:
     """Takes requests and sends results, as a FastDeploy engine. Any thread may call any method."""
 
     def __init__(
@@ -60,13 +65,20 @@ class Server(BaseServer):
         settings.check_shared(tokenizer, abort_status)
         settings.check_exposure(layout.requests, insecure)
         settings.check_unused(layout.requests)
+        self.address = layout.address
+        self.mode = layout.mode
+        self.limits = Limits.of(limits)
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._clock = PatientClock(longest_gap=2 * self.limits.sync_interval)
+        self._io = IoThread("fdcomm-server", self._run, self._clean_up, self.close)
         built_in: dict[str, Callable[..., Any]] = {
             "get_payload": self._payload,
             "get_metrics": lambda: prometheus_text(self.metrics()),
+            "list_requests": self._list_requests,
             "abort_requests": self._abort,
         }
-        commands = Commands(built_in, replaceable={"list_requests": self._list_requests})
-        super().__init__(layout.address, layout.mode, Limits.of(limits), "", insecure, commands)
+        self._commands = Commands(built_in, {})
 
         if aggregate is None:  # FastDeploy reads the variable only in this mode
             aggregate = self.mode == "per-query" and bool(variable("FD_USE_AGGREGATE_SEND"))
@@ -74,14 +86,18 @@ class Server(BaseServer):
         self._cache = self._ledger.cache
         self._tokenizer = tokenizer
         self._abort_status = abort_status
+        self._reported: dict[str, Any] = {}
         self._draining = False
+        self._close_by: float | None = None
         self._handlers: dict[Channel, Handler] = {}
 
+        self._sockets = Sockets("engine", self.limits.message_bytes + HEADROOM_BYTES, "", insecure)
         # libzmq's queue is outside the budget, so it gets about a quarter as many bytes.
         queue_length = max(self.limits.cache_bytes // (4 * BATCH_BYTES), 8)
         options = {int(zmq.SNDHWM): variable("FD_ZMQ_SNDHWM") or min(queue_length, 4096)}
         wiring = frames.Wiring(self._sockets, options, watcher(trace, "engine", frames.describe))
-        self._start(partial(self._bind, Setup(wiring, layout, self._ledger, codec, self.limits)))
+        with frames.starting(self._io, self._sockets, self.close):
+            self._bind(Setup(wiring, layout, self._ledger, codec, self.limits))
 
     def _bind(self, setup: Setup) -> None:
         requests = setup.wiring.bind(zmq.PULL, setup.layout.requests)
@@ -95,38 +111,100 @@ class Server(BaseServer):
             assert control.router
             self._handlers[control.router] = partial(self._on_command, control)
 
+    def receive(self, timeout: float | None = None) -> Request | None:
+        self._check_open()
+        if timeout is not None:
+            timeout = min(timeout, threading.TIMEOUT_MAX / 2)
+        with self._lock:
+            self._changed.wait_for(lambda: self._cache.queue or self._close_by is not None, timeout)
+            self._check_open()
+            return self._ledger.take()
+
+    def send(self, outputs: Iterable[Output]) -> None:
+        self._check_open()
+        outputs = list(outputs)  # the caller's own code must not run under the lock
+        with self._lock:
+            self._ledger.publish(outputs, self._clock.now())
+            if self._ledger.owed:
+                self._io.wake()
+
+    def cancelled(self) -> list[str]:
+        self._check_open()
+        with self._lock:
+            request_ids = list(self._cache.queue.cancelled)
+            self._cache.queue.cancelled.clear()
+            return request_ids
+
+    def register(self, name: str, handler: Callable[..., Any]) -> None:
+        with self._lock:
+            self._commands.register(name, handler)
+
+    def report(self, **figures: Any) -> None:
+        with self._lock:
+            self._reported.update(figures)
+
     def metrics(self) -> Samples:
         with self._lock:
+            used = [name for name in self._reported if name.endswith("_used")]
             return {
-                **self._gauges(len(self._requests())),
+                "fdcomm_requests_running": len(self._cache.queue.running),
+                "fdcomm_requests_waiting": len(self._cache.queue),
+                "fdcomm_cached_requests": len(self._requests()),
+                "fdcomm_cache_bytes": self._cache.size,
+                **{f"fdcomm_{name}": self._reported[name] for name in used},
                 **self._ledger.metrics.samples(),
                 **self._sockets.samples(),
             }
 
     def drain(self) -> bool:
-        """Refuse new requests from now on. Returns whether those taken are finished and sent."""
         self._io.check_process("Server")
         with self._lock:
             self._draining = True
             queue = self._cache.queue
             return not (queue or queue.running or self._ledger.owes_anyone_present())
 
+    def close(self) -> None:
+        """Unfinished requests end with an error, as their readers have no other sign."""
+        if self._io.is_forked:
+            return
+        with self._lock:
+            if self._close_by is None:
+                now = self._clock.now()
+                self._close_by = now + CLOSE_WAIT
+                self._draining = True
+                error = Unavailable("the engine shut down before the request's end")
+                for log in list(self._cache.logs.values()):
+                    self._ledger.append(log, Output(log.id, error=error), now)
+                self._changed.notify_all()
+                self._io.wake()
+        self._io.join()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        self._io.check_process("Server")
+        if self._close_by is not None:
+            raise Closed("the server is closed")
+
     # Under the lock
 
-    def _publish(self, outputs: list[Output], now: float) -> None:
-        self._ledger.publish(outputs, now)
-        if self._ledger.owed:
-            self._io.wake()
+    def _requests(self) -> dict[str, Log]:
+        return {log.id: log for log in self._cache.logs.values() if not log.is_command}
 
-    def _begin_closing(self) -> None:
-        """Unfinished requests end with an error, as their readers have no other sign."""
-        self._draining = True
-        error = Unavailable("the engine shut down before the request's end")
-        for log in list(self._cache.logs.values()):
-            self._ledger.append(log, Output(log.id, error=error), self._clock.now())
-
-    def _requests(self) -> list[str]:
-        return [log.id for log in self._cache.logs.values() if not log.is_command]
+    def _list_requests(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": short_id(log.id),
+                "state": self._cache.state_of(log),
+                "age": round(self._clock.now() - log.began, 3),
+                "outputs": log.end,
+            }
+            for log in self._requests().values()
+        ]
 
     def _payload(self) -> dict[str, Any]:
         running = len(self._cache.queue.running)
@@ -167,7 +245,8 @@ class Server(BaseServer):
         if message.get("method") is None:
             self._queue(request_id, recipient, message)
         else:
-            log = Log(request_id, recipient, meta=Account(ReplyWriter(request_id, "request_id")))
+            writer = ReplyWriter(request_id, "request_id", OURS in message)
+            log = Log(request_id, recipient, meta=Account(writer))
             self._start_command(log, message["method"], message.get("args") or {})
 
     def _queue(self, request_id: str, recipient: Recipient | None, message: Fields) -> None:
@@ -179,11 +258,9 @@ class Server(BaseServer):
                 raise Unavailable("the engine is shutting down")
             request = read_request(message, self._tokenizer)
             writer.set_prompt(request)
-            log.meta.reads_tool_calls = bool((message.get(OURS) or {}).get("reads_tool_calls"))
-            self._cache.add(log, request, now, meta_size=writer.prompt_bytes)
+            self._ledger.queue(log, request, now)
         except Exception as error:
-            malformed = InvalidRequest(f"the request is malformed: {error!r}")
-            refusal = error if isinstance(error, Error) else malformed
+            refusal = error if isinstance(error, Error) else _unreadable(request_id, error)
             if recipient is None:  # it waits for its subscriber, like any result
                 log.meta.writer = writer.without_prompt()
                 self._cache.add(log, None, now)
@@ -194,7 +271,8 @@ class Server(BaseServer):
 
     def _on_command(self, outlet: ControlOutlet, identity: bytes, _: bytes, frame: bytes) -> None:
         args = frames.decode_request(frame)
-        account = Account(ReplyWriter(_id_in(args, "task_id"), "task_id"))
+        account = Account(ReplyWriter(_id_in(args, "task_id"), "task_id", OURS in args))
+        args.pop(OURS, None)
         del args["task_id"]
         name = args.pop("cmd", None)
         # The log has an id of our own, since two clients may choose the same task_id.
@@ -202,6 +280,8 @@ class Server(BaseServer):
 
     def _start_command(self, log: Log, name: Any, args: Any) -> None:
         def reply(output: Output) -> None:
+            if isinstance(output.error, EngineError):
+                logger.error("the command %.100r failed: %r", name, str(output.error))
             with self._lock:  # a handler's own thread calls it too
                 self._ledger.append(log, output, self._clock.now())
                 self._io.wake()
@@ -251,10 +331,15 @@ class Server(BaseServer):
     def _clean_up(self) -> None:
         with self._lock:
             self._ledger.owed.clear()  # so that `drain` looks at no closed socket
-        super()._clean_up()
+            self._close_by = self._clock.now()
+            self._changed.notify_all()
+        self._sockets.close()
 
 
-ABCMeta.register(native.Server, Server)  # `native.Server.register` is for commands
+def _unreadable(request_id: str, error: Exception) -> InvalidRequest:
+    """The exception may be the tokenizer's, so its text goes to the log alone."""
+    logger.warning("the request %r can't be read: %.200r", short_id(request_id), error)
+    return InvalidRequest(f"the request is malformed ({type(error).__name__})")
 
 
 def _id_in(message: Fields, key: str) -> str:

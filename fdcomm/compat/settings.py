@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Sequence
 from ..errors import ConfigError
 from ..messages import is_integer
 from ..transport.addresses import Endpoint, is_loopback, parse_endpoint
-from ..transport.modes import mode_named
+from ..transport.modes import check_mode
 
 ABORT_STATUS = 5  # RequestStatus.ABORT in FastDeploy's late revisions; earlier ones have 4
 
@@ -32,7 +32,7 @@ def layout_of(
     address = str(address)
     is_tcp = address.startswith("tcp://")
     is_name = re.fullmatch(r"[\w.-]{1,64}", address, re.ASCII)
-    mode = mode_named(mode or _default_mode(is_tcp)).name
+    mode = check_mode(mode or _default_mode(is_tcp))
     if is_tcp and mode == "per-step":
         return Layout(address, mode, *_ports_of(address, result_port, control_port))
     if is_name and mode != "per-step":
@@ -88,6 +88,14 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
+def check_no_secret() -> None:
+    if os.environ.get("FDCOMM_SECRET"):
+        raise ConfigError(
+            "FDCOMM_SECRET is set, but FastDeploy's wire has no secret and would run in clear: "
+            "unset it for this program, or use the native dialect"
+        )
+
+
 def check_exposure(endpoint: Endpoint, insecure: bool) -> None:
     if endpoint.host and not (insecure or is_loopback(endpoint.host)):
         raise ConfigError(
@@ -105,6 +113,7 @@ def check_unused(endpoint: Endpoint) -> None:
 
 def check_shared(tokenizer: Any, abort_status: Any) -> None:
     """The settings that both ends take."""
+    check_no_secret()
     methods = [getattr(tokenizer, name, None) for name in ("encode", "decode")]
     if tokenizer is not None and not all(map(callable, methods)):
         kind = type(tokenizer).__name__

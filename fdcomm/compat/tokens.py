@@ -30,25 +30,31 @@ def encode(tokenizer: Any, text: str, bare: bool = False) -> list[int]:
     return [int(token) for token in getattr(encoded, "ids", encoded)]
 
 
-def encode_prompt(request: Request, tokenizer: Any) -> tuple[list[int], list[str]]:
-    """The prompt's ids, and the names of the options that were obeyed in making them."""
+def has_template(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "chat_template", None))  # as a Hugging Face tokenizer may
+
+
+def is_chat(request: Request) -> bool:
+    """The runner has put a chat's plain form in `prompt`, unless the caller gave a prompt too."""
+    messages = request.messages
+    return messages is not None and request.prompt == plain_chat(messages, request.options)
+
+
+def encode_prompt(request: Request, tokenizer: Any) -> list[int]:
     try:
-        if request.prompt or not request.messages:
-            return encode(tokenizer, request.prompt), []
+        if not (has_template(tokenizer) and is_chat(request)):
+            return encode(tokenizer, request.prompt)
         ending = chat_ending(request.options)
-        if not getattr(tokenizer, "chat_template", None):  # a Hugging Face tokenizer has one
-            return encode(tokenizer, plain_chat(request.messages, request.options)), [*ending]
         # An older tokenizer may not know continue_final_message, so it is named only if true.
         arguments = {**_template_variables(request.options), "tokenize": False}
         arguments.setdefault("add_generation_prompt", ending["add_generation_prompt"])
         if ending["continue_final_message"]:
             arguments["continue_final_message"] = True
         text = tokenizer.apply_chat_template(request.messages, **arguments)
-        obeyed = [*ending, "chat_template_kwargs", "reasoning_effort"]
-        return encode(tokenizer, text, bare=True), obeyed
+        return encode(tokenizer, text, bare=True)
     except InvalidRequest:
         raise
-    except Exception as error:
+    except Exception as error:  # a template refuses a chat by raising
         cause = f"the tokenizer raised {type(error).__name__}: {error}"
         raise InvalidRequest(cause, "prompt") from None
 

@@ -1,17 +1,20 @@
 """Our client against our engine, from Python and from the commands."""
 
 import gc
+import os
 import re
 import signal
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import zmq
 
 import fdcomm
 from fdcomm import Output
-from fdcomm.compat import Client, Server
+from fdcomm.compat import Client, Connector, Server
 from fdcomm.compat.settings import layout_of
 from fdcomm.engine.ngram import NgramEngine
 
@@ -26,13 +29,7 @@ from ..support import (
     until_error,
     wait_until,
 )
-from .support import TOKENIZER, HandEngine, files_of, result, running
-
-
-def test_each_end_passes_for_the_native_one(name):
-    with Server(name) as server, Client(name) as client:
-        assert isinstance(server, fdcomm.Server)
-        assert isinstance(client, fdcomm.Client)
+from .support import TOKENIZER, HandEngine, endpoints, files_of, result, running, worker_endpoint
 
 
 def test_many_streams_arrive_whole_and_no_file_stays(place, mode, name):
@@ -50,7 +47,7 @@ def test_many_streams_arrive_whole_and_no_file_stays(place, mode, name):
 CALLS = [
     ("completions", {"prompt": "the cat", "n": 2, "seed": 1, "logprobs": 2, "echo": True}),
     ("completions", {"prompt": "the cat", "temperature": 0, "stop": "mat"}),
-    ("completions", {"prompt": [260], "seed": 2, "return_token_ids": True, "ignore_eos": True}),
+    ("completions", {"prompt": [260], "seed": 2, "return_token_ids": True}),
     ("completions", {"prompt": "the", "seed": 2, "top_k": 2}),
     ("chat/completions", {"messages": [{"role": "user", "content": "the"}], "seed": 3}),
     ("embeddings", {"input": ["the cat", "a dog"]}),
@@ -61,7 +58,8 @@ CALLS = [
 
 def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
     def answer(http, path, body):
-        status, reply = http.call("POST", f"/v1/{path}", {"max_tokens": 8, **body})
+        length = {} if path == "embeddings" else {"max_tokens": 8}
+        status, reply = http.call("POST", f"/v1/{path}", {**length, **body})
         choices = [{**choice, "arrival_time": 0} for choice in reply.get("choices", ())]
         return status, choices, reply.get("data"), reply.get("usage"), reply.get("error")
 
@@ -77,19 +75,38 @@ def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
     assert [status for status, *_ in ours] == [200] * 6 + [400] * 2
 
 
-def test_tools_headers_and_tool_calls_cross(place, mode):
-    tools = [{"type": "function", "function": {"name": "f"}}]
+def test_headers_the_group_and_every_part_of_an_output_cross(name):
     delta = {"index": 0, "id": "1", "type": "function", "function": {"name": "f", "arguments": ""}}
-    sent = fdcomm.Request(prompt="hi", options={"tools": tools}, headers={"x-request-id": "7"})
-    with Server(place, mode) as server, Client(place, mode) as client:
+    usage = {"prompt_tokens": 7, "completion_tokens": 9}
+    sent = fdcomm.Request(prompt="hi", headers={"x-request-id": "7"}, group="call")
+    last = Output(sent.id, "", [], "tool_calls", usage=usage, extra=[1], tool_calls=[delta])
+    with Server(name) as server, Client(name) as client:
         stream = client.generate(sent)
         received = server.receive(PATIENCE)
-        server.send([Output(sent.id, tool_calls=[delta], finish_reason="tool_calls")])
-        [output] = stream
-    assert received.options["tools"] == tools
+        [listed] = client.control("list_requests")
+        server.send([last])
+        assert list(stream) == [last]
     assert received.headers == sent.headers
-    assert output.tool_calls == [delta]
-    assert output.finish_reason == "tool_calls"
+    assert received.group == "call"
+    assert listed["state"] == "running"
+
+
+def test_a_resumable_stream_runs_on_and_is_read_again(name):
+    with running(engines.count, name, "per-worker"), Client(name) as client:
+        with client.generate("a", max_tokens=20, resumable=True) as stream:
+            first = next(stream)
+        assert first.text + text_of(client.attach(stream.id, 1)) == engines.counted("a", 20)
+        client.shares_port = True
+        with pytest.raises(fdcomm.InvalidRequest, match="--workers 1"):
+            client.submit("a")
+
+
+def test_a_direct_client_is_told_what_the_engine_raised(name):
+    def fail(request):
+        raise KeyError("hunter2")
+
+    with running(fail, name, "per-worker"), Client(name) as client:
+        assert until_error(client.generate("a"), fdcomm.EngineError, "hunter2").code == "KeyError"
 
 
 def test_closing_or_aborting_a_stream_stops_the_engine(place, mode):
@@ -137,7 +154,6 @@ def test_the_commands_speak_it_and_a_frozen_engine_is_noticed(name):
         with Process("complete", "--connect", name, *call, *dialect, env=env) as complete:
             assert complete.wait() == 0
             assert "private0 " in complete.output
-            assert "no --" not in complete.output
         assert "engine got   request" in engine.output
         assert "private" not in engine.output
         with Client(name, "per-query", grace=1.5) as client:
@@ -152,7 +168,7 @@ def test_the_commands_speak_it_and_a_frozen_engine_is_noticed(name):
     assert not files_of(name)
 
 
-def test_the_flags_describe_the_model_and_what_is_missing_is_warned_of(sockets, name):
+def test_the_flags_describe_the_model(sockets, name):
     engine = HandEngine(sockets, name, "per-worker")
     flags = ["--dialect", "fastdeploy", "--max-model-len", 10, "--eos-token-ids", "[7, 8]"]
     with Process("http", "--connect", name, "--port", 0, *flags) as process:
@@ -160,9 +176,55 @@ def test_the_flags_describe_the_model_and_what_is_missing_is_warned_of(sockets, 
         request = engine.take()
         engine.send(result(request["request_id"], 65, text="A", finished=True))
         assert reply.result(PATIENCE)[0] == 200
-        assert re.findall(r"no (--\S+):", process.output) == ["--tokenizer"]
+        status, refusal = process.http().complete(prompt="text, which its worker would die of")
+    assert status == 400
+    assert "--tokenizer" in refusal["error"]["message"]
     assert request["max_tokens"] == 7
     assert request["eos_token_ids"] == [7, 8]
+
+
+def test_an_endpoint_that_does_not_know_the_model_does_not_start(name):
+    with Process("http", "--connect", name, "--port", 0, "--dialect", "fastdeploy") as process:
+        assert process.wait() != 0
+        assert "--max-model-len and --eos-token-ids" in process.output
+
+
+def test_a_secret_is_refused_by_each_class(name, monkeypatch):
+    monkeypatch.setenv("FDCOMM_SECRET", "hunter2")
+    for kind, address in ((Server, name), (Client, name), (Connector, "tcp://127.0.0.1:*")):
+        with pytest.raises(fdcomm.ConfigError, match="FDCOMM_SECRET .* unset it"):
+            kind(address)
+
+
+@pytest.mark.parametrize("command", ["engine --bind {}", "http --port 0 --connect {}", "serve"])
+def test_a_secret_is_refused_by_the_commands(name, command):
+    arguments = [*command.format(name).split(), "--dialect", "fastdeploy"]
+    with Process(*arguments, env={"FDCOMM_SECRET": "hunter2"}) as process:
+        assert process.wait() != 0
+        assert "unset it" in process.output
+    assert not files_of(name)
+
+
+def test_another_accounts_engine_is_refused_whenever_it_comes(sockets, name, give_away):
+    with Client(name) as early:
+        assert early.load() == float("inf")
+        sockets.bind(zmq.PULL, f"ipc:///dev/shm/{name}.aside")
+        give_away(f"/dev/shm/{name}.aside")
+        os.rename(f"/dev/shm/{name}.aside", f"/dev/shm/{name}.socket")
+        for client in (early, Client(name)):
+            with pytest.raises(fdcomm.ConfigError, match=f"another account owns /dev/shm/{name}"):
+                client.generate("private")
+
+
+def test_another_accounts_worker_is_sent_no_result(sockets, name, give_away):
+    worker = worker_endpoint(name, 1)
+    with Server(name) as server:
+        sockets.bind(zmq.PULL, worker)
+        give_away(worker[len("ipc://") :])
+        requests = sockets.connect(zmq.PUSH, endpoints(name)[0])
+        requests.send_json({"request_id": "a", "zmq_worker_pid": 1})
+        wait_until(lambda: support.total(server.metrics(), "fdcomm_messages_rejected_total"))
+        assert server.receive(0) is None
 
 
 def test_the_variables_set_the_defaults(monkeypatch):
@@ -217,10 +279,12 @@ def test_results_sent_just_before_a_close_all_arrive(place, mode):
         assert text_of(stream) == "B" * 600
 
 
-def test_a_dropped_client_closes_itself_once_its_streams_end(name):
+def test_a_dropped_client_closes_itself_once_its_streams_end(name, ipc_directory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(ipc_directory))
+
     def has_closed():
         gc.collect()
-        return not list(Path("/dev/shm").glob(f"response_{name}*"))
+        return not (os.listdir(ipc_directory) or list(Path("/dev/shm").glob(f"response_{name}*")))
 
     with running(engines.count, name, "per-worker", step_ms=1):
         stream = Client(name).generate("a", max_tokens=20)
@@ -228,13 +292,6 @@ def test_a_dropped_client_closes_itself_once_its_streams_end(name):
         assert text_of(stream) == engines.counted("a", 20)
         del stream
         wait_until(has_closed)
-
-
-def test_a_callback_that_would_wait_for_the_engine_is_refused(name):
-    with running(engines.shout, name, "per-worker"), Client(name) as client:
-        stream = client.generate("a", on_outputs=lambda _: client.control("get_payload", timeout=1))
-        with pytest.raises(fdcomm.Aborted, match="a callback can't wait"):
-            stream.wait()
 
 
 def test_a_handler_that_exits_is_answered_and_a_wait_may_be_endless(name):
@@ -292,45 +349,3 @@ assert os.path.exists(f"/dev/shm/{sys.argv[1]}.socket")
 def test_a_forked_child_cannot_use_a_server_and_one_left_open_leaves_no_file(name):
     assert python("-c", LEFT_OPEN, name).stdout.count("in a forked child") == 4
     assert not files_of(name)
-
-
-def test_the_endpoint_refuses_tools_as_it_cannot_learn_that_the_engine_has_them(name):
-    body = {
-        "messages": [{"role": "user", "content": "hi"}],
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-    }
-    with Server(name), Client(name) as client, serving(fdcomm.Pipeline(client)) as http:
-        status, reply = http.call("POST", "/v1/chat/completions", body)
-    assert status == 400
-    assert reply["error"]["param"] == "tools"
-
-
-def test_an_engine_whose_last_20_requests_raised_is_failing(name):
-    def divide(request):
-        yield str(1 / int(request.prompt))
-
-    with running(divide, name, "per-worker"), Client(name) as client:
-        for _ in range(20):
-            assert not client.vitals()["failing"]
-            until_error(client.generate("0"), fdcomm.EngineError)
-        assert client.vitals()["failing"]
-        client.generate("1").wait()
-        assert not client.vitals()["failing"]
-
-
-def test_a_total_timeout_stops_a_request_that_makes_progress(name):
-    client = Client(name, total_timeout=0.5)
-    with running(engines.count, name, "per-worker", step_ms=2) as server, client:
-        client.check()
-        until_error(client.generate("a"), fdcomm.Timeout, "total_timeout")
-        wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
-
-
-def test_requests_are_listed_but_have_no_status(name):
-    with Server(name) as server, Client(name) as client, client.generate("hi", id="a"):
-        server.receive(PATIENCE)
-        [listed] = client.control("list_requests")
-        assert listed["id"] == "a"
-        assert listed["state"] == "running"
-        with pytest.raises(fdcomm.UnknownRequest, match="dialect"):
-            client.status("a")

@@ -1,6 +1,5 @@
 """Our client, against frames recorded from FastDeploy's classes and frames written here."""
 
-import contextlib
 import pickle
 
 import pytest
@@ -15,9 +14,10 @@ from ..support import (
     serving,
     streamed_text,
     text_of,
+    until_error,
     wait_until,
 )
-from .support import LARGE_TOKEN, RECORDED_ID, Bytes, HandEngine, endpoints, recorded, result
+from .support import RECORDED_ID, Bytes, HandEngine, endpoints, recorded, result
 
 ABORT_A = {"request_id": "a", "status": 5}
 
@@ -43,11 +43,11 @@ def test_the_endpoint_streams_recorded_results(sockets, place, mode):
     assert usage["usage"] == {"prompt_tokens": 2, "completion_tokens": 5, "total_tokens": 7}
 
 
-def test_a_late_subscriber_reads_an_aggregated_replay(engine, client):
+def test_a_submitted_request_is_read_later_from_an_aggregated_result(engine, client):
     request_id = client.submit("hi", id=RECORDED_ID)
-    stream = client.attach(request_id)
     replay(engine, "aggregated")
-    assert [output.text for output in stream] == ["Hé!"]
+    wait_until(lambda: client.status(request_id)["state"] == "finished")
+    assert [output.text for output in client.attach(request_id)] == ["Hé!"]
 
 
 @pytest.mark.parametrize("recording", ["logprobs-per-query", "logprobs-per-worker"])
@@ -205,117 +205,43 @@ def test_a_dropped_request_link_fails_what_it_may_have_lost(engine, client):
         next(stream)
 
 
-@pytest.mark.parametrize("finished", [False, True])
-def test_a_stalled_reader_fails_alone_at_the_budget_and_its_outputs_go(engine, name, finished):
-    token = LARGE_TOKEN
-    with Client(name, "per-query", cache_bytes=2**20, window=4, connections=1) as client:
-        stalled = client.generate("hi", id="a")
-        other = client.generate("hi", id="b")
-        engine.take(knows_model=False)
-        engine.take(knows_model=False)
-        engine.send(*[result("a", text=token)] * 18)
-        engine.send(result("a", text=token, finished=finished))
-        engine.send(*[result("b", text=token)] * 7)
-        engine.send(result("b", text=token, finished=True))
-        wait_until(lambda: other.ended)
-        assert text_of(other) == token * 8
-        assert [next(stalled).text for _ in range(4)] == [token] * 4
-        with pytest.raises(fdcomm.Overloaded, match="cache_bytes"):
-            next(stalled)
-        assert finished or engine.requests.recv_json() == ABORT_A
-
-
-def test_a_slow_reader_within_the_budget_gets_everything(engine, name):
+def test_a_slow_reader_gets_everything_and_a_result_without_tokens_is_not_one(engine, name):
     with Client(name, "per-query", tokenizer=Bytes(), window=4) as client:
-        stream = client.generate("hi", id="a")
+        stream = client.generate("hi", id="a", max_tokens=100)
         engine.take()
-        engine.send([result("a", 65)] * 99 + [result("a", 66, finished=True)])
-        wait_until(lambda: stream.ended)
+        engine.send([result("a", 65), result("a")] * 99 + [result("a", 66, finished=True)])
         assert text_of(stream) == "A" * 99 + "B"
 
 
-def test_a_paused_callback_gets_no_more_than_a_window(engine, name):
-    outputs = []
-    with Client(name, "per-query", tokenizer=Bytes(), window=4) as client:
-        stream = client.generate("hi", id="a", on_outputs=outputs.extend)
-        stream.pause()
-        engine.take()
-        engine.send([result("a", 65)] * 99 + [result("a", 66, finished=True)])
-        wait_until(lambda: stream.ended and outputs)
-        assert len(outputs) == 4
-        stream.resume()
-        stream.wait()
-    assert text_of(outputs) == "A" * 99 + "B"
-
-
-def test_a_reply_that_has_come_whole_can_be_read_after_the_client_closes(engine, name):
-    with Client(name, "per-query", tokenizer=Bytes(), window=4) as client:
-        stream = client.generate("hi", id="a")
-        engine.take()
-        engine.send([result("a", 65)] * 99 + [result("a", 66, finished=True)])
-        wait_until(lambda: stream.ended)
-    assert text_of(stream) == "A" * 99 + "B"
-
-
-@pytest.mark.parametrize("callback", [None, list])
-def test_silence_times_out(engine, client, callback):
+def test_silence_times_out_and_aborts(engine, client):
     client.check()
-    stream = client.generate("hi", id="a", timeout=0.05, on_outputs=callback)
-    with pytest.raises(fdcomm.Timeout):
-        stream.wait()
-    assert isinstance(stream.failure, fdcomm.Timeout)
+    stream = client.generate("hi", id="a", timeout=0.05)
     engine.take()
+    until_error(stream, fdcomm.Timeout)
     assert engine.requests.recv_json() == ABORT_A
 
 
-def test_silence_times_out_after_a_callback_has_had_a_whole_window(engine, name):
-    with Client(name, "per-query", tokenizer=Bytes(), window=4, sync_interval=0.02) as client:
-        client.check()
-        stream = client.generate("hi", id="a", timeout=0.2, on_outputs=list)
-        engine.take()
-        engine.send([result("a", 65)] * 4)
-        wait_until(lambda: stream.ended)
-    assert isinstance(stream.failure, fdcomm.Timeout)
+def test_an_id_whose_results_may_still_come_is_refused(engine, client):
+    first = client.generate("hi", id="a", stop="A")
+    engine.take()
+    engine.send(result("a", 65))
+    first.wait()
+
+    def refusal():
+        return until_error(client.generate("hi", id="a"), fdcomm.InvalidRequest, "serves once")
+
+    # At first the local engine still has the id. Then only the link remembers it.
+    wait_until(lambda: "already" not in str(refusal()))
 
 
-@pytest.mark.parametrize("how", ["close", "abort"])
-def test_an_id_that_was_given_up_is_refused_until_its_last_result_has_come(engine, name, how):
-    with Client(name, "per-query", tokenizer=Bytes(), connections=1) as client:
-        other = client.generate("hi", id="b")
-        engine.take()
-        first = client.generate("hi", id="a")
-        engine.take()
-        if how == "close":
-            first.close()
-        else:
-            client.abort("a")
-        with pytest.raises(fdcomm.InvalidRequest, match="in use"):
-            client.generate("or it would get the first one's answer", id="a")
-        engine.send(result("a", 65, finished=True), result("b", 66, finished=True))
-        other.wait()
-        client.generate("hi", id="a")
-
-
-def test_an_id_that_was_given_up_is_free_after_a_silence_or_a_drop(engine, name):
-    def is_free(client):
-        with contextlib.suppress(fdcomm.InvalidRequest):
-            return client.generate("hi", id="a")
-
-    with Client(name, "per-query", stall_timeout=0.05) as client:
-        client.check(PATIENCE)
-        client.generate("hi", id="a").close()
-        wait_until(lambda: is_free(client))
-    with Client(name, "per-query") as client:
-        client.generate("hi", id="a").close()
-        engine.results.close()
-        wait_until(lambda: client.load() == float("inf"))
-        engine.sockets.bind(zmq.ROUTER, endpoints(name)[1])
-        assert is_free(client)
-
-
-def test_an_open_id_is_refused_a_second_time(engine, client):
-    with client.generate("hi", id="a"), pytest.raises(fdcomm.InvalidRequest, match="in use"):
-        client.generate("hi", id="a")
+def test_an_engines_error_text_is_logged_and_not_shown_over_http(engine, client, caplog):
+    with serving(fdcomm.Pipeline(client)) as http:
+        reply = in_background(http.complete, prompt="hi")
+        replay(engine, "error")
+        status, body = reply.result(PATIENCE)
+    assert status == 500
+    assert "out of memory" not in str(body)
+    assert "out of memory" in caplog.text
 
 
 def test_health_and_metrics_send_fastdeploy_nothing(sockets, name):

@@ -9,8 +9,9 @@ import fdcomm
 from fdcomm import Request
 from fdcomm.compat import Client
 from fdcomm.compat.requests import RequestWriter, read_request
+from fdcomm.engine.text import plain_chat
 
-from ..support import PATIENCE, in_background, serving, text_of
+from ..support import PATIENCE, in_background, serving, text_of, until_error
 from .contract import MAX_MODEL_LEN, check_request
 from .support import Bytes, result
 
@@ -30,9 +31,10 @@ class Templated(Bytes):
 
 
 def written(prompt="", tokenizer=Bytes(), **fields):  # noqa: B008
-    """The message, and what a FastDeploy engine would leave undone."""
-    message, refusal = RequestWriter(tokenizer, None, None).write(Request.of(prompt, fields), "a")
-    return check_request(message), refusal and refusal.param
+    request = Request.of(prompt, fields)
+    if request.messages:  # as the runner does
+        request.prompt = plain_chat(request.messages, request.options)
+    return check_request(RequestWriter(tokenizer, None, None, True, "_").write(request))
 
 
 def test_a_chat_without_max_tokens_gets_the_rest_of_the_model(engine, name):
@@ -57,7 +59,7 @@ def test_every_end_token_ends_the_text(engine, name):
 
 
 def test_the_limits_are_lowered_to_what_the_prompt_leaves():
-    message, _ = written([1] * (MAX_MODEL_LEN - 2), max_tokens=50, reasoning_max_tokens=40)
+    message = written([1] * (MAX_MODEL_LEN - 2), max_tokens=50, reasoning_max_tokens=40)
     assert message["max_tokens"] == 2
     assert message["reasoning_max_tokens"] == 2
     assert message["enable_thinking"] is True
@@ -109,9 +111,8 @@ def test_a_bad_fact_about_the_model_is_named(given):
     ],
 )
 def test_a_request_is_put_in_fastdeploys_terms(given, sent):
-    message, undone = written("hi", **given)
+    message = written("hi", **given)
     assert {name: message[name] for name in sent} == sent
-    assert undone is None
 
 
 @pytest.mark.parametrize("top_p", [0.7, 1e-5])
@@ -147,7 +148,7 @@ def test_any_request_suits_fastdeploy_and_reaches_our_engine_as_it_was_made():
     for _ in range(300):
         names = dice.sample(sorted(choices), dice.randrange(len(choices)))
         given = {"max_tokens": 5, **{name: dice.choice(choices[name]) for name in names}}
-        message, _ = written(messages=CHAT, **given)
+        message = written(messages=CHAT, **given)
         read = read_request(json.loads(json.dumps(message)), None)
         fields = {**vars(read), **read.options}
         assert {name: fields[name] for name in given} == given
@@ -171,79 +172,70 @@ def test_any_request_suits_fastdeploy_and_reaches_our_engine_as_it_was_made():
     ],
 )
 def test_the_template_gets_its_variables(given, got):
-    message, undone = written(messages=CHAT, tokenizer=Templated(), **given)
+    message = written(messages=CHAT, tokenizer=Templated(), **given)
     assert json.loads(bytes(message["prompt_token_ids"])) == {"add_generation_prompt": True, **got}
     assert message.get("enable_thinking") == got.get("enable_thinking")
-    assert undone is None
 
 
-def test_variables_that_reach_no_template_are_not_taken_for_obeyed():
-    _, undone = written(messages=CHAT, chat_template_kwargs={"a": 1})
-    assert undone == "chat_template_kwargs"
+# As a message's own keys, these would make it a command, or send it elsewhere.
+STEERING = ["method", "status", "zmq_worker_pid", "disaggregate_info", "cmd", "__meta", "fdcomm"]
 
 
-@pytest.mark.parametrize(
-    "given",
-    [
+def test_what_fastdeploy_would_ignore_or_die_of_is_refused_and_not_sent(engine, client):
+    refused = [
         {"top_k": "x"},
         {"min_p": 2},
         {"reasoning_max_tokens": "x"},
         {"max_tokens": 0},
-        {"resumable": True},
-        {"chat_template_kwargs": {"chat_template": "{{ mine }}"}},
-        {"chat_template_kwargs": "a"},
-        {"response_format": {"type": "json_object"}, "guided_regex": "a"},
-    ],
-    ids="+".join,
-)
-def test_what_can_never_be_sent_is_refused_at_once(name, given):
-    with pytest.raises(fdcomm.InvalidRequest) as caught:
-        Client(name, tokenizer=Templated()).generate(messages=CHAT, **given)
-    assert caught.value.param == next(iter(given))
-
-
-def test_a_body_cannot_steer_the_message(engine, client):
-    steering = """method args status request_id zmq_worker_pid disaggregate_info abort_all req_ids
-        cmd task_id __meta data metrics pooling_params multimodal_inputs dp_rank eos_token_ids
-        prompt_token_ids_len fdcomm"""
-    options = dict.fromkeys(steering.split(), "mine")
-    with serving(fdcomm.Pipeline(client)) as http:
-        reply = in_background(http.complete, prompt="hi", top_k=3, suffix=options, **options)
-        request = engine.take()
-        engine.send(result(request["request_id"], 65, finished=True))
-        assert reply.result(PATIENCE)[0] == 200
-    assert "mine" not in request.values()
-    assert request["top_k"] == 3
+        {"logit_bias": {"1": 5}},
+        {"ignore_eos": True},
+        {"tools": TOOLS},
+        {"chat_template_kwargs": {"a": 1}},
+        {"guided_regex": "a"},
+        {"response_format": {"type": "json_object"}},
+        *({name: "mine"} for name in STEERING),
+    ]
+    for given in refused:
+        error = until_error(client.generate(messages=CHAT, **given), fdcomm.InvalidRequest)
+        assert error.param == next(iter(given))
+    with client.generate("hi", id="sound"):
+        assert engine.take()["request_id"] == "sound"
 
 
 @pytest.mark.parametrize(
     "given",
     [
-        {"logit_bias": {"1": 5}},
+        {"chat_template_kwargs": {"chat_template": "{{ mine }}"}},
+        {"chat_template_kwargs": "a"},
         {"response_format": {"type": "other"}},
-        {"suffix": "end"},
-        {"include_stop_str_in_output": True},
-        {"bad_words": ["no"]},
-        {"ignore_eos": True},
-        {"structured_outputs": {"regex": "a"}},
-        {"tools": TOOLS},
-        {"tool_choice": "required"},
-        {"chat_template_kwargs": {"enable_thinking": False}},
-        {"echo": True, "logprobs": 1},
-        {"echo": True, "prompt": [1]},
-        {"logprobs": 1, "max_tokens": 1},
+        {"response_format": {"type": "json_object"}, "guided_regex": "a"},
     ],
     ids="+".join,
 )
-def test_an_option_that_fastdeploy_would_ignore_is_refused_and_aborted(engine, name, given):
-    with Client(name, "per-query") as client:
-        stream = client.generate(**{"prompt": "hi", **given}, id="a")
-        engine.take(knows_model=False)
-        engine.send(result("a", 65, text="A"))
-        with pytest.raises(fdcomm.InvalidRequest) as caught:
-            next(stream)
-        assert caught.value.param == next(iter(given))
-        assert engine.requests.recv_json() == {"request_id": "a", "status": 5}
+def test_a_declared_option_with_a_value_that_cannot_be_sent_is_refused(given):
+    with pytest.raises(fdcomm.InvalidRequest) as caught:
+        written(messages=CHAT, tokenizer=Templated(), **given)
+    assert caught.value.param == next(iter(given))
+
+
+def test_the_endpoint_sends_what_the_client_declares(engine, name):
+    client = Client(name, "per-query", tokenizer=Bytes(), guided_decoding=True)
+    with client, serving(fdcomm.Pipeline(client)) as http:
+        reply = in_background(http.complete, prompt=[1], top_k=3, guided_regex="A", echo=True)
+        request = engine.take()
+        engine.send(result(request["request_id"], 65, finished=True))
+        assert reply.result(PATIENCE)[1]["choices"][0]["text"] == "\x01A"
+    assert request["top_k"] == 3
+    assert request["guided_regex"] == "A"
+
+
+@pytest.mark.parametrize("given", [{"echo": True, "logprobs": 1}, {"logprobs": 1}], ids="+".join)
+def test_logprobs_that_the_results_lack_are_refused_and_aborted(engine, client, given):
+    stream = client.generate("hi", id="a", **given)
+    engine.take()
+    engine.send(result("a", 65))
+    assert until_error(stream, fdcomm.InvalidRequest).param == next(iter(given))
+    assert engine.requests.recv_json() == {"request_id": "a", "status": 5}
 
 
 def test_a_value_that_asks_for_nothing_passes(engine, client):
@@ -251,14 +243,3 @@ def test_a_value_that_asks_for_nothing_passes(engine, client):
     stream = client.generate("hi", user="me", **neutral)
     engine.send(result(engine.take()["request_id"], 65, finished=True))
     assert text_of(stream) == "A"
-
-
-@pytest.mark.parametrize(
-    "given",
-    [{"stop": "x"}, {"logprobs": 0}, {"echo": True}, {"logit_bias": {"1": 5}}, {"tools": TOOLS}],
-    ids="+".join,
-)
-def test_submit_refuses_what_its_reader_could_not_apply(client, given):
-    with pytest.raises(fdcomm.InvalidRequest) as caught:
-        client.submit("hi", **given)
-    assert caught.value.param == next(iter(given))

@@ -122,7 +122,30 @@ def test_aggregation_keeps_the_text_and_a_later_error(sockets, name, monkeypatch
     assert merged["outputs"]["text"] == "ABC"
     assert merged["outputs"]["token_ids"] == [1, 2, 3]
     assert failure["error_code"] == 500
-    assert failure["error_msg"] == "oops"
+    assert failure["finished"]
+
+
+def test_an_exceptions_text_is_logged_and_not_sent(sockets, name, caplog):
+    def fail(request=None):
+        raise KeyError("hunter2")
+
+    with running(fail, name, "per-query") as server:
+        server.register("pause", fail)
+        requests = pusher(sockets, server)
+        requests.send_json({"request_id": "a", "prompt": "hi"})
+        requests.send_json({"request_id": "b", "method": "pause"})
+        for request_id in "ab":
+            frame = subscribe(sockets, server, request_id).recv_multipart()[-1]
+            assert b"KeyError" in frame
+            assert b"hunter2" not in frame
+    assert caplog.text.count("hunter2") >= 2
+
+
+def test_text_that_the_tokenizer_fails_on_is_an_error_and_not_a_gap(sockets, name):
+    with Server(name, "per-query", tokenizer=Bytes()) as server:
+        ask(sockets, server, "a")
+        server.send([Output("a", "\ud800")])
+        assert codes(read(subscribe(sockets, server, "a"))) == {"a": 500}
 
 
 def test_a_per_step_backlog_leaves_on_subscribing_and_a_takeover_is_told_to_both(sockets, tcp):
@@ -154,8 +177,8 @@ def test_each_worker_gets_its_own_batch_and_a_dead_one_cancels(sockets, name):
 def test_a_worker_that_never_appears_is_retired(sockets, name):
     with Server(name, lease=0.3, sync_interval=0.02) as server:
         pusher(sockets, server).send_json({"request_id": "d", "zmq_worker_pid": 3})
-        wait_until(lambda: total(server.metrics(), "fdcomm_messages_received_total"))
-        wait_until(lambda: not any("_w3" in sample for sample in server.metrics()))
+        assert server.receive(PATIENCE).id == "d"
+        assert wait_until(server.cancelled) == ["d"]
         assert server.metrics()["fdcomm_cached_requests"] == 0
 
 
@@ -377,6 +400,8 @@ def test_a_tokenizer_adds_no_start_token_to_each_output(sockets, name):
         ({"pooling_params": {"task": "reward"}}, "task"),
         ({"guided_json_object": True}, "guided_json_object"),
         ({"tools": [{"type": "function"}]}, "tools"),
+        ({"multimodal_inputs": {"images": [1]}}, "multimodal_inputs"),
+        ({"logprobs": 2}, "--tokenizer"),
     ],
 )
 def test_what_our_engine_would_ignore_is_refused(sockets, name, given, named):
@@ -385,3 +410,30 @@ def test_what_our_engine_would_ignore_is_refused(sockets, name, given, named):
         [failure] = read(subscribe(sockets, server, "a"))
     assert failure["error_code"] == 400
     assert named in failure["error_msg"]
+
+
+# What FastDeploy's API server makes of a chat that asks for nothing special.
+PLAIN_CHAT = json.loads("""{
+    "request_id": "a", "model": "default", "messages": null, "prompt_tokens": "hi",
+    "prompt_token_ids": [104, 105], "prompt_token_ids_len": 2, "need_prefill_tokens": 2,
+    "max_tokens": 9, "max_completion_tokens": 9, "n": 1, "logprobs": false, "stop": [],
+    "stop_token_ids": [], "eos_token_ids": [256], "temperature": 1.0, "top_p": 0.7,
+    "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0,
+    "stream": true, "stream_options": {"include_usage": true}, "enable_thinking": true,
+    "chat_template_kwargs": {"chat_template": null}, "disable_chat_template": false,
+    "include_stop_str_in_output": false, "include_draft_logprobs": false,
+    "include_logprobs_decode_token": true, "temp_scaled_logprobs": false,
+    "top_p_normalized_logprobs": false, "logits_processors_args": {}, "collect_metrics": false,
+    "trace_carrier": {}, "metrics": {"preprocess_start_time": 1.0}
+}""")
+
+
+@pytest.mark.parametrize("tokenizer", [Bytes(), None], ids=["decoded", "ids alone"])
+def test_a_function_serves_its_servers_plain_chat_once_the_ids_are_text(sockets, name, tokenizer):
+    with running(lambda request: request.prompt, name, "per-query", tokenizer=tokenizer) as server:
+        pusher(sockets, server).send_json(PLAIN_CHAT)
+        answer = read(subscribe(sockets, server, "a"))[0]
+    if tokenizer is None:
+        assert "token_ids" in answer["error_msg"]
+    else:
+        assert answer["outputs"]["text"] == "hi"

@@ -23,7 +23,7 @@ def test_large_tokens_that_are_not_read_fail_at_the_budget(rig, name, stalled): 
     address = tcp_address() if rig.mode == "per-step" else name
     flags = ["--dialect", "fastdeploy", "--mode", rig.mode, "--cache-bytes", BUDGET]
     model = ["--engine", "tests.compat.support:large", "--step-ms", 1]
-    endpoint_flags = ["--port", 0, "--window", WINDOW, "--grace", 30]
+    endpoint_flags = ["--port", 0, "--window", WINDOW, "--grace", 30, "--tokenizer", "none"]
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(Process("engine", "--bind", address, *model, *flags))
         endpoint = stack.enter_context(

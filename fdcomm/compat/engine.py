@@ -1,0 +1,62 @@
+"""A FastDeploy engine as an `Engine`: `add` sends, `step` polls and `remove` aborts.
+
+The runner over it checks options, and applies `max_tokens`, stop strings, echo and usage.
+"""
+
+from __future__ import annotations
+
+from ..engine.base import Engine
+from ..errors import EngineError, Error
+from ..messages import Output, Prompt, Request, is_last
+from .link import Arrival, Link
+from .requests import RequestWriter
+from .results import ResultReader
+
+STEP_WAIT = 0.002  # seconds that a step waits for results, and so the most that a new request does
+
+
+class FastDeployEngine(Engine):
+    def __init__(self, link: Link, writer: RequestWriter) -> None:
+        self.capabilities = writer.capabilities
+        self._link = link
+        self._writer = writer
+        self._readers: dict[str, ResultReader] = {}  # by the id on the wire
+
+    def add(self, request: Request) -> Prompt:
+        message = self._writer.write(request)
+        prompt = self._writer.prompt_of(request, message)
+        wire_id = message["request_id"]
+        self._link.send(wire_id, message)
+        self._readers[wire_id] = ResultReader(request, message.get("max_tokens"), self._writer)
+        return prompt
+
+    def step(self) -> list[Output]:
+        outputs: list[Output] = []
+        for wire_id, arrival in self._link.take(STEP_WAIT):
+            reader = self._readers.get(wire_id)
+            if reader is not None:
+                new = _read(reader, arrival)
+                outputs += new
+                if new and is_last(new[-1]):
+                    del self._readers[wire_id]
+        return outputs
+
+    def remove(self, request_id: str) -> None:
+        wire_id = self._writer.wire_id(request_id)
+        self._readers.pop(wire_id, None)
+        self._link.forget(wire_id)
+        if not self._readers:  # no step will come to take what is left
+            self._link.take(0)
+
+
+def _read(reader: ResultReader, arrival: Arrival) -> list[Output]:
+    """A fault ends its own request, and no other."""
+    try:
+        if isinstance(arrival, Error):
+            raise arrival
+        return reader.read(arrival)
+    except Error as error:
+        failure = error
+    except Exception as error:
+        failure = EngineError(f"the engine sent a result that can't be read: {error!r}")
+    return [Output(reader.request_id, error=failure)]
