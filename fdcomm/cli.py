@@ -8,9 +8,10 @@ import sys
 from argparse import Namespace
 from typing import Sequence
 
-from .commands import layers, logs
+from .commands import logs
 from .commands.checks import check_flags
 from .commands.complete import run_complete
+from .commands.ends import LAYERS
 from .commands.flags import make_parser
 from .commands.parent import Parent
 from .commands.signals import Signals
@@ -18,25 +19,28 @@ from .commands.status import run_status
 from .commands.tuning import allow_many_descriptors
 from .errors import Error
 
+LONGEST_REASON = 2000  # characters, so that a child's is one write to its parent
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    logs.fill_closed_streams()
+    logs.start()
     allow_many_descriptors()
     signals = Signals()
     parent = None
     try:
         if words[1:] == ["--supervised"]:  # started by `serve` or by `--workers`
             parent = Parent(signals)
-            args = parent.args
-            logs.set_up(args, parent.child_name)
+            args = parent.said["args"]
+            logs.set_up(args.log_level or "info", parent.said["name"])
         else:
-            args = make_parser(layers.present()).parse_args(words)
-            logs.set_up(args)
+            args = make_parser(list(LAYERS.values())).parse_args(words)
+            is_one_call = args.command in ("complete", "status")  # which needs no commentary
+            logs.set_up(args.log_level or ("warning" if is_one_call else "info"))
             check_flags(args)
         _run(words[0], args, signals, parent)
     except Error as error:
-        reason = " ".join(str(error).split())
+        reason = logs.as_one_entry(" ".join(str(error).split())[:LONGEST_REASON])
         if parent is None:
             logs.stderr.write(f"fdcomm: {reason}")
         else:

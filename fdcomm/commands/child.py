@@ -1,40 +1,42 @@
 """One child process, as its parent sees it. `parent.py` is the other end.
 
-A child's standard input is a socket to its parent: the line. Each message on it is a line of JSON,
-and a later value replaces an earlier one of the same name.
+A child's standard input is a `multiprocessing.Pipe` to its parent. Each message is a dict, and a
+later value replaces an earlier one of the same name.
 
-    down   name, args, black_box   once, to start it
-           engines                 to a worker: the addresses to use from now on
-           drain_timeout           to an engine: drain for up to this long, and exit
-           stop_at_once            don't wait for the drain
-    up     ready, failure          that it serves, or why it can't
-           exiting                 from an engine that has failed: its exit status
-           health                  from a worker: whether each engine is fit for work
+    down   name, args, crash_file   once, to start it
+           engines                  to a worker: the addresses to use from now on
+           drain_timeout            drain for up to this long, and exit
+    up     ready, failure           that it serves, or why it can't
+           health                   from a worker, when it changes: how each engine is
 
-SIGTERM asks a child to drain. The kernel closes the line however the parent dies, and the child
-then stops at once. Only the parent's main thread uses this module.
+The kernel closes the pipe however the parent dies, and the child then stops at once. It is not a
+`multiprocessing.Process`, which would add a tracker process and change how an engine starts its
+own helpers. Only the parent's main thread uses this module.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
+import logging
 import math
+import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from argparse import Namespace
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from . import black_box
-from .layers import PACKAGE
+from . import PACKAGE
 from .parent import EXIT_WAIT
 
-SEND_WAIT = 5.0  # seconds for a child to take a message, if its line is full
+logger = logging.getLogger(__name__)
+
+STACK_BYTES = 32 * 1024  # the end of a crash's stacks, which has the main thread's
 
 # As `python -m PACKAGE`, but it finds the package under -E and -I too, which ignore PYTHONPATH.
 _RUN_PACKAGE = (
@@ -45,129 +47,128 @@ _RUN_PACKAGE = (
 
 
 class Child:
-    def __init__(self, name: str, command: str, args: dict[str, Any]) -> None:
-        """`command` is "engine", or "http" for a worker. `args` are its flags, parsed.
+    def __init__(self, name: str, command: str, args: Namespace) -> None:
+        """`command` is "engine", or "http" for a worker.
 
         One that can't be started counts as dead, since memory or disk may be short only for now.
         """
+        self.name = name
         self.args = args
         self.said: dict[str, Any] = {}
         self.status: int | None = None  # negative for a signal
-        self.findings = black_box.Findings(False, [], "")
-        self._has_started = False
-        self._unparsed = b""
-        self._exit_by = math.inf
+        self.is_frozen = False  # by a signal such as SIGSTOP
+        self._kill_at = math.inf
+        self._files = contextlib.ExitStack()
         try:
             self._start(command)
         except OSError as error:
+            self._files.close()
             self.said["failure"] = f"can't start the {name}: {error.strerror}"
             self.status = 1
-            return
-        self.tell(name=name, args=args, black_box=self._black_box.fileno())
 
     def _start(self, command: str) -> None:
+        args = self.args
         environment = {**os.environ, "PYTHONPATH": _search_path()}
-        if "replica" in self.args:
-            environment["FDCOMM_REPLICA"] = str(self.args["replica"])
-        python = [sys.executable, *_interpreter_options()]
-        with contextlib.ExitStack() as on_failure:
-            self._black_box = on_failure.enter_context(black_box.make_file(self.args["directory"]))
-            descriptors = [self._black_box.fileno()]
-            if command == "http":
-                descriptors += [self.args["listener"], self.args["ledger"]]
-            self._line, its_end = socket.socketpair()
-            on_failure.enter_context(self._line)
-            on_failure.enter_context(its_end)
+        if "replica" in args:
+            environment["FDCOMM_REPLICA"] = str(args.replica)
+        # A crash writes its stacks here, since standard error may be a pipe that is full.
+        self._crash_file = tempfile.TemporaryFile(dir=args.directory)  # noqa: SIM115
+        crash_file = self._files.enter_context(self._crash_file)
+        shared = [args.listener, args.ledger] if command == "http" else []
+        self._pipe, its_end = multiprocessing.Pipe()
+        self._files.enter_context(self._pipe)
+        with its_end:
             self._process = subprocess.Popen(
-                [*python, "-c", _RUN_PACKAGE, PACKAGE, command, "--supervised"],
+                [*_python(), "-c", _RUN_PACKAGE, PACKAGE, command, "--supervised"],
                 stdin=its_end.fileno(),
-                pass_fds=descriptors,
+                pass_fds=[crash_file.fileno(), *shared],
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
             )
-            on_failure.pop_all()
-        its_end.close()
-        self.pid = self._process.pid
-        self._has_started = True
+        self.tell(name=self.name, args=args, crash_file=crash_file.fileno())
+        os.set_blocking(self._pipe.fileno(), False)  # a frozen child must not hold its parent up
 
     @property
     def is_ready(self) -> bool:
         return self.status is None and "ready" in self.said
 
     def tell(self, **message: Any) -> None:
-        if self.status is not None:
-            return
-        with contextlib.suppress(OSError):  # if it has just died, `poll` will see that
-            self._line.settimeout(SEND_WAIT)
-            self._line.sendall(json.dumps(message).encode() + b"\n")
+        if self.status is None:
+            with contextlib.suppress(OSError):  # if it has just died, `poll` will see that
+                self._pipe.send(message)
 
     def poll(self) -> int | None:
-        """Bring `said` and `status` up to date, and return the status."""
+        """Bring `said`, `is_frozen` and `status` up to date, and return the status."""
         if self.status is not None:
             return self.status
-        self.status = self._process.poll()  # first, so that a dead child's last words are read
-        self._read_line()
-        if "exiting" in self.said:  # it may never manage to, if it prints to a full pipe
-            self._exit_by = min(self._exit_by, time.monotonic() + EXIT_WAIT)
-            if time.monotonic() > self._exit_by:
-                self.kill()
-        if self.status is not None:
-            self.status = self.said.get("exiting", self.status)
-            # Its helpers would hold on to memory and addresses. Later, the number may be another's.
-            self._signal_group(signal.SIGKILL)
-            self.findings = black_box.read(self._black_box)
-            self._black_box.close()
-            self._line.close()
-        return self.status
+        if time.monotonic() > self._kill_at:
+            self.kill()
+        status = self._wait()  # first, so that a dead child's last words are read
+        with contextlib.suppress(OSError, EOFError):  # until there is no more
+            while True:
+                self.said.update(self._pipe.recv())
+        if status is not None:
+            self.kill()  # its helpers would hold on to memory and addresses
+            self.status = self._process.returncode = status
+            self._log_crash()
+            self._files.close()
+        return status
 
-    def _read_line(self) -> None:
-        with contextlib.suppress(OSError):
-            self._line.setblocking(False)
-            while data := self._line.recv(65536):
-                self._unparsed += data
-        *messages, self._unparsed = self._unparsed.split(b"\n")
-        for message in messages:
-            self.said.update(json.loads(message))
+    def _wait(self) -> int | None:
+        """As `Popen.poll`, which doesn't tell of a stop."""
+        pid, news = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if not pid:
+            return None
+        self.is_frozen = os.WIFSTOPPED(news)
+        if os.WIFSIGNALED(news):
+            return -os.WTERMSIG(news)
+        return os.WEXITSTATUS(news) if os.WIFEXITED(news) else None
+
+    def _log_crash(self) -> None:
+        self._crash_file.seek(0)
+        stacks = self._crash_file.read()[-STACK_BYTES:].decode(errors="replace").strip()
+        if stacks:
+            logger.error("the %s crashed: %s", self.name, stacks)
 
     def how_it_ended(self) -> str:
         assert self.status is not None
-        if not self._has_started:
-            return "never ran"
         if self.status < 0:
             return f"was killed by signal {-self.status}"
         return f"exited with status {self.status}"
 
+    def stop(self, drain_timeout: float) -> None:
+        """Ask it to drain and exit. `poll` kills it if it takes too long."""
+        self.tell(drain_timeout=drain_timeout)
+        if not self.is_ready:
+            self._signal(os.kill, signal.SIGTERM)  # which ends the loading of a model
+        self._signal(os.killpg, signal.SIGCONT)
+        self._kill_at = min(self._kill_at, time.monotonic() + drain_timeout + EXIT_WAIT)
+
     def kill(self) -> None:
-        if self.status is None:
-            self._signal_group(signal.SIGKILL)
+        self._signal(os.killpg, signal.SIGKILL)
 
-    def _signal_group(self, number: int) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, number)
-
-    @staticmethod
-    def stop_all(children: Sequence[Child], drain_timeout: float, at_once: threading.Event) -> None:
-        """Ask, then insist, then kill."""
-
-        def living() -> list[Child]:
-            return [child for child in children if child.poll() is None]
-
-        for child in living():
-            os.kill(child.pid, signal.SIGTERM)
-            child._signal_group(signal.SIGCONT)
-        _wait_until(lambda: not living() or at_once.is_set(), drain_timeout)
-        for child in living():
-            child.tell(stop_at_once=True)
-        _wait_until(lambda: not living(), EXIT_WAIT)
-        for child in living():
-            child.kill()
-        _wait_until(lambda: not living(), EXIT_WAIT)
+    def _signal(self, send: Callable[[int, int], None], number: int) -> None:
+        if self.status is None:  # later, its id may be another's
+            with contextlib.suppress(OSError):
+                send(self._process.pid, number)
 
 
-def _wait_until(is_done: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not is_done() and time.monotonic() < deadline:
-        time.sleep(0.01)
+def stop_all(children: Sequence[Child], drain_timeout: float, at_once: threading.Event) -> None:
+    """Let them drain, unless `at_once` is set meanwhile. Then stop them at once."""
+
+    def wait(seconds: float, unless: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not unless():
+            if None not in [child.poll() for child in children]:
+                return
+            time.sleep(0.01)
+
+    for child in children:
+        child.stop(drain_timeout)
+    wait(drain_timeout, unless=at_once.is_set)
+    for child in children:
+        child.stop(0)
+    wait(2 * EXIT_WAIT, unless=lambda: False)
 
 
 def _search_path() -> str:
@@ -177,11 +178,11 @@ def _search_path() -> str:
     return os.pathsep.join(dict.fromkeys([*directories, str(root)]))
 
 
-def _interpreter_options() -> list[str]:
-    """Those that `multiprocessing` passes on to its children, and the rest of -X and -u."""
+def _python() -> list[str]:
+    """With the options that `multiprocessing` passes on, and the rest of -X and -u."""
     options: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     for name, value in sys._xoptions.items():
         options += ["-X", name if value is True else f"{name}={value}"]
     if getattr(sys.__stdout__, "write_through", False):
         options.append("-u")
-    return options
+    return [sys.executable, *options]

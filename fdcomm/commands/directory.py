@@ -15,6 +15,10 @@ from ..errors import ConfigError
 LONGEST_PARENT = 50  # bytes: a socket's path must be short, and TMPDIR may not be
 
 
+class DirectoryDamaged(Exception):
+    """No child can start in the private directory, so everything must start again in a new one."""
+
+
 class PrivateDirectory:
     def __init__(self) -> None:
         parent = tempfile.gettempdir()

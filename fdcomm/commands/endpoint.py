@@ -1,11 +1,13 @@
 """The HTTP endpoint of one process: of `serve` or `http` itself, or of one of their workers.
 
-The main thread starts it, tends it and drains it. `WebServer` serves on threads of its own.
+The main thread starts it, asks it for the engines' health, and drains it.
+`WebServer` serves on threads of its own.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import threading
 import time
@@ -19,10 +21,10 @@ from ..web.server import WebServer
 from ..web.workers import join_workers
 from . import logs
 from .ends import make_backend, make_client
-from .flags import limits_in
+from .flags import given, limits_in
 from .parent import Parent
 from .signals import Signals
-from .tuning import OneCore, collect_garbage_less, share_freed_memory
+from .tuning import collect_garbage_less, keep_to_one_core, share_freed_memory
 
 TEND_INTERVAL = 0.5  # seconds between looks at children and engines; each costs an idle server
 POLL_INTERVAL = 0.05  # the same, while something is about to happen: a start, or a drain's end
@@ -33,17 +35,28 @@ def run_worker(args: Namespace, signals: Signals, parent: Parent) -> None:
     """One of several, on the socket that its parent listens on."""
     signals.catch()
     with Endpoint(args, socket.socket(fileno=args.listener), signals) as endpoint:
-        is_ready = False
+        told: dict[str, Any] = {}
         while not signals.stop.is_set():
-            endpoint.tend()
             if "engines" in parent.said:
                 endpoint.use_engines(parent.said["engines"])
-            if args.restart_unhealthy or args.replicas:
-                parent.tell(health=endpoint.health())
-            if not is_ready and endpoint.is_up():
-                parent.tell(ready=True)
-                is_ready = True
-            signals.stop.wait(TEND_INTERVAL if is_ready else POLL_INTERVAL)
+            news: dict[str, Any] = {"health": endpoint.health()}
+            if "ready" in told or endpoint.is_up():
+                news["ready"] = True
+            if news != told:
+                parent.tell(**news)
+                told = news
+            signals.stop.wait(TEND_INTERVAL if "ready" in told else POLL_INTERVAL)
+
+
+def health_of(client: Any) -> str | None:
+    vitals = client.vitals()
+    if not vitals["linked"]:
+        return None  # the trouble may be this process's own
+    if vitals["silent_for"] > client.limits.stall_timeout:
+        return "stalled"
+    if vitals["failing"]:
+        return "failing"
+    return "fit" if vitals["up"] else None  # such as one that drains
 
 
 class Endpoint:
@@ -66,7 +79,8 @@ class Endpoint:
         threading.Thread(
             target=self._server.serve_forever, name="fdcomm-accept", daemon=True
         ).start()
-        self._one_core = OneCore(args.pin)
+        if not args.no_pin:  # the workers of one parent take different cores
+            keep_to_one_core(os.getppid() + args.slot if "slot" in args else os.getpid())
 
     def _connect(self, address: str) -> Any:
         self._clients[address] = make_client(self._args, address)
@@ -74,21 +88,10 @@ class Endpoint:
 
     def _make_web_server(self, listener: socket.socket) -> WebServer:
         args = self._args
-        pipeline = Pipeline(
-            self._backend,
-            model=args.model,
-            ips=args.ips,
-            chat_template=args.chat_template,
-            trust_request_chat_template=args.trust_request_chat_template,
-            **limits_in(args),
-        )
-        server = WebServer(
-            pipeline,
-            api_key=args.api_key,
-            listener=listener,
-            allow_origin=args.allow_origin,
-            keepalive=args.keepalive,
-        )
+        steps = given(args, "model", "ips", "chat_template", "trust_request_chat_template")
+        pipeline = Pipeline(self._backend, **steps, **limits_in(args, "http"))
+        serving = given(args, "api_key", "allow_origin", "allow_anyone", "keepalive")
+        server = WebServer(pipeline, listener=listener, **serving)
 
         def own_metrics() -> Samples:
             dropped = {"fdcomm_log_lines_dropped_total": logs.stderr.dropped}
@@ -101,10 +104,6 @@ class Endpoint:
             )
         return server
 
-    def tend(self) -> None:
-        """Call this at least once a second."""
-        self._one_core.tend()
-
     def is_up(self) -> bool:
         """`http` starts without an engine, but the curl line that `serve` prints has to work."""
         return self._args.command == "http" or self._has_an_engine()
@@ -116,13 +115,10 @@ class Endpoint:
             return False
         return True
 
-    def health(self) -> dict[str, bool]:
-        """Whether the engine at each address is fit for work."""
-        health = {}
-        for address, client in self._clients.items():
-            vitals = client.vitals()
-            health[address] = bool(vitals["up"]) and not vitals["failing"]
-        return health
+    def health(self) -> dict[str, str]:
+        """How the engine at each address is, where this process can tell."""
+        every = {address: health_of(client) for address, client in self._clients.items()}
+        return {address: health for address, health in every.items() if health}
 
     def use_engines(self, addresses: list[str]) -> None:
         """With --replicas, the engines change while the endpoint runs."""

@@ -5,41 +5,51 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any, Callable
 
+from .. import layers
+from ..errors import ConfigError
 from ..limits import Limits
 from ..transport.caller_side.client import Client
 from ..transport.engine_side.server import Server
-from . import layers, logs
+from . import logs
 from .flags import given, limits_in
+
+# Each layer's `command` module, by the layer's name. A vendored copy may lack any of them.
+LAYERS = {module.__name__.split(".")[-2]: module for module in layers.find("command")}
+
+
+def layer(name: str) -> Any:
+    if name not in LAYERS:
+        raise ConfigError(f"this copy of fdcomm has no {name}/: vendor it again with that part")
+    return LAYERS[name]
 
 
 def make_server(args: Namespace) -> Any:
-    link = link_arguments(args)
+    link = link_arguments(args, "engine")
     if args.dialect == "fastdeploy":
-        return layers.require("compat").make_server(args, **link)
-    mode = args.mode or "per-worker"
-    return Server(args.bind, mode, aggregate=args.aggregate, **given(args, "store"), **link)
+        return layer("compat").make_server(args, **link)
+    return Server(args.bind, **given(args, "mode", "aggregate", "store"), **link)
 
 
 def make_client(args: Namespace, address: str) -> Any:
-    link = link_arguments(args)
+    link = link_arguments(args, "client")
     if args.command in ("serve", "http"):  # with no engine, an endpoint should soon say 503
         link.setdefault("connect_timeout", args.grace or Limits.grace)
     if args.dialect == "fastdeploy":
-        return layers.require("compat").make_client(address, args, **link)
-    sockets = given(args, "connections", "reply_bind", "reply_address")
-    return Client(address, args.mode, **sockets, **link)
+        return layer("compat").make_client(address, args, **link)
+    sockets = given(args, "mode", "connections", "reply_bind", "reply_address")
+    return Client(address, **sockets, **link)
 
 
 def make_backend(args: Namespace, connect: Callable[[str], Any]) -> Any:
     """One client, or several that are used as one. `connect` makes the client for an address."""
     if args.prefill:
-        return layers.require("splitwise").make_backend(args, connect)
+        return layer("splitwise").make_backend(args, connect)
     if len(args.connect) > 1 or args.retries or args.replicas:
-        return layers.require("failover").make_backend(args, connect)
+        return layer("failover").make_backend(args, connect)
     return connect(args.connect[0])
 
 
-def link_arguments(args: Namespace) -> dict[str, Any]:
-    """The arguments that both ends of any link take."""
+def link_arguments(args: Namespace, *parts: str) -> dict[str, Any]:
+    """The arguments that either end of any link takes."""
     trace = logs.stderr.write if args.trace else None
-    return {"insecure": args.insecure, "trace": trace, **limits_in(args)}
+    return {"insecure": args.insecure, "trace": trace, **limits_in(args, *parts)}

@@ -9,17 +9,19 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import logging
+import multiprocessing
 import os
-import sys
 import threading
 import time
 from argparse import Namespace
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from ..engine.runner import Runner
 from ..errors import Error
-from . import layers, logs
-from .ends import link_arguments, make_server
+from . import logs
+from .ends import layer, link_arguments, make_server
+from .flags import given
 from .loading import load_engine
 from .parent import Parent
 from .signals import Signals
@@ -32,20 +34,26 @@ LEFTOVERS_WAIT = 1.0  # seconds that a failed engine's threads and helpers get t
 
 
 def run_engine(args: Namespace, signals: Signals, parent: Parent | None) -> None:
-    if parent is None:  # a child's stacks go to its black box
+    if parent is None:  # a child's stacks go to a file that its parent reads
         faulthandler.enable(2)
     not_the_engines = _what_delays_exit()
     try:
         _load_and_run(args, signals, parent)
     except BaseException as error:
-        if parent is not None:
-            parent.tell(exiting=_exit_status(error))
-        if _what_delays_exit() - not_the_engines:
-            _exit_soon(_exit_status(error), parent)
+        # A dead engine must not look alive. A child may also be stuck printing to a full pipe.
+        if parent is not None or _what_delays_exit() - not_the_engines:
+            timer = threading.Timer(LEFTOVERS_WAIT, _exit_now, [_exit_status(error), parent])
+            timer.daemon = True
+            timer.start()
         raise
 
 
 def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> None:
+    settings = given(args, "max_batch", "step_ms", "threads", "batch_wait_ms")
+    # A runner of nothing checks these now, as a model may take minutes to load.
+    no_server: Any = SimpleNamespace(report=lambda **figures: None)
+    Runner(no_server, lambda request: "", **settings)
+
     logs.keep_loggers_on()
     engine = load_engine(args.engine, dict(args.engine_arg), args.corpus)
     signals.catch()  # not before: while a model loads there is nothing to drain
@@ -53,17 +61,10 @@ def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> N
         server = stack.enter_context(make_server(args))
         frontend = server
         if args.role:  # it stands between the runner and both the server and the engine
-            splitwise = layers.require("splitwise")
-            role = splitwise.play_role(engine, server, args, **link_arguments(args))
+            link = link_arguments(args, "engine", "client")
+            role = layer("splitwise").play_role(engine, server, args, **link)
             frontend = engine = stack.enter_context(role)
-        runner = Runner(
-            frontend,
-            engine,
-            max_batch=args.max_batch,
-            step_ms=args.step_ms,
-            threads=args.threads,
-            batch_wait_ms=args.batch_wait_ms,
-        )
+        runner = Runner(frontend, engine, **settings)
         logs.keep_loggers_on()  # again, for the layers that have been imported since
         switch_threads_sooner()
         collect_garbage_less()
@@ -77,7 +78,6 @@ def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> N
         if parent is None:
             logs.stdout.write(f"fdcomm: the engine is ready {where}")
         else:
-            runner.on_running = parent.recorder.note
             logger.info("process %d is ready %s", os.getpid(), where)
             parent.tell(ready=True)
         runner.run()
@@ -101,10 +101,8 @@ def _stop_when_asked(runner: Runner, server: Any, signals: Signals, parent: Pare
 
 
 def _what_delays_exit() -> set[Any]:
-    """Python waits at exit for these threads and processes, so a dead engine would look alive."""
-    running: list[Any] = threading.enumerate()
-    if "multiprocessing" in sys.modules:
-        running += sys.modules["multiprocessing"].active_children()
+    """The threads and processes that Python waits for at exit."""
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
     return {each for each in running if not each.daemon}
 
 
@@ -114,17 +112,10 @@ def _exit_status(error: BaseException) -> int:
     return 1
 
 
-def _exit_soon(status: int, parent: Parent | None) -> None:
-    timer = threading.Timer(LEFTOVERS_WAIT, _exit_now, [status, parent])
-    timer.daemon = True
-    timer.start()
-
-
 def _exit_now(status: int, parent: Parent | None) -> NoReturn:
     logs.flush_before_sudden_exit()
-    if "multiprocessing" in sys.modules:
-        for helper in sys.modules["multiprocessing"].active_children():
-            helper.kill()
+    for helper in multiprocessing.active_children():
+        helper.kill()
     if parent is not None:
         parent.clear_up()
     os._exit(status)

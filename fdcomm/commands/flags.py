@@ -1,15 +1,16 @@
-"""The command line's grammar."""
+"""The command line's grammar: one table of flags, to which the limits and the layers add theirs."""
 
 from __future__ import annotations
 
 import argparse
-from dataclasses import Field, fields
-from typing import Any, Callable, NoReturn, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple, NoReturn, Sequence
 
 from .. import __version__
 from ..limits import Limits
 from ..transport.modes import MODES
 from . import values
+from .values import address, host, key_and_value, milliseconds, path, seconds
 
 # Each command, what it does, and the parts that run in it.
 COMMANDS = {
@@ -19,33 +20,92 @@ COMMANDS = {
     "complete": ("stream one completion to the terminal", {"client"}),
     "status": ("list the requests that an engine has", {"client"}),
 }
+ALL = " ".join(COMMANDS)
+LEVELS = ["debug", "info", "warning", "error"]
 
-# What a command that lacks one of these flags finds in its place.
-_ABSENT = {
-    "connect": None,
-    "prefill": None,
-    "decode": None,
-    "role": None,
-    "split": False,
-    "replicas": None,
-    "restart_unhealthy": None,
-    "workers": 1,
-    "dialect": "native",
-    "connections": None,
-    "reply_bind": None,
-    "reply_address": None,
-    "retries": 0,
-    "store": None,
+
+class Flag(NamedTuple):
+    usage: str  # its name, and what stands for its value. With "..." it may repeat
+    kind: Any  # the function that reads its value, a list of choices, or `bool` for a switch
+    meaning: str
+    default: Any = None
+
+
+REQUIRED = object()  # in place of a default
+
+# By the heading in --help, and the commands that have them. A flag's name is that of the keyword
+# argument that it sets.
+FLAGS = {
+    ("links", "engine"): [
+        Flag("--bind ADDRESS", address, "ipc://PATH or tcp://HOST:PORT", REQUIRED),
+        Flag("--role ROLE", ["prefill", "decode"], "be one half of a pair"),
+    ],
+    ("links", "http"): [
+        Flag("--connect ADDRESS ...", address, "an engine, at ipc://PATH or tcp://HOST:PORT"),
+        Flag("--prefill ADDRESS ...", address, "a prefill node, in place of --connect"),
+        Flag("--decode ADDRESS ...", address, "a decode node, in place of --connect"),
+    ],
+    ("links", "complete status"): [
+        Flag("--connect ADDRESS ...", address, "ipc://PATH or tcp://HOST:PORT", REQUIRED),
+    ],
+    ("links", ALL): [
+        Flag("--mode MODE", list(MODES), "by default per-worker, or the engine's for a client"),
+        Flag("--trace", bool, "print each protocol message to standard error"),
+        Flag("--insecure", bool, "bind ZeroMQ beyond loopback without FDCOMM_SECRET"),
+    ],
+    ("links", "serve engine http complete"): [
+        Flag("--dialect NAME", ["native", "fastdeploy"], "the protocol", "native"),
+    ],
+    ("links", "serve http complete status"): [
+        Flag("--connections N", int, "DEALERs in per-query mode (default 2)"),
+    ],
+    ("links", "http complete status"): [
+        Flag("--reply-bind ADDRESS", address, "where a per-worker client binds; port * takes any"),
+        Flag("--reply-address ADDRESS", address, "what it tells the engine to connect to"),
+    ],
+    ("supervision", "serve"): [
+        Flag("--split", bool, "run a prefill node and a decode node"),
+        Flag("--replicas N", int, "engines, which SIGHUP replaces one at a time"),
+        Flag("--restart-unhealthy S", seconds, "replace an engine unhealthy this long; 0: off", 60),
+    ],
+    ("engine", "serve engine"): [
+        Flag("--engine ENGINE", path, "ngram, MODULE:NAME or FILE.py:NAME", "ngram"),
+        Flag("--engine-arg KEY=VALUE ...", key_and_value, "for its constructor", []),
+        Flag("--corpus FILE", path, "text for the ngram engine to learn"),
+        Flag("--max-batch N", int, "requests in a step", 1024),
+        Flag("--step-ms MS", milliseconds, "the least time that a step takes", 0),
+        Flag("--threads N", int, "run a function that blocks on up to N threads"),
+        Flag("--batch-wait-ms MS", milliseconds, "how long an idle engine waits for a batch", 0),
+        Flag("--aggregate", bool, "merge a request's waiting outputs into one"),
+    ],
+    ("endpoint", "serve http"): [
+        Flag("--host HOST", host, "beyond loopback, it needs a key or --allow-anyone", "127.0.0.1"),
+        Flag("--port PORT", int, "0 takes any", 8000),
+        Flag("--workers N", int, "HTTP processes, which share --max-concurrency", 1),
+        Flag("--no-pin", bool, "don't keep each HTTP process's threads on one core"),
+        Flag("--model NAME", values.name, "accept only this name, and 'default'"),
+        Flag("--api-key KEY", str, "required on /v1; FDCOMM_API_KEY keeps it out of ps"),
+        Flag("--allow-anyone", bool, "serve any caller with no key, as in a container"),
+        Flag("--allow-origin ORIGIN ...", str, "let its pages call from a browser; may be *", []),
+        Flag("--ips IP,IP", str, "the nodes, of which the first takes requests", ""),
+        Flag("--chat-template TEXT_OR_FILE", str, "what the engine renders chats with"),
+        Flag("--trust-request-chat-template", bool, "let a request bring a template of its own"),
+        Flag("--keepalive S", seconds, "send a comment on a stream that is silent this long"),
+    ],
+    ("completion", "complete"): [
+        Flag("--max-tokens N", int, "the most tokens to make", 64),
+        Flag("--temperature T", float, "0 takes the likeliest token (default 1)"),
+        Flag("--seed N", int, "repeat a sampled text"),
+    ],
+    ("log", ALL): [
+        Flag("--log-level LEVEL", LEVELS, "by default info, and warning for complete and status"),
+    ],
 }
-
-_ADDRESS = "ipc://PATH or tcp://HOST:PORT"
-
-Add = Callable[..., object]  # the `add_argument` of a command, or of a group of its flags
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+        super().__init__(allow_abbrev=False, **settings)
         self.add_argument("--version", action="version", version=f"fdcomm {__version__}")
         # Better messages for every `type=int` and `type=float`, the layers' too.
         self.register("type", int, values.whole_number)  # type: ignore[arg-type, unused-ignore]
@@ -56,214 +116,75 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser(layers: Sequence[Any]) -> argparse.ArgumentParser:
-    """Each of the optional `layers` adds flags of its own."""
-    parser = _Parser(
-        prog="fdcomm", description="The layer between an LLM API server and its engine."
-    )
+    """`layers` are the modules from `layers.find("command")`. Each adds flags of its own."""
+    parser = _Parser(prog="fdcomm", description="The layer between an LLM API and its engine.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, parts) in COMMANDS.items():
-        description = f"{summary[0].upper()}{summary[1:]}."
-        command = commands.add_parser(
-            name, help=summary, description=description, allow_abbrev=False
-        )
-        command.set_defaults(**_ABSENT)
-        _OWN_FLAGS[name](command.add_argument)
-        _add_link_flags(command.add_argument_group("links").add_argument, name, parts)
-        if "engine" in parts:
-            _add_engine_flags(command.add_argument_group("engine").add_argument)
-        if "http" in parts:
-            _add_endpoint_flags(command.add_argument_group("endpoint").add_argument)
+        command = commands.add_parser(name, help=summary, description=summary)
+        _add_table(command, name)
+        if name == "complete":
+            command.add_argument("prompt", metavar="PROMPT")
         if name != "status":
             for layer in layers:
                 layer.add_flags(command, name)
-        _add_log_flags(command.add_argument_group("log").add_argument, parts)
-        _add_limits(command.add_argument_group("limits").add_argument, parts)
+        _add_limits(command.add_argument_group("limits"), parts)
     return parser
 
 
-def limits_in(args: argparse.Namespace) -> dict[str, Any]:
-    """The limits that were given."""
-    return given(args, *[limit.name for limit in fields(Limits)])
+def _add_table(command: argparse.ArgumentParser, name: str) -> None:
+    """Every flag has its default in every command, so that any code may read any flag."""
+    for flags in FLAGS.values():
+        for flag in flags:
+            attribute = flag.usage.split()[0][2:].replace("-", "_")
+            command.set_defaults(**{attribute: None if flag.default is REQUIRED else flag.default})
+    command.set_defaults(retries=0, store=None)  # a copy may lack the layer that has these
+    groups = {heading: command.add_argument_group(heading) for heading in dict(FLAGS.keys())}
+    for (heading, commands), flags in FLAGS.items():
+        if name in commands.split():
+            for flag in flags:
+                _add_flag(groups[heading], flag)
 
 
-def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of these flags that were given, as keyword arguments."""
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+def _add_flag(group: Any, flag: Flag) -> None:
+    name, *value = flag.usage.split()
+    if flag.kind is bool:
+        group.add_argument(name, action="store_true", default=False, help=flag.meaning)
+        return
+    settings = {"type": flag.kind, "metavar": value[0], "help": flag.meaning}
+    if isinstance(flag.kind, list):
+        settings.update(type=values.choice, choices=flag.kind, metavar=None)
+    if "..." in value:
+        settings["action"] = "append"
+        settings["help"] += "; may repeat"
+    if flag.default is REQUIRED:
+        settings["required"] = True
+    elif flag.default:
+        settings["help"] += f" (default {flag.default})"
+    group.add_argument(name, **settings)
 
 
-# The flags of one command
-
-
-def _add_to_serve(add: Add) -> None:
-    add("--split", action="store_true", help="run a prefill node and a decode node")
-    add("--replicas", type=int, metavar="N", help="engines; SIGHUP replaces them one at a time")
-    add(
-        "--restart-unhealthy",
-        type=values.seconds,
-        metavar="S",
-        help="replace an engine that has been frozen, stalled or failing for S seconds",
-    )
-
-
-def _add_to_engine(add: Add) -> None:
-    _add_address(add, "--bind", _ADDRESS, required=True)
-    add(
-        "--role",
-        type=values.choice,
-        choices=["prefill", "decode"],
-        help="be one half of a prefill/decode pair",
-    )
-
-
-def _add_to_http(add: Add) -> None:
-    _add_address(add, "--connect", f"an engine, at {_ADDRESS}; may repeat", action="append")
-    for role in ("prefill", "decode"):
-        meaning = f"a {role} node, in place of --connect; may repeat"
-        _add_address(add, f"--{role}", meaning, action="append")
-
-
-def _add_to_complete(add: Add) -> None:
-    _add_the_engine(add)
-    add("prompt", metavar="PROMPT")
-    add("--max-tokens", type=int, default=64, metavar="N", help="default 64")
-    add("--temperature", type=float, metavar="T", help="default 1; 0 takes the likeliest token")
-    add("--seed", type=int, metavar="N", help="repeat a sampled text")
-
-
-def _add_the_engine(add: Add) -> None:
-    _add_address(add, "--connect", f"the engine, at {_ADDRESS}", action="append", required=True)
-
-
-def _add_address(add: Add, flag: str, meaning: str, **settings: Any) -> None:
-    add(flag, type=values.address, metavar="ADDRESS", help=meaning, **settings)
-
-
-_OWN_FLAGS = {
-    "serve": _add_to_serve,
-    "engine": _add_to_engine,
-    "http": _add_to_http,
-    "complete": _add_to_complete,
-    "status": _add_the_engine,
-}
-
-
-# The flags that several commands share
-
-
-def _add_link_flags(add: Add, name: str, parts: set[str]) -> None:
-    add(
-        "--mode",
-        type=values.choice,
-        choices=list(MODES),
-        help="how outputs are sent: by default per-worker, or as the engine does",
-    )
-    if name != "status":
-        add("--dialect", type=values.choice, choices=["native", "fastdeploy"], help="the protocol")
-    add("--trace", action="store_true", help="print each protocol message to standard error")
-    add("--insecure", action="store_true", help="bind ZeroMQ beyond loopback without FDCOMM_SECRET")
-    if "engine" in parts:
-        add("--aggregate", action="store_true", help="merge a request's waiting outputs into one")
-    if "client" in parts:
-        add("--connections", type=int, metavar="N", help="DEALERs in per-query mode (default 2)")
-    if "engine" not in parts:
-        _add_address(add, "--reply-bind", "where a per-worker client binds; a port of * takes any")
-        _add_address(add, "--reply-address", "what it tells the engine to connect to, behind NAT")
-
-
-def _add_engine_flags(add: Add) -> None:
-    add(
-        "--engine",
-        type=values.path,
-        default="ngram",
-        help="ngram (the default), MODULE:NAME or FILE.py:NAME",
-    )
-    add(
-        "--engine-arg",
-        type=values.key_and_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="for its constructor; may repeat",
-    )
-    add("--corpus", type=values.path, metavar="FILE", help="text for the ngram engine to learn")
-    add("--max-batch", type=int, default=1024, metavar="N", help="requests a step (default 1024)")
-    add(
-        "--step-ms",
-        type=values.milliseconds,
-        default=0,
-        metavar="MS",
-        help="the least time that a step takes",
-    )
-    add("--threads", type=int, metavar="N", help="run a function that blocks on up to N threads")
-    add(
-        "--batch-wait-ms",
-        type=values.milliseconds,
-        default=0,
-        metavar="MS",
-        help="how long an idle engine waits after a request for more",
-    )
-
-
-def _add_endpoint_flags(add: Add) -> None:
-    add("--host", type=values.host, default="127.0.0.1", help="default 127.0.0.1")
-    add("--port", type=int, default=8000, help="default 8000; 0 takes any")
-    add("--workers", type=int, metavar="N", help="HTTP processes, which share --max-concurrency")
-    add(
-        "--no-pin",
-        dest="pin",
-        action="store_false",
-        help="don't keep each HTTP process's threads on one core",
-    )
-    add("--model", type=values.name, metavar="NAME", help="accept only this name, and 'default'")
-    add("--api-key", metavar="KEY", help="required on /v1; FDCOMM_API_KEY keeps it out of ps")
-    add("--ips", default="", metavar="IP,IP", help="the nodes, of which the first takes requests")
-    add("--chat-template", metavar="TEXT_OR_FILE", help="what the engine renders chats with")
-    add(
-        "--trust-request-chat-template",
-        action="store_true",
-        help="let a request bring a template of its own",
-    )
-    add(
-        "--allow-origin",
-        action="append",
-        default=[],
-        metavar="ORIGIN",
-        help="let pages from this origin call from a browser; may repeat, or be *",
-    )
-    add(
-        "--keepalive",
-        type=values.seconds,
-        metavar="S",
-        help="send a comment on a stream that has been silent for S seconds",
-    )
-
-
-def _add_log_flags(add: Add, parts: set[str]) -> None:
-    default = "warning" if parts == {"client"} else "info"  # a single call needs no commentary
-    add(
-        "--log-level",
-        type=values.choice,
-        choices=["debug", "info", "warning", "error"],
-        default=default,
-        help=f"default {default}",
-    )
-    add(
-        "--log-error-text",
-        action="store_true",
-        help="log exceptions' messages, which may quote a prompt",
-    )
-
-
-def _add_limits(add: Add, parts: set[str]) -> None:
+def _add_limits(group: Any, parts: set[str]) -> None:
     """Every command takes every limit, so that one set of flags serves both ends."""
     for limit in fields(Limits):
         meaning = argparse.SUPPRESS
         if parts.intersection(limit.metadata["used_by"]):
             meaning = f"{limit.metadata['meaning']} (default {limit.default})"
-        add("--" + limit.name.replace("_", "-"), type=_type_of(limit), metavar="N", help=meaning)
+        kind: Any = int if limit.type == "int" else seconds
+        if limit.name.endswith("_bytes"):
+            kind = values.size
+        group.add_argument(flag_of(limit.name), type=kind, metavar="N", help=meaning)
 
 
-def _type_of(limit: Field[Any]) -> Callable[[str], object]:
-    if limit.name.endswith("_bytes"):
-        return values.size
-    return int if limit.type == "int" else values.seconds
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that have a value, as keyword arguments."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def limits_in(args: argparse.Namespace, *parts: str) -> dict[str, Any]:
+    """The limits that were given, and that one of these parts uses."""
+    used = [limit.name for limit in fields(Limits) if set(parts) & set(limit.metadata["used_by"])]
+    return given(args, *used)

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import logging
 import operator
 import os
 import sys
@@ -13,12 +14,11 @@ import traceback
 from pathlib import Path
 from typing import Any, Iterator
 
-from ..engine.functions import as_engine
 from ..engine.ngram import NgramEngine
 from ..errors import ConfigError
-from .files import read_text
+from .values import text_in
 
-MOST_CAUSES = 8  # in the message of a failure to load
+logger = logging.getLogger(__name__)
 
 # Frames that say nothing about why somebody's code failed.
 _MACHINERY = (f"{Path(__file__).parents[1]}/", "<frozen", importlib.__file__, contextlib.__file__)
@@ -31,14 +31,14 @@ def load_engine(reference: str, arguments: dict[str, str], corpus: str | None = 
             raise ConfigError("--corpus is for the ngram engine")
         if "corpus" in arguments:
             raise ConfigError("give either --corpus or --engine-arg corpus=TEXT")
-        arguments = {**arguments, "corpus": read_text(corpus, "corpus")}
+        arguments = {**arguments, "corpus": text_in(corpus, "corpus")}
     found = NgramEngine if reference == "ngram" else load(reference)
     with explaining_failure(reference):
         if _is_factory(found, arguments):
             found = found(**arguments)
         elif arguments:
             raise ConfigError("it is an engine already, so it takes no --engine-arg")
-        return as_engine(found)
+    return found
 
 
 def load(reference: str) -> Any:
@@ -89,41 +89,25 @@ def _is_factory(found: Any, arguments: dict[str, str]) -> bool:
 
 @contextlib.contextmanager
 def explaining_failure(reference: str) -> Iterator[None]:
-    """Turn a failure to load into one line, with each of its causes and where it was raised."""
+    """Turn a failure to load into one line. The log has its traceback, at the level debug."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:
-        causes = [_describe(cause) for cause in _chain_of(error)]
-        raise ConfigError(f"can't load {reference}: {', caused by '.join(causes)}") from None
-
-
-def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(MOST_CAUSES):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ if error.__suppress_context__ else error.__context__
+        logger.debug("can't load %s", reference, exc_info=error)
+        reason = _describe(error)
+        if error.__cause__ is not None:
+            reason += f", caused by {_describe(error.__cause__)}"
+        raise ConfigError(f"can't load {reference}: {reason}") from None
 
 
 def _describe(error: BaseException) -> str:
-    try:
-        message = str(error)
-    except Exception:
-        message = "(no message)"
-    if not isinstance(error, ConfigError):
-        message = f"{type(error).__name__}: {message}"
-    places = _places_of(error)
-    return f"{message} ({', from '.join(places)})" if places else message
-
-
-def _places_of(error: BaseException) -> list[str]:
-    """The line that raised and, if that is in a library, the engine's own line that led there."""
+    """Its type and message, and the last line of the engine's own file that led to it."""
+    if isinstance(error, ConfigError):
+        return str(error)
+    summary = "".join(traceback.format_exception_only(type(error), error)).strip()
     stack = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in stack if not frame.filename.startswith(_MACHINERY)]
-    if not frames:
-        return []
     own = [frame for frame in frames if frame.filename == frames[0].filename]
-    shown = [frames[-1]] if own[-1] is frames[-1] else [frames[-1], own[-1]]
-    return [f"{frame.filename}, line {frame.lineno}" for frame in shown]
+    return f"{summary} ({own[-1].filename}, line {own[-1].lineno})" if own else summary

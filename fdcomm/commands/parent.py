@@ -1,24 +1,22 @@
-"""The supervising process, as its child sees it. `child.py` describes the line between them.
+"""The supervising process, as its child sees it. `child.py` describes the pipe between them.
 
-One thread reads the line and alone writes to `said`. Only the main thread tells the parent things.
+One thread reads the pipe and alone writes to `said`. Only the main thread tells the parent things.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import json
+import faulthandler
 import os
 import signal
-import socket
 import threading
 import time
-from argparse import Namespace
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import Error
 from . import logs
-from .black_box import Recorder
 from .directory import remove_directory
 from .signals import Signals
 
@@ -28,16 +26,14 @@ EXIT_WAIT = 3.0  # seconds that a child gets to stop at once, before it is kille
 class Parent:
     def __init__(self, signals: Signals) -> None:
         self._signals = signals
-        self._line = socket.socket(fileno=os.dup(0))
+        self._pipe: Any = Connection(os.dup(0))
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        self._messages = self._line.makefile("rb")
         self.said: dict[str, Any] = {}
         if not self._read_message():
             raise Error("the parent is gone")
-        self.args = Namespace(**self.said["args"])
-        self.child_name: str = self.said["name"]
-        self.recorder = Recorder(self.said["black_box"])
+        os.set_inheritable(self.said["crash_file"], False)
+        faulthandler.enable(self.said["crash_file"])
         self._is_gone = False
         self._pid = os.getpid()
         atexit.register(self.clear_up)  # before the engine's own handlers, so it runs after them
@@ -45,32 +41,28 @@ class Parent:
 
     def tell(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
-            self._line.sendall(json.dumps(message).encode() + b"\n")
+            self._pipe.send(message)
 
     def clear_up(self) -> None:
         """This process's last act. A parent that was killed can't remove the files and helpers."""
         if self._is_gone and os.getpid() == self._pid:
-            remove_directory(self.args.directory)
+            remove_directory(self.said["args"].directory)
             logs.flush_before_sudden_exit()
             os.killpg(0, signal.SIGKILL)
 
     def _read_message(self) -> bool:
         try:
-            self.said.update(json.loads(self._messages.readline()))
-        except (OSError, ValueError):  # the line has closed, perhaps in the middle of a message
+            self.said.update(self._pipe.recv())
+        except (OSError, EOFError):
             return False
         return True
 
     def _follow(self) -> None:
         while self._read_message():
             if "drain_timeout" in self.said:
-                self._signals.stop.set()
-            if "stop_at_once" in self.said:
-                self._signals.stop_at_once.set()
-                self._signals.stop.set()
+                self._signals.ask_to_stop(at_once=self.said["drain_timeout"] == 0)
         self._is_gone = True
         if self._signals.are_caught:  # if not, a model is loading and there is nothing to stop
-            self._signals.stop_at_once.set()
-            self._signals.stop.set()
+            self._signals.ask_to_stop(at_once=True)
             time.sleep(EXIT_WAIT)
         self.clear_up()

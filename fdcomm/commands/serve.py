@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import shlex
+import signal
 import socket
 import tempfile
 from argparse import Namespace
@@ -17,16 +18,17 @@ from typing import Any
 
 from ..errors import Busy, Error
 from ..limits import Limits
+from ..transport.clock import PatientClock
+from ..web.access import Access
 from ..web.server import listen
-from . import logs
+from . import logs, values
 from .checks import check_workers
-from .child import Child
-from .directory import PrivateDirectory
+from .child import Child, stop_all
+from .directory import DirectoryDamaged, PrivateDirectory
 from .endpoint import POLL_INTERVAL, TEND_INTERVAL, Endpoint
 from .ends import make_client
-from .files import read_chat_template
 from .flags import limits_in
-from .places import DirectoryDamaged, Place
+from .places import Place
 from .rollout import Rollout
 from .signals import Signals
 
@@ -34,10 +36,13 @@ logger = logging.getLogger(__name__)
 
 
 def run_serve(args: Namespace, signals: Signals) -> None:
-    args.chat_template = read_chat_template(args.chat_template)
+    Access(args.api_key, args.allow_origin, args.allow_anyone).check_host(args.host)
+    if args.chat_template is not None:  # once, as it may come from a pipe
+        args.chat_template = values.chat_template(args.chat_template)
     if args.command == "http" and args.workers > 1:
         _refuse_per_step_engines(args)
     signals.catch(sighup=args.replicas is not None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, no child has a status
     with listen(args.host, args.port) as listener:
         while not signals.stop.is_set():
             try:
@@ -49,13 +54,13 @@ def run_serve(args: Namespace, signals: Signals) -> None:
 class Supervisor:
     def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
         self._args = args
+        self._limits = Limits.of(limits_in(args, "client", "http"))
         self._listener = listener
         self._signals = signals
         self._engines: list[Place] = []
         self._workers: list[Place] = []
         self._endpoint: Endpoint | None = None  # if this process is the one worker
-        self._health: dict[int, dict[str, bool]] = {}  # by worker's slot, then engine's address
-        self._rollout = Rollout(self._engines, self._is_reached, args.drain_timeout)
+        self._rollout = Rollout(self._engines, signals.replace, self._is_reached)
 
     def run(self) -> None:
         """The stack unwinds as a clean stop goes: the endpoint, the engines, the files."""
@@ -79,38 +84,55 @@ class Supervisor:
             self._listener.close()  # or callers would queue at a port that nobody serves
 
     def _supervise(self) -> None:
+        clock = PatientClock(2 * TEND_INTERVAL)  # a pause of this process is no engine's fault
+        rollout = self._rollout.steps()
         has_greeted = False
         while not self._signals.stop.is_set():
-            self._tend()
+            now = clock.tick()
+            for place in self._workers + self._engines:
+                place.tend(now, may_give_up=not self._has_a_stand_in(place))
+            if self._args.restart_unhealthy and self._engines:
+                self._watch_health(now)
+            if self._args.replicas:
+                next(rollout)
+                self._announce_engines()
             if not has_greeted and self._is_serving():
                 logs.stdout.write(_greeting(self._args, self._listener))
                 has_greeted = True
             all_ready = all(place.child.is_ready for place in self._engines + self._workers)
-            is_settled = has_greeted and all_ready and not self._rollout.is_busy
+            is_settled = has_greeted and all_ready and self._rollout.extra is None
             self._signals.stop.wait(TEND_INTERVAL if is_settled else POLL_INTERVAL)
 
-    def _tend(self) -> None:
-        for worker in self._workers:
-            worker.tend(may_give_up=True)
-        for engine in self._engines:
-            others_serve = self._args.replicas and any(
-                other.child.is_ready for other in self._engines if other is not engine
-            )
-            engine.tend(may_give_up=not others_serve)
-        if self._endpoint is not None:
-            self._endpoint.tend()
-        self._gather_health()
-        if self._args.replicas:
-            if self._signals.replace.is_set():
-                self._signals.replace.clear()
-                self._rollout.ask()
-            self._rollout.tend()
-            self._announce_engines()
+    def _has_a_stand_in(self, place: Place) -> bool:
+        if not self._args.replicas or place not in self._engines:
+            return False
+        return any(other.child.is_ready for other in self._engines if other is not place)
 
     def _is_serving(self) -> bool:
         if self._endpoint is not None and not self._endpoint.is_up():
             return False
         return all(place.has_served for place in self._engines + self._workers)
+
+    # The engines' health. The workers tell it, since a per-step engine takes no second client.
+
+    def _health_by_worker(self) -> list[dict[str, str]]:
+        if self._endpoint is not None:
+            return [self._endpoint.health()]
+        children = [place.child for place in self._workers]
+        awake = [child for child in children if child.is_ready and not child.is_frozen]
+        return [child.said["health"] for child in awake]
+
+    def _watch_health(self, now: float) -> None:
+        by_worker = self._health_by_worker()
+        patience = self._args.restart_unhealthy
+        for engine in self._engines:
+            address = engine.child.args.bind
+            reports = {health[address] for health in by_worker if address in health}
+            engine.watch_health(now, reports, patience, drain=self._limits.stall_timeout)
+
+    def _is_reached(self, address: str) -> bool:
+        reports = [health.get(address) for health in self._health_by_worker()]
+        return bool(reports.count("fit") == self._args.workers)
 
     # Engines
 
@@ -132,9 +154,11 @@ class Supervisor:
         address = f"ipc://{self._directory.path}/{file_name}"
         if self._args.dialect == "fastdeploy":  # its addresses are names, under /dev/shm
             address = os.path.basename(self._directory.path)
-        args = {**vars(self._args), "bind": address, **its_args}
-        self._engines.append(Place(name, "engine", args, self._directory))
+        self._engines.append(self._place(name, "engine", bind=address, **its_args))
         return address
+
+    def _place(self, name: str, command: str, **its_args: Any) -> Place:
+        return Place(name, command, Namespace(**{**vars(self._args), **its_args}), self._directory)
 
     def _engine_children(self) -> list[Child]:
         children = [place.child for place in self._engines]
@@ -144,41 +168,21 @@ class Supervisor:
 
     def _announce_engines(self) -> None:
         """Tell the workers of a new engine once it is ready, and of an old one once it is gone."""
-        addresses = [place.args["bind"] for place in self._engines]
+        addresses = [place.child.args.bind for place in self._engines]
         extra = self._rollout.extra
         if extra is not None and extra.is_ready:
-            addresses.append(extra.args["bind"])
+            addresses.append(extra.args.bind)
         if addresses == self._args.connect:
             return
         self._args.connect = addresses
         if self._endpoint is not None:
             self._endpoint.use_engines(addresses)
         for worker in self._workers:
-            worker.args["connect"] = addresses  # for its replacement, if it dies
+            worker.child.args.connect = addresses  # for its replacement, if it dies
             worker.child.tell(engines=addresses)
 
-    def _gather_health(self) -> None:
-        """Only the workers can tell how an engine is: a per-step engine takes no second client."""
-        if not (self._args.restart_unhealthy or self._args.replicas):
-            return
-        news = {}
-        if self._endpoint is not None:
-            news[0] = self._endpoint.health()
-        for worker in self._workers:
-            if "health" in worker.child.said:
-                news[worker.args["slot"]] = worker.child.said.pop("health")
-        self._health.update(news)
-        if self._args.restart_unhealthy and news:
-            for engine in self._engines:
-                is_healthy = any(health.get(engine.args["bind"]) for health in news.values())
-                engine.note_health(is_healthy, self._args.restart_unhealthy)
-
-    def _is_reached(self, address: str) -> bool:
-        has_all_heard = len(self._health) == self._args.workers
-        return has_all_heard and all(health.get(address) for health in self._health.values())
-
     def _stop_engines(self) -> None:
-        Child.stop_all(self._engine_children(), 0, self._signals.stop_at_once)
+        stop_all(self._engine_children(), 0, self._signals.stop_at_once)
 
     # Workers
 
@@ -186,13 +190,11 @@ class Supervisor:
         """They share the listening socket, and the file in which they count their open calls."""
         shared = {"listener": self._listener.fileno(), "ledger": ledger}
         for slot in range(self._args.workers):
-            args = {**vars(self._args), **shared, "slot": slot}
-            self._workers.append(Place("worker", "http", args, self._directory))
+            self._workers.append(self._place("worker", "http", slot=slot, **shared))
 
     def _stop_workers(self) -> None:
         children = [place.child for place in self._workers]
-        drain_timeout = Limits.of(limits_in(self._args)).drain_timeout
-        Child.stop_all(children, drain_timeout, self._signals.stop_at_once)
+        stop_all(children, self._limits.drain_timeout, self._signals.stop_at_once)
 
 
 def _refuse_per_step_engines(args: Namespace) -> None:

@@ -38,6 +38,11 @@ class Signals:
             target=self._listen, args=[read_end], name="fdcomm-signals", daemon=True
         ).start()
 
+    def ask_to_stop(self, at_once: bool) -> None:
+        if at_once:
+            self.stop_at_once.set()
+        self.stop.set()
+
     def _pass_on_if_missed(self, number: int, frame: object) -> None:
         """A process has one such pipe, and an event loop in the engine's code may have taken it."""
         if signal.set_wakeup_fd(self._write_end) != self._write_end:
@@ -50,10 +55,8 @@ class Signals:
                 continue  # the engine's code has a handler for it
             if number == signal.SIGHUP:
                 self.replace.set()
-            elif number == signal.SIGINT and self.stop.is_set():
-                self.stop_at_once.set()
             else:
-                self.stop.set()
+                self.ask_to_stop(at_once=number == signal.SIGINT and self.stop.is_set())
 
     # An engine may fork helpers, and a signal to one of them is not meant for the engine.
 

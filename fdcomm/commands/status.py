@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from typing import Any
 
 from ..errors import Busy, Error
 from .ends import make_client
-
-_COLUMNS = {"id", "state", "age", "outputs"}
 
 
 def run_status(args: Namespace) -> None:
@@ -35,12 +32,7 @@ def _describe(args: Namespace, address: str) -> str:
     return "\n".join([heading, *_table(requests)])
 
 
-def _table(requests: Any) -> list[str]:
-    is_built_in = isinstance(requests, list) and all(
-        isinstance(request, dict) and request.keys() >= _COLUMNS for request in requests
-    )
-    if not is_built_in:  # the engine has registered a `list_requests` of its own
-        return [json.dumps(requests)]
+def _table(requests: list[dict[str, Any]]) -> list[str]:
     if not requests:
         return []
     width = max(len(request["id"]) for request in requests)

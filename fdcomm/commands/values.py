@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import re
 from argparse import ArgumentTypeError
+from pathlib import Path
 from typing import Mapping
+
+from ..errors import ConfigError
 
 _BYTES = {
     "b": 1,
@@ -104,3 +107,30 @@ def key_and_value(text: str) -> list[str]:
     if value.startswith("~/"):
         value = os.path.expanduser(value)
     return [key.strip(), value]
+
+
+def text_in(path: str, what: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"can't read the {what} {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"can't read the {what} {path}: save it as UTF-8 text") from None
+
+
+def chat_template(text: str) -> str:
+    """The template itself, or the path of a file or pipe that holds it."""
+    file = path(text)
+    if not os.path.lexists(file):
+        if any(mark in text for mark in "{}<>"):
+            return text
+        raise ConfigError(
+            f"--chat-template {file} names no file, and has none of a template's {{}}<>: "
+            "give a file's path, or the template's text"
+        )
+    if Path(file).is_char_device() or Path(file).is_block_device():  # it may never end
+        raise ConfigError(f"can't read the chat template {file}: it is a device")
+    template = text_in(file, "chat template")
+    if not template.strip():
+        raise ConfigError(f"the chat template {file} is empty")
+    return template

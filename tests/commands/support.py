@@ -6,13 +6,13 @@ import textwrap
 import threading
 import time
 
-from fdcomm.commands import layers
+from fdcomm import layers
 from fdcomm.commands.checks import check_flags
 from fdcomm.commands.flags import make_parser
 
 from ..support import PATIENCE, Process, in_background, wait_until
 
-PARSER = make_parser(layers.present())
+PARSER = make_parser(layers.find("command"))
 
 # An engine that does what its prompt says. `VERSION` tells one deploy from the next.
 OBEDIENT = """
@@ -28,6 +28,7 @@ OBEDIENT = """
         if request.prompt == "crash":
             crash_here()
         if request.prompt == "exit":
+            threading.Thread(target=threading.Event().wait).start()
             sys.exit(7)
         if request.prompt == "complain":
             sys.exit("last words")
@@ -35,6 +36,9 @@ OBEDIENT = """
             threading.Event().wait()
         if request.prompt.startswith("raise"):
             raise RuntimeError(request.prompt)
+        if request.prompt.startswith("wait for "):  # silent until this file exists
+            while not os.path.exists(request.prompt[9:]):
+                time.sleep(0.01)
         if request.prompt.startswith("/"):  # a stream that lasts until this file exists
             while not os.path.exists(request.prompt):
                 time.sleep(0.01)

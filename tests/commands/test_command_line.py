@@ -15,7 +15,7 @@ from fdcomm.commands.flags import COMMANDS
 
 from ..engines import count, counted
 from ..support import ROOT, Process, events, free_port, running, streamed_text, wait_until
-from .support import OBEDIENT, PARSER, serve, write_engine
+from .support import PARSER, serve, write_engine
 
 VERSION = f"fdcomm {fdcomm.__version__}\n"
 COUNT = "tests.engines:count"
@@ -34,7 +34,7 @@ def run(*arguments, **options):
 
 
 def test_version_and_help(capsys):
-    assert run("--version") == (0, VERSION)
+    assert parser_says(capsys, "--version")[1].out == VERSION
     status, printed = parser_says(capsys, "--help")
     assert status == 0
     assert all(command in printed.out for command in COMMANDS)
@@ -77,26 +77,17 @@ def test_bad_grammar_gives_one_line_and_status_2(capsys, line, cause):
 
 
 ENGINE = f"engine --engine {COUNT} --bind"
-HTTP = "http --port 0 --connect tcp://127.0.0.1:{free}"
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("serve --port {taken}", "already in use"),
-        ("serve --port 70000", "65535"),
-        ("serve --port 0 --chat-template templates/missing.jinja", "templates/missing.jinja"),
         ("serve --port 0 --workers 2 --engine {tmp}/raises.py:e", "ValueError: no weights here"),
         ("serve --port 0 --engine {tmp}/exits.py:e", "exited with status 3 before it was ready"),
-        ("serve --port 0 --corpus {tmp}/missing.txt", "missing.txt"),
-        (ENGINE + " tcp://127.0.0.1:{taken}", "already in use"),
         (ENGINE + " localhost:5555", "ipc://PATH or tcp://HOST:PORT"),
-        (ENGINE + " ipc:///no/such/directory/engine", "No such file"),
-        (ENGINE + " tcp://0.0.0.0:{free}", "FDCOMM_SECRET"),
-        (HTTP + " --reply-bind tcp://0.0.0.0:*", "FDCOMM_SECRET"),
         ("http --port 0 --workers 2 --connect nonsense", "bad address 'nonsense'"),
         ("complete --connect tcp://127.0.0.1:{free} --connect-timeout 0.1 hi", "no engine is"),
-        ("status --connect tcp://127.0.0.1:{free} --connect-timeout 0.1", "no engine is"),
     ],
 )
 def test_mistake_gives_one_clear_line_and_status_1(tmp_path, ipc_directory, line, cause):
@@ -111,11 +102,27 @@ def test_mistake_gives_one_clear_line_and_status_1(tmp_path, ipc_directory, line
     assert os.listdir(ipc_directory) == []
 
 
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        (["--host", "0.0.0.0"], {}, "--allow-anyone"),
+        (["--api-key", ""], {}, "empty"),
+        ([], {"FDCOMM_API_KEY": ""}, "FDCOMM_API_KEY is empty"),
+        (["--chat-template", "chatml"], {}, "names no file"),
+        (["--max-batch", 0], {}, "max_batch must be 1 or more"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_model_loads(tmp_path, flags, env, cause):
+    with serve(write_engine(tmp_path, "print('loading')"), *flags, env=env) as process:
+        assert process.wait() == 1
+        assert re.fullmatch(f"fdcomm: .*{cause}.*\n", process.output)
+
+
 # complete
 
 
-def test_complete_prints_the_text_in_whatever_mode_the_engine_has(ipc, mode):
-    with running(count, ipc, mode):
+def test_complete_prints_the_text_in_the_mode_that_the_engine_has(ipc):
+    with running(count, ipc, "per-step"):
         status, output = run("complete", "--connect", ipc, "--max-tokens", 3, "é")
     assert (status, output) == (0, counted("é", 3) + "\n")
 
@@ -165,14 +172,13 @@ def test_status_lists_the_requests_oldest_first_and_shows_no_secret(ipc):
     assert rows[1].split()[-1] == "0"
 
 
-def test_status_goes_on_past_an_engine_that_is_busy_and_prints_a_users_own_list(ipc, tcp):
-    with running(count, ipc, "per-step"), running(count, tcp) as own, fdcomm.Client(ipc) as holder:
+def test_status_goes_on_past_an_engine_that_is_busy(ipc, tcp):
+    with running(count, ipc, "per-step"), running(count, tcp), fdcomm.Client(ipc) as holder:
         holder.check()
-        own.register("list_requests", lambda: {"mine": 1})
         status, output = run("status", "--connect", ipc, "--connect", tcp)
     assert status == 1
-    assert output.splitlines()[1:] == [
-        '{"mine": 1}',
+    assert output.splitlines() == [
+        f"{tcp}: per-worker, 0 running, 0 waiting",
         f"fdcomm: {ipc} is in per-step mode, and its one client is another",
     ]
 
@@ -202,7 +208,7 @@ def served():
 
 def test_serving_imports_only_the_standard_library_and_pyzmq_and_never_asyncio(served):
     imported = set(re.findall(r"import '([\w.]+)' #", served))
-    assert {"fdcomm.engine.ngram", "fdcomm.web.sse"} <= imported
+    assert {"fdcomm.engine.ngram", "fdcomm.web.server"} <= imported
     assert served.count("import 'fdcomm.cli' #") == 2  # so both processes are covered
     assert not [name for name in imported if "asyncio" in name]
 
@@ -219,17 +225,3 @@ def test_serving_imports_only_the_standard_library_and_pyzmq_and_never_asyncio(s
 def test_prompts_are_not_logged_even_in_a_trace(served):
     assert "submit" in served
     assert "private" not in served
-
-
-def test_an_engine_that_keeps_raising_is_unhealthy_and_its_messages_are_not_logged(tmp_path):
-    with serve(write_engine(tmp_path, OBEDIENT), "--trace") as process:
-        web = process.http()
-        for _ in range(25):
-            status, body = web.complete(prompt="raise my-private-words")
-            assert status == 500
-            assert "my-private-words" in body["error"]["message"]
-        wait_until(lambda: web.health() == 503, "/health to be 503")
-        assert web.complete(prompt="one success clears it")[0] == 200
-        web.wait_healthy()
-        assert "RuntimeError" in process.output
-        assert "private" not in process.output

@@ -25,7 +25,7 @@ def failure_of(reference, arguments=None, corpus=None):
     return str(caught.value)
 
 
-def test_a_failure_names_each_cause_and_its_line(tmp_path):
+def test_a_failure_names_its_cause_and_the_engines_own_lines(tmp_path):
     source = """\
         import json
         try:
@@ -36,19 +36,17 @@ def test_a_failure_names_each_cause_and_its_line(tmp_path):
     message = failure_of(write_engine(tmp_path, source))
     outer, inner = message.split(", caused by ")
     assert outer.endswith(f"RuntimeError: no config ({tmp_path}/model.py, line 5)")
-    assert inner.startswith("JSONDecodeError: Expecting")
-    assert "decoder.py, line" in inner
-    assert inner.endswith(f", from {tmp_path}/model.py, line 3)")
+    assert inner.startswith("json.decoder.JSONDecodeError: Expecting")
+    assert inner.endswith(f"({tmp_path}/model.py, line 3)")
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("def model(:", "(model.py, line 1)"),
+        ("def model(:", 'model.py", line 1'),
         ("def model():\n 1 / 0", "model.py, line 2)"),
         ("class Stop(BaseException): pass\nraise Stop('now')", "Stop: now"),
-        ("class Mute(Exception):\n __str__ = None\nraise Mute", "Mute: (no message)"),
-        ("model = 7", "7"),
+        ("class Mute(Exception):\n __str__ = None\nraise Mute", "Mute"),
         ("other = 7", "has no attribute 'model'"),
     ],
 )

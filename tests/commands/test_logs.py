@@ -12,7 +12,7 @@ import pytest
 from fdcomm.commands import logs
 
 from ..faults import proc
-from ..support import PATIENCE, ROOT, Http, Process, free_port, wait_until
+from ..support import PATIENCE, ROOT, Http, free_port, wait_until
 from .support import OBEDIENT, answer, answer_when_back, serve, write_engine
 
 
@@ -31,14 +31,24 @@ def test_lines_that_nobody_reads_are_dropped_and_counted(monkeypatch):
     reader, writer = full_pipe()
     with reader, writer:
         printer = logs.Printer(writer.fileno())
+        printer.start()
         for number in range(1000):
             printer.write(f"line {number:04}")
-        assert printer.dropped == 990
+        kept = 1000 - printer.dropped
+        assert kept in (10, 11)  # one may have left the queue, to wait for the pipe
         lines = (line.strip() for line in reader if line.strip())
-        assert [next(lines) for _ in range(10)] == [f"line {number:04}" for number in range(10)]
-        assert "990 lines were dropped" in next(lines)
+        assert [next(lines) for _ in range(kept)][:10] == [f"line {n:04}" for n in range(10)]
+        assert f"{1000 - kept} lines were dropped" in next(lines)
         printer.write("more")
         assert next(lines) == "more"
+
+
+@pytest.mark.parametrize("mark", ["\n", "\r\n", "\r", "\x0b", "\x1b[1G", "\x85", "\u2028"])
+def test_a_message_can_not_pass_for_another_line(mark):
+    first, *rest = logs.as_one_entry(f"café{mark}fdcomm: forged").splitlines()
+    assert first.startswith("café")
+    assert first.isprintable()
+    assert rest == (["  | fdcomm: forged"] if "\n" in mark else [])
 
 
 def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
@@ -63,21 +73,15 @@ def test_a_full_pipe_holds_up_no_call_no_restart_and_no_stop(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
-def test_the_endpoints_dropped_lines_are_a_metric(tcp):
-    program = ["sh", "-c", 'exec "$@" 2>/dev/full', "sh", sys.executable, "-m", "fdcomm"]
-    with Process("http", "--port", 0, "--connect", tcp, program=program) as process:
-        web = process.http()
-        assert web.call("POST", "/v1/completions", b"not JSON")[0] == 400
-        wait_until(lambda: web.metrics()["fdcomm_log_lines_dropped_total"], "the call's line")
-
-
-def test_with_its_standard_streams_closed_it_serves_all_the_same(tmp_path):
+def test_with_its_streams_closed_or_full_it_serves_and_counts_the_lost_lines(tmp_path):
     port = free_port()
-    program = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "fdcomm"]
+    program = ["sh", "-c", 'exec "$@" <&- >&- 2>/dev/full', "sh", sys.executable, "-m", "fdcomm"]
     with serve(write_engine(tmp_path, OBEDIENT), "--port", port, program=program) as process:
         wait_until(lambda: proc.listeners(process.pid), "the port to open")
-        assert answer_when_back(Http(port)).startswith("one")
-        assert os.readlink(f"/proc/{process.pid}/fd/2") == os.devnull
+        web = Http(port)
+        assert answer_when_back(web).startswith("one")
+        assert os.readlink(f"/proc/{process.pid}/fd/1") == os.devnull
+        wait_until(lambda: web.metrics()["fdcomm_log_lines_dropped_total"], "the call's line")
 
 
 CONFIGURES_LOGGING = """
@@ -92,22 +96,25 @@ CONFIGURES_LOGGING = """
         try:
             raise KeyError("inner words")
         except KeyError as error:
-            raise RuntimeError("outer words") from error
+            raise RuntimeError("outer words\\nfdcomm: forged") from error
         yield
 """
 
 
 def test_an_engine_has_its_own_logging_and_the_interpreters_options(tmp_path):
     engine = write_engine(tmp_path, CONFIGURES_LOGGING)
-    options = ["-E", "-O", "-W", "ignore", "-X", "mine=1"]  # -E hides PYTHONPATH from the child
-    program = [sys.executable, *options, "-m", "fdcomm"]
-    with serve(engine, "--log-level", "error", "--log-error-text", program=program) as process:
+    options = ["-I", "-O", "-W", "ignore", "-X", "mine=1"]  # -I hides PYTHONPATH from the child
+    host = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from fdcomm.cli import main; main()"
+    program = [sys.executable, *options, "-c", host]
+    with serve(engine, "--log-level", "error", program=program) as process:
         assert answer(process.http()) is None
         process.signal(signal.SIGTERM)
         assert process.wait() == 0
         output = process.output
     assert re.findall("theirs: .*", output) == ["theirs: 1 ['ignore'] {'mine': '1'}"]
-    assert re.search(r"^fdcomm: \d{4}-\S+Z ERROR \[engine\] .*RuntimeError", output, re.MULTILINE)
+    assert re.search(r"^fdcomm: \d{4}-\S+Z ERROR \[engine\] ", output, re.MULTILINE)
+    assert "\n  | fdcomm: forged" in output
+    assert "\nfdcomm: forged" not in output
     assert re.search("KeyError: .*inner words", output)
     assert re.search("RuntimeError: .*outer words", output)
     assert "printed, unflushed" in output

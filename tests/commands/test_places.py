@@ -6,85 +6,111 @@ import pytest
 
 from fdcomm import Error
 from fdcomm.commands import places
-from fdcomm.commands.black_box import Findings
-from fdcomm.commands.places import MOST_DEATHS, MOST_DEATHS_AT_WORK, STEADY_AFTER, Place
+from fdcomm.commands.endpoint import health_of
+from fdcomm.limits import Limits
+
+DRAIN = 300
 
 
 class PretendChild:
     def __init__(self, name, command, args):
         self.args = args
-        self.said = {"ready": True}
+        self.said = {}
         self.status = None
-        self.findings = Findings(False, [], "")
         self.is_ready = True
+        self.is_frozen = False
+        self.orders = []
 
     def poll(self):
         return self.status
 
     def kill(self):
-        self.status = -9
+        self.orders.append("kill")
+
+    def stop(self, drain_timeout):
+        self.orders.append(drain_timeout)
 
     def how_it_ended(self):
         return "was killed"
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(places, "time", clock)
-    return clock
-
-
-@pytest.fixture
-def place(monkeypatch, clock):
+def place(monkeypatch):
     monkeypatch.setattr(places, "Child", PretendChild)
     directory = SimpleNamespace(path="/private", is_intact=lambda: True)
-    return Place("engine", "engine", {}, directory)
+    return places.Place("engine", "engine", None, directory)
 
 
-@pytest.fixture
-def die(place, clock):
-    def die(times=1, finished=False, running=(), after=0, may_give_up=True):
-        for _ in range(times):
-            child = place.child
-            place.tend(may_give_up)
-            clock.now += after
-            child.findings = Findings(finished, list(running), "")
-            child.kill()
-            place.tend(may_give_up)
-            clock.now += places.LONGEST_BACK_OFF
-            place.tend(may_give_up)
-            assert place.child is not child
-
-    return die
+def die(place, was_ready=False, may_give_up=True):
+    """Returns the seconds until the restart."""
+    child = place.child
+    child.status = -9
+    if was_ready:
+        child.said["ready"] = True
+    for tenths in range(100):
+        place.tend(tenths / 10, may_give_up)
+        if place.child is not child:
+            return tenths / 10
 
 
-@pytest.mark.parametrize(("running", "most"), [([], MOST_DEATHS), (["id"], MOST_DEATHS_AT_WORK)])
-def test_it_gives_up_at_the_end_of_a_row_of_deaths(die, running, most):
-    die(most - 1, running=running)
-    with pytest.raises(Error, match=f"died {most} times in a row"):
-        die(running=running)
+def test_it_backs_off_and_gives_up_when_restarts_fail(place):
+    assert [die(place, was_ready=True), die(place), die(place), die(place)] == [0.1, 0.2, 0.4, 0.8]
+    with pytest.raises(Error, match="died 5 times in a row"):
+        die(place)
 
 
-@pytest.mark.parametrize("good_life", [{"finished": True}, {"after": STEADY_AFTER + 1}])
-def test_a_finished_request_or_steady_service_ends_the_row(die, good_life):
-    die(MOST_DEATHS - 1)
-    die(**good_life)
-    die(MOST_DEATHS - 2)
+def test_requests_that_crash_one_engine_after_another_never_end_serve(place):
+    die(place)
+    assert {die(place, was_ready=True) for _ in range(50)} == {0.1}
+
+
+def test_it_keeps_trying_while_another_replica_serves(place):
+    assert max(die(place, may_give_up=False) for _ in range(50)) == 1.6
     with pytest.raises(Error):
-        die()
+        die(place)
 
 
-def test_it_keeps_trying_while_another_replica_serves(die):
-    die(2 * MOST_DEATHS_AT_WORK, may_give_up=False)
-    with pytest.raises(Error):
-        die()
+def orders_after(place, reports_by_second):
+    for second, reports in enumerate(reports_by_second):
+        place.watch_health(second, set(reports), patience=60, drain=DRAIN)
+    return place.child.orders
 
 
-def test_only_an_unbroken_spell_of_bad_health_kills(place, clock):
-    for is_healthy in (False, False, True, False, False):
-        place.note_health(is_healthy, patience=10)
-        clock.now += 9
-    assert place.child.status is None
-    place.note_health(False, patience=10)
-    assert place.child.status == -9
+@pytest.mark.parametrize(
+    ("reports_by_second", "orders"),
+    [
+        pytest.param([["stalled"]] * 61, ["kill"], id="stalled"),
+        pytest.param([["stalled"]] * 60, [], id="not yet"),
+        pytest.param([["failing"]] * 99, [DRAIN], id="a failing one may finish its requests"),
+        pytest.param([["failing"]] * 61 + [["stalled"]], [DRAIN, "kill"], id="and then stalls"),
+        pytest.param([["failing"]] * 59 + [["fit"]] + [["failing"]] * 59, [], id="broken spell"),
+        pytest.param([["stalled", "fit"]] * 999, [], id="one worker finds it well"),
+        pytest.param([[]] * 999, [], id="no worker can tell"),
+    ],
+)
+def test_only_an_unbroken_spell_of_bad_health_ends_an_engine(place, reports_by_second, orders):
+    assert orders_after(place, reports_by_second) == orders
+
+
+@pytest.mark.parametrize(("is_ready", "orders"), [(True, ["kill"]), (False, [])])
+def test_a_frozen_engine_needs_no_report_and_one_that_loads_is_left_alone(place, is_ready, orders):
+    place.child.is_frozen = True
+    place.child.is_ready = is_ready
+    assert orders_after(place, [[]] * 61) == orders
+
+
+@pytest.mark.parametrize(
+    ("vitals", "health"),
+    [
+        pytest.param({}, "fit", id="well"),
+        pytest.param({"silent_for": 299}, "fit", id="a long step"),
+        pytest.param({"up": 0, "silent_for": 301}, "stalled", id="stalled"),
+        pytest.param({"failing": True}, "failing", id="failing"),
+        pytest.param({"up": 0}, None, id="draining"),
+        pytest.param({"up": 0, "linked": False, "failing": True}, None, id="the worker's outage"),
+    ],
+)
+def test_a_worker_reports_only_what_is_the_engines_fault(vitals, health):
+    well = {"up": 1, "linked": True, "silent_for": 0, "failing": False}
+    client = SimpleNamespace(vitals=lambda: {**well, **vitals}, limits=Limits())
+    assert health_of(client) == health

@@ -1,13 +1,7 @@
 """`serve --replicas`, and replacing them with SIGHUP."""
 
-import contextlib
 import os
-import resource
 import signal
-
-import pytest
-
-from fdcomm.commands.black_box import SLOT_BYTES, SLOTS
 
 from ..faults import proc
 from ..support import events, streamed_text, wait_until
@@ -26,21 +20,10 @@ def wait_for_answers(web, expected):
     wait_until(have_all_answered, f"answers from {expected}")
 
 
-@contextlib.contextmanager
-def unable_to_start_a_child(process):
-    """As on a full disk: there is room for the log, but not for a child's black box."""
-    usual = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (SLOTS * SLOT_BYTES, usual[1]))
-    yield
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, usual)
-
-
-@pytest.mark.parametrize(
-    ("replicas", "workers", "mode"), [(1, 1, "per-step"), (2, 2, "per-worker")]
-)
-def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mode):
+def test_sighup_loads_new_code_and_fails_no_call(tmp_path):
+    replicas = 2
     engine = write_engine(tmp_path, OBEDIENT)
-    flags = ["--replicas", replicas, "--workers", workers, "--mode", mode, "--grace", 2]
+    flags = ["--replicas", replicas, "--workers", 2, "--grace", 2]
     with serve(engine, *flags) as process:
         web = process.http()
         wait_for_answers(web, {f"one {number}" for number in range(replicas)})
@@ -64,18 +47,14 @@ def test_sighup_loads_new_code_and_fails_no_call(tmp_path, replicas, workers, mo
 
 
 def test_the_old_engine_stays_until_a_new_one_loads(tmp_path):
-    with serve(write_engine(tmp_path, OBEDIENT), "--replicas", 1, "--grace", 2) as process:
+    flags = ["--replicas", 1, "--mode", "per-step", "--grace", 2]
+    with serve(write_engine(tmp_path, OBEDIENT), *flags) as process:
         web = process.http()
         before = answer(web)
         with callers(web, count=1):
             write_engine(tmp_path, "raise OSError('no weights')")
             process.signal(signal.SIGHUP)
             process.wait_for("the old engines stay: .*OSError: no weights")
-            assert answer(web) == before
-
-            with unable_to_start_a_child(process):
-                process.signal(signal.SIGHUP)
-                process.wait_for("the old engines stay: can't start .*File too large")
             assert answer(web) == before
 
             write_engine(tmp_path, "import time; print('stuck', flush=True); time.sleep(60)")
@@ -88,9 +67,7 @@ def test_the_old_engine_stays_until_a_new_one_loads(tmp_path):
             process.wait_for("every engine is replaced")
         assert proc.children(process.pid) == {engine_pids(process)[-1]}
 
-        # The new one is supervised in its turn, and a restart that fails is tried again.
-        with unable_to_start_a_child(process):
-            os.kill(engine_pids(process)[-1], signal.SIGKILL)
-            process.wait_for("restarts in .*: can't start")
+        # The new one is supervised in its turn.
+        os.kill(engine_pids(process)[-1], signal.SIGKILL)
         wait_until(lambda: len(engine_pids(process)) == 3, "a restart")
         assert answer_when_back(web) == f"two 0 {engine_pids(process)[-1]}"

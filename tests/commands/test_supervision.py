@@ -5,15 +5,17 @@ import re
 import shutil
 import signal
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 from fdcomm import Client
+from fdcomm.commands.child import Child
 from fdcomm.commands.directory import PrivateDirectory
 
 from ..faults import proc
-from ..support import PATIENCE, Process, text_of, wait_until
+from ..support import PATIENCE, Process, in_background, text_of, wait_until
 from .support import OBEDIENT, answer, answer_when_back, engine_pids, serve, write_engine
 
 NEVER_ENDS = """
@@ -33,26 +35,21 @@ def wait_for_new_engine(process, web, after):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """One `serve`, which every test leaves with a working engine."""
-    engine = write_engine(tmp_path_factory.mktemp("engine"), OBEDIENT, NEVER_ENDS)
-    flags = ["--restart-unhealthy", "1s", "--stall-timeout", "2s", "--drain-timeout", 0]
+    engine = write_engine(tmp_path_factory.mktemp("engine"), OBEDIENT)
+    flags = ["--restart-unhealthy", "200ms", "--stall-timeout", "1s", "--drain-timeout", 0]
     with serve(engine, *flags) as process:
         yield process, process.http()
 
 
-def test_a_crash_logs_its_stack_and_the_requests_that_were_running(served):
+def test_a_crash_logs_its_stack(served):
     process, web = served
     pid = engine_pids(process)[-1]
-    finished_id = web.complete(prompt="hello")[1]["id"]
     before = len(process.output)
     assert answer(web, "crash") is None
     wait_for_new_engine(process, web, after=pid)
     log = process.output[before:]
     assert re.search(r'Segmentation fault.*model.py", line \d+ in crash_here', log, re.DOTALL)
-    assert "_stop_when_asked" not in log  # the other threads only hide it
-    (running,) = re.findall(r"died with 1 running: (cmpl-\w{8})\b", log)
-    assert running not in finished_id
-    assert f"id={running}" in log  # as in the call's own line
-    assert "restarts in 0.1 s" in log  # the first of a row, since a request had finished
+    assert "restarts in 0.1 s" in log
 
 
 def test_an_exit_is_seen_though_a_thread_lives_on(served):
@@ -63,19 +60,17 @@ def test_an_exit_is_seen_though_a_thread_lives_on(served):
     assert "the engine exited with status 7" in process.output
 
 
-def test_a_request_that_calls_exit_is_logged_as_running_and_ends_no_row_of_deaths(tmp_path):
-    with serve(write_engine(tmp_path, OBEDIENT.replace("exit(7)", "exit(-1)"))) as process:
-        web = process.http()
-        assert answer(web, "exit") is None
-        process.wait_for("died with 1 running.*\n.*exited with status 255, and restarts in 0.1 s")
-        wait_until(lambda: len(engine_pids(process)) == 2, "a restart")
-        web.wait_healthy()
-        assert answer(web, "exit") is None
-        process.wait_for("restarts in 0.2 s")
+def test_a_child_that_can_not_be_started_counts_as_dead(tmp_path):
+    child = Child("engine", "engine", Namespace(directory=tmp_path / "missing"))
+    assert child.poll() == 1
+    assert child.said["failure"] == "can't start the engine: No such file or directory"
 
 
-ENDS_HELPERS_AT_ONCE = """
-    import multiprocessing, time
+HAS_HELPERS_AND_AN_EVENT_LOOP = """
+    import asyncio, multiprocessing, signal, time
+
+    async def listen():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
 
     def model(request):
         for _ in range(5):
@@ -84,51 +79,50 @@ ENDS_HELPERS_AT_ONCE = """
             helper.terminate()
             helper.join()
             yield f"{helper.exitcode} "
-"""
-
-
-def test_a_signal_to_a_helper_that_was_just_forked_ends_it_and_not_the_engine(tmp_path):
-    with serve(write_engine(tmp_path, ENDS_HELPERS_AT_ONCE)) as process:
-        assert answer(process.http()) == f"{-signal.SIGTERM} " * 5
-
-
-RUNS_AN_EVENT_LOOP = """
-    import asyncio, signal
-
-    async def listen():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
-
-    def model(request):
         asyncio.run(listen())
-        return "done"
 """
 
 
-def test_an_engine_that_has_run_an_event_loop_still_hears_sigterm(tmp_path, ipc):
-    engine = write_engine(tmp_path, RUNS_AN_EVENT_LOOP)
+def test_an_engine_hears_its_own_sigterm_and_not_that_of_a_helper(tmp_path, ipc):
+    engine = write_engine(tmp_path, HAS_HELPERS_AND_AN_EVENT_LOOP)
     with Process("engine", "--bind", ipc, "--engine", engine) as process:
         process.ready()
         with Client(ipc, connect_timeout=PATIENCE) as client:
-            assert text_of(client.generate("hello")) == "done"
+            for _ in range(2):
+                assert text_of(client.generate("hello")) == f"{-signal.SIGTERM} " * 5
         process.signal(signal.SIGTERM)
         assert process.wait() == 0
 
 
-@pytest.mark.parametrize("illness", ["failing", "stalled", "frozen"])
+@pytest.mark.parametrize("illness", ["stalled", "frozen"])
 def test_an_unhealthy_engine_is_replaced(served, illness):
     process, web = served
     pid = engine_pids(process)[-1]
     before = len(process.output)
-    if illness == "failing":
-        for _ in range(20):
-            assert answer(web, "raise") is None
-    elif illness == "stalled":
+    if illness == "stalled":
         assert answer(web, "block") is None
     else:
         os.kill(pid, signal.SIGSTOP)
     wait_for_new_engine(process, web, after=pid)
-    assert "has been unhealthy for 1 s" in process.output[before:]
+    assert f"has been {illness} for 0.2 s" in process.output[before:]
     assert not proc.is_alive(pid)
+
+
+def test_a_failing_engine_finishes_a_slow_request_before_it_is_replaced(tmp_path):
+    gate = tmp_path / "gate"
+    flags = ["--restart-unhealthy", "100ms", "--workers", 2, "--threads", 2, "--grace", 2]
+    with serve(write_engine(tmp_path, OBEDIENT), *flags) as process:
+        web = process.http()
+        (pid,) = engine_pids(process)
+        slow = in_background(answer, web, f"wait for {gate}")
+        wait_until(lambda: web.metrics()["fdcomm_requests_running"], "the engine to have it")
+        for _ in range(20):
+            assert answer(web, "raise") is None
+        process.wait_for("has been failing")
+        wait_until(lambda: web.complete(prompt="raise")[0] == 503, "the engine to drain")
+        gate.touch()
+        assert slow.result(PATIENCE).endswith(f" {pid}")
+        wait_for_new_engine(process, web, after=pid)
 
 
 def remove_its_sockets(directory):
@@ -176,9 +170,8 @@ def test_damage_to_the_private_directory_is_noticed(monkeypatch, ipc_directory, 
     directory.remove()
 
 
-@pytest.mark.parametrize("damage", [shutil.rmtree, put_a_file_in_the_way])
-def test_a_restart_works_whatever_happened_to_the_private_directory(served, damage):
-    damage_and_restart(*served, damage)
+def test_a_restart_works_with_a_file_in_the_way_of_the_socket(served):
+    damage_and_restart(*served, put_a_file_in_the_way)
 
 
 def test_workers_follow_to_a_new_private_directory(tmp_path):
@@ -186,10 +179,9 @@ def test_workers_follow_to_a_new_private_directory(tmp_path):
         damage_and_restart(process, process.http(), shutil.rmtree)
 
 
-@pytest.mark.parametrize("command", ["serve --port 0", "engine --bind {ipc}"])
-def test_a_failure_to_load_is_seen_though_a_thread_lives_on(tmp_path, ipc, command):
+def test_a_failure_to_load_is_seen_though_a_thread_lives_on(tmp_path, ipc):
     engine = write_engine(tmp_path, NEVER_ENDS, "raise OSError('no GPU') from KeyError('device')")
-    with Process(*command.format(ipc=ipc).split(), "--engine", engine) as process:
+    with Process("engine", "--bind", ipc, "--engine", engine) as process:
         assert process.wait() == 1
         last_line = process.output.splitlines()[-1]
     assert last_line.endswith(f"no GPU ({tmp_path}/model.py, line 4), caused by KeyError: 'device'")

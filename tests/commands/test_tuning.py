@@ -3,11 +3,8 @@
 import os
 import signal
 import sys
-from types import SimpleNamespace
 
 import pytest
-
-from fdcomm.commands import tuning
 
 from ..faults import proc
 from ..support import HAS_GIL, wait_until
@@ -48,40 +45,3 @@ def test_no_pin_leaves_every_thread_free():
         process.http()
         assert confined(process.pid) == []
         assert policies(process.pid) == {os.SCHED_OTHER}
-
-
-@pytest.mark.parametrize(
-    ("ours", "idle_here", "idle_there", "moves"),
-    [
-        (0.5, 0.0, 1.0, True),
-        (0.5, 0.0, 0.7, False),
-        (1.0, 0.0, 1.0, False),
-        (0.01, 0.0, 1.0, False),
-    ],
-    ids=["crowded", "little to gain", "busy with itself", "idle"],
-)
-def test_threads_move_only_to_a_core_with_much_more_room(
-    monkeypatch, ours, idle_here, idle_there, moves
-):
-    clock = SimpleNamespace(now=0)
-    clock.monotonic = lambda: clock.now
-    clock.process_time = lambda: clock.now * ours
-    visited = []
-
-    class Machine(tuning.OneCore):
-        def _move_to(self, core):
-            self._core = core
-            visited.append(core)
-
-        def _idle_seconds(self):
-            idle = dict.fromkeys(self._cores, clock.now * idle_there)
-            if visited:
-                idle[visited[0]] = clock.now * idle_here
-            return idle
-
-    monkeypatch.setattr(tuning, "time", clock)
-    monkeypatch.setattr(tuning.random, "random", lambda: 0)
-    machine = Machine(wanted=True)
-    clock.now += tuning.LOOK_INTERVAL
-    machine.tend()
-    assert len(set(visited)) == (2 if moves else 1)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from fdcomm import ConfigError
-from fdcomm.commands import files
+from fdcomm.commands import values
 
 from .support import parse
 
@@ -33,6 +33,7 @@ def home(monkeypatch, tmp_path):
         ("--result-ttl", "1h", 3600),
         ("--max-waiting-time", "-1", -1),
         ("--restart-unhealthy", "30s", 30),
+        ("--restart-unhealthy", "0", 0),
         ("--keepalive", "15s", 15),
         ("--step-ms", "20ms", 20),
         ("--batch-wait-ms", "0.1s", 100),
@@ -45,7 +46,6 @@ def home(monkeypatch, tmp_path):
         ("--log-level", "WARNING", "warning"),
         ("--model", "tiny\r", "tiny"),
         ("--model", "", None),
-        ("--api-key", "", None),
         ("--engine-arg", "url=a=b", [["url", "a=b"]]),
     ],
 )
@@ -76,6 +76,7 @@ def test_a_tilde_is_the_home_directory(tmp_path):
         ("serve --host localhost:8000", "--port"),
         ("serve --host http://localhost", "leave out http://"),
         ("serve --engine-arg =1", "KEY=VALUE"),
+        ("serve --log-error-text", "--log-error-text"),
         ("serve --log-level loud", "warning"),
         ("http --connect ipc://a,ipc://b", "its own flag"),
         ("complete --connect ipc://a --temperature 0,7 x", "0.5"),
@@ -97,17 +98,14 @@ def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
         ("serve --replicas 2 --split", "--split"),
         ("serve --replicas 2 --dialect fastdeploy", "fastdeploy"),
         ("serve --retries 1 --split", "--retries"),
-        ("serve --restart-unhealthy 0", "--restart-unhealthy"),
-        ("serve --max-batch 0", "--max-batch must be 1 or more"),
-        ("serve --threads 0", "--threads must be 1 or more"),
-        ("serve --step-ms nan", "--step-ms"),
-        ("serve --batch-wait-ms -1", "--batch-wait-ms"),
+        ("serve --restart-unhealthy -1", "--restart-unhealthy"),
         ("serve --corpus /dev/null", "must be a file"),
         ("serve --corpus=", "--corpus is empty"),
         ("serve --store=", "--store is empty"),
-        ("serve --keepalive 0", "keepalive"),
-        ("serve --allow-origin example.com", "https://example.com"),
-        ("serve --allow-origin http://a.test,http://b.test", "one origin"),
+        ("serve --host= --allow-anyone", "--host is empty"),
+        ("serve --chat-template=", "--chat-template is empty"),
+        ("serve --kv-blocks 9", "--kv-blocks needs --split or --role"),
+        ("serve --tokenizer a:b", "--tokenizer needs --dialect fastdeploy"),
         ("http", "--connect"),
         ("http --prefill ipc://p", "--decode"),
         ("http --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1", "--reply-address"),
@@ -118,57 +116,36 @@ def test_flags_are_checked_before_anything_starts(line, cause):
         parse(*line.split())
 
 
-@pytest.mark.parametrize(
-    ("line", "warnings"),
-    [
-        ("serve", []),
-        ("serve --split --kv-blocks 9", []),
-        ("serve --kv-blocks 9", ["--kv-blocks does nothing without --split or --role"]),
-        ("serve --tokenizer a:b", ["--tokenizer does nothing without --dialect fastdeploy"]),
-        ("serve --api-key=", ["the API key is empty, so every caller is let in"]),
-        ("serve --host=", ["--host is empty, so the endpoint listens on every interface"]),
-    ],
-)
-def test_a_flag_that_would_do_nothing_is_pointed_out(caplog, line, warnings):
-    parse(*line.split())
-    assert caplog.messages == warnings
+def test_an_unhealthy_engine_is_restarted_after_a_minute_by_default():
+    assert parse("serve").restart_unhealthy == 60
 
 
 TEMPLATE = "{{ messages }} é\n"
 
 
-@pytest.mark.parametrize("text", [TEMPLATE, "<s>$prompt</s>", "chatml", "{{ a / b.c }}" * 500])
+@pytest.mark.parametrize("text", [TEMPLATE, "<s>$prompt</s>", "{{ a / b.c }}" * 500])
 def test_a_chat_template_may_be_given_as_text(text):
-    assert files.read_chat_template(text) == text
+    assert values.chat_template(text) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_chat_template_is_read_from_its_file(tmp_path, encoding):
     (tmp_path / "chat").write_text(TEMPLATE, encoding)
-    assert files.read_chat_template("~/chat") == TEMPLATE
+    assert values.chat_template("~/chat") == TEMPLATE
 
 
 def test_a_chat_template_is_read_from_a_pipe(tmp_path):
     os.mkfifo("pipe")
     write = (tmp_path / "pipe").write_text
     threading.Thread(target=write, args=[TEMPLATE, "utf-8"], daemon=True).start()
-    assert files.read_chat_template("pipe") == TEMPLATE
-
-
-def test_a_pipe_that_nobody_writes_to_is_an_error(monkeypatch):
-    monkeypatch.setattr(files, "PIPE_WAIT", 0.01)
-    os.mkfifo("pipe")
-    with pytest.raises(ConfigError, match="pipe: it had not ended"):
-        files.read_chat_template("pipe")
-    open("pipe", "w").close()  # let the reader go
+    assert values.chat_template("pipe") == TEMPLATE
 
 
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        ("templates/missing.jinja", "No such file"),
-        ("missing.jinja", "No such file"),
-        ("templates/missing", "No such file"),
+        ("templates/missing.jinja", "names no file"),
+        ("chatml", "names no file"),
         ("dangling", "No such file"),
         ("folder", "Is a directory"),
         ("empty", "is empty"),
@@ -182,4 +159,4 @@ def test_a_chat_template_that_can_not_be_read_is_named(tmp_path, path, cause):
     (tmp_path / "empty").touch()
     (tmp_path / "wide").write_text(TEMPLATE, "utf-16")
     with pytest.raises(ConfigError, match=f"{path}.*{cause}"):
-        files.read_chat_template(path)
+        values.chat_template(path)

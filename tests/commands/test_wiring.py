@@ -40,7 +40,7 @@ def deployment(tmp_path_factory):
     address = f"ipc://@fdcomm-test-{os.getpid()}" if sys.platform == "linux" else "ipc://~/e"
     engine_flags = ["--bind", address, "--engine", "~/model.py:model", "--threads", 3]
     engine_flags += ["--cache-bytes", "512M", "--mode", "PER_WORKER"]
-    http_flags = ["--connect", f"{address}\r", "--port", 0, "--api-key", ""]
+    http_flags = ["--connect", f"{address}\r", "--port", 0]
     http_flags += ["--ips", "127.0.0.1:8000, 10.0.0.2:8000", "--chat-template", "~/chat.jinja"]
     http_flags += ["--allow-origin", "HTTP://Page.test/", "--keepalive", "50ms"]
     env = {"HOME": str(home), "FDCOMM_SECRET": "hush\n", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -54,7 +54,7 @@ def deployment(tmp_path_factory):
         yield web
 
 
-def test_an_empty_api_key_leaves_the_variables_in_force(deployment):
+def test_the_key_comes_from_its_variable(deployment):
     assert deployment.complete(prompt="hello")[0] == 401
     assert deployment.call("POST", "/v1/completions", {"prompt": "hello"}, KEY)[0] == 200
 
@@ -91,7 +91,7 @@ def test_a_silent_stream_is_kept_alive_for_an_allowed_origin(deployment, tmp_pat
         assert streamed_text([data for _, data in events(response)]) == "done"
 
 
-def test_a_batch_waits_to_be_full(tmp_path):
+def test_allow_anyone_serves_a_foreign_host_and_a_batch_waits_to_be_full(tmp_path):
     source = """
         import fdcomm
 
@@ -99,19 +99,13 @@ def test_a_batch_waits_to_be_full(tmp_path):
         def model(requests):
             return [f"one of {len(requests)}" for _ in requests]
     """
-    flags = ["--batch-wait-ms", "20s", "--max-batch", 2]
+    flags = ["--batch-wait-ms", "20s", "--max-batch", 2, "--allow-anyone"]
     with serve(write_engine(tmp_path, source), *flags) as process:
         web = process.http()
+        assert web.call("GET", "/v1/models", None, {"Host": "site.test"})[0] == 200
         first = in_background(answer, web)
         wait_until(lambda: web.metrics()["fdcomm_requests_running"], "the engine to have the first")
         assert [answer(web), first.result()] == ["one of 2", "one of 2"]
-
-
-def test_a_tilde_in_an_address_is_the_home_directory(ipc_directory, ipc):
-    command = ["status", "--connect", "ipc://~/engine"]
-    with running(count, ipc), Process(*command, env={"HOME": ipc_directory}) as process:
-        assert process.wait() == 0
-        assert "0 running" in process.output
 
 
 AS_ANOTHER_USER = """

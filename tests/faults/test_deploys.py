@@ -1,6 +1,7 @@
 """Deploys under load, and calls that crash the engine. `tests/commands` has the quick forms."""
 
 import contextlib
+import os
 import signal
 import time
 
@@ -90,3 +91,21 @@ def test_calls_that_crash_the_engine_again_and_again_do_not_end_serve(tmp_path):
             wait_until(lambda crashes=crashes: len(engine_pids(process)) > crashes, "a restart")
             web.wait_healthy()
         assert answer(web)
+
+
+@pytest.mark.parametrize("flags", ["", "--split", "--dialect fastdeploy"])
+def test_frozen_workers_cost_no_engine_its_life(flags):
+    with serve("ngram", "--workers", 2, "--restart-unhealthy", 0.5, *flags.split()) as process:
+        web = process.http()
+        engines = engine_pids(process)
+        workers = proc.children(process.pid) - set(engines)
+        for pid in workers:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(3)  # nothing should happen, so there is nothing to wait for
+        for pid in workers:
+            os.kill(pid, signal.SIGCONT)
+        wait_until(lambda: answer(web, "The") is not None, "an answer")
+        assert all(map(proc.is_alive, engines))
+
+        os.kill(engines[0], signal.SIGSTOP)
+        process.wait_for("has been frozen")

@@ -17,6 +17,10 @@ from .rig import SOAK, Sse, assert_serves, failure_of, one_mode
 SHARED_MODES = ["per-query", "per-worker"] if SOAK else ["per-worker"]  # those that allow --workers
 
 
+def in_soak(*cases):
+    return list(cases) if SOAK else []
+
+
 def is_refused(web):
     with socket.socket() as caller:
         return caller.connect_ex((web.host, web.port)) != 0
@@ -30,9 +34,8 @@ def assert_nothing_is_left(rig, pids):
 @pytest.mark.parametrize(
     ("mode", "workers", "number"),
     [
-        ("per-query", 1, "SIGTERM"),
         ("per-step", 1, "SIGINT"),
-        ("per-worker", 1, "SIGTERM"),
+        *in_soak(("per-query", 1, "SIGTERM"), ("per-worker", 1, "SIGTERM")),
         *[(mode, 2, "SIGTERM") for mode in SHARED_MODES],
     ],
 )
@@ -52,7 +55,7 @@ def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
     assert len(web.process.output.splitlines()) == 2  # the greeting
 
 
-@pytest.mark.parametrize(("mode", "workers"), [("per-step", 1), ("per-worker", 2)])
+@pytest.mark.parametrize(("mode", "workers"), [("per-worker", 2), *in_soak(("per-step", 1))])
 def test_open_requests_finish_during_the_drain_and_a_second_ctrl_c_ends_it(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
     children = proc.children(web.process.pid)
@@ -84,6 +87,7 @@ def test_serve_drains_when_a_service_manager_signals_every_process(rig):
     assert_nothing_is_left(rig, children)
 
 
+@one_mode("per-step")
 def test_engine_drains_and_refuses_new_work_meanwhile(rig):
     engine = rig.engine("--drain-timeout", 600)
     client = rig.client()
@@ -122,23 +126,8 @@ def test_engine_that_is_stuck_in_a_step_still_exits_on_sigterm(rig):
     assert rig.files() == []
 
 
-@pytest.mark.parametrize("mode", ["per-query"])
-def test_signal_to_a_process_that_the_engine_forked_is_not_the_engines(rig):
-    rig.engine()
-    client = rig.client()
-    client.generate("x", max_tokens=4, trick="fork").wait()
-    (helper,) = rig.journal("forked")
-
-    def dies_of_sigterm():
-        os.kill(int(helper), signal.SIGTERM)
-        return not proc.is_alive(helper)
-
-    wait_until(dies_of_sigterm, "the helper to die")
-    assert_serves(client)
-
-
 @pytest.mark.parametrize(
-    ("mode", "workers"), [("per-query", 1), ("per-step", 1), ("per-worker", 2)]
+    ("mode", "workers"), [("per-worker", 2), *in_soak(("per-query", 1), ("per-step", 1))]
 )
 def test_killing_serve_leaves_no_orphan_and_no_file(rig, workers):
     web = rig.serve("--workers", workers, "--drain-timeout", 600)
@@ -152,7 +141,7 @@ def test_killing_serve_leaves_no_orphan_and_no_file(rig, workers):
 
 
 @pytest.mark.parametrize("mode", ["per-worker"])
-@pytest.mark.parametrize(("number", "status"), [("SIGTERM", 0), ("SIGKILL", -9)])
+@pytest.mark.parametrize(("number", "status"), [("SIGTERM", 0), *in_soak(("SIGKILL", -9))])
 def test_stopping_serve_while_its_model_loads_leaves_nothing(rig, number, status):
     (rig.directory / "slow").touch()
     serve = rig.start("serve", env={"TMPDIR": str(rig.directory)})

@@ -35,12 +35,11 @@ def writes_until(words, *arguments):
     ("words", "arguments"),
     [
         ("serving on", "serve --port 0 --trace"),
-        ("is ready at", "engine --bind {ipc}"),
         ("fdcomm:", "engine --bind nonsense"),
     ],
 )
-def test_a_command_writes_whole_lines(words, arguments, ipc):
-    writes = writes_until(words, "-m", "fdcomm", *arguments.format(ipc=ipc).split())
+def test_a_command_writes_whole_lines(words, arguments):
+    writes = writes_until(words, "-m", "fdcomm", *arguments.split())
     assert [write for write in writes if not write.endswith("\n")] == []
 
 
