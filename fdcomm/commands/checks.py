@@ -18,7 +18,7 @@ RANGES = {"workers": (1, 256), "replicas": (1, 256), "restart_unhealthy": (0, LO
 
 
 def check_flags(args: Namespace) -> None:
-    Limits.of(limits_in(args, "engine", "client", "http"))
+    Limits.of(limits_in(args))
     for name, (least, most) in RANGES.items():
         value = getattr(args, name)
         if value is not None and not least <= value <= most:

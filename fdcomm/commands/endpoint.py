@@ -89,7 +89,7 @@ class Endpoint:
     def _make_web_server(self, listener: socket.socket) -> WebServer:
         args = self._args
         steps = given(args, "model", "ips", "chat_template", "trust_request_chat_template")
-        pipeline = Pipeline(self._backend, **steps, **limits_in(args, "http"))
+        pipeline = Pipeline(self._backend, **steps, **limits_in(args))
         serving = given(args, "api_key", "allow_origin", "allow_anyone", "keepalive")
         server = WebServer(pipeline, listener=listener, **serving)
 

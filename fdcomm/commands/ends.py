@@ -24,14 +24,14 @@ def layer(name: str) -> Any:
 
 
 def make_server(args: Namespace) -> Any:
-    link = link_arguments(args, "engine")
+    link = link_arguments(args)
     if args.dialect == "fastdeploy":
         return layer("compat").make_server(args, **link)
     return Server(args.bind, **given(args, "mode", "aggregate", "store"), **link)
 
 
 def make_client(args: Namespace, address: str) -> Any:
-    link = link_arguments(args, "client")
+    link = link_arguments(args)
     if args.command in ("serve", "http"):  # with no engine, an endpoint should soon say 503
         link.setdefault("connect_timeout", args.grace or Limits.grace)
     if args.dialect == "fastdeploy":
@@ -49,7 +49,7 @@ def make_backend(args: Namespace, connect: Callable[[str], Any]) -> Any:
     return connect(args.connect[0])
 
 
-def link_arguments(args: Namespace, *parts: str) -> dict[str, Any]:
+def link_arguments(args: Namespace) -> dict[str, Any]:
     """The arguments that either end of any link takes."""
     trace = logs.stderr.write if args.trace else None
-    return {"insecure": args.insecure, "trace": trace, **limits_in(args, *parts)}
+    return {"insecure": args.insecure, "trace": trace, **limits_in(args)}

@@ -61,8 +61,7 @@ def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> N
         server = stack.enter_context(make_server(args))
         frontend = server
         if args.role:  # it stands between the runner and both the server and the engine
-            link = link_arguments(args, "engine", "client")
-            role = layer("splitwise").play_role(engine, server, args, **link)
+            role = layer("splitwise").play_role(engine, server, args, **link_arguments(args))
             frontend = engine = stack.enter_context(role)
         runner = Runner(frontend, engine, **settings)
         logs.keep_loggers_on()  # again, for the layers that have been imported since

@@ -184,7 +184,5 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def limits_in(args: argparse.Namespace, *parts: str) -> dict[str, Any]:
-    """The limits that were given, and that one of these parts uses."""
-    used = [limit.name for limit in fields(Limits) if set(parts) & set(limit.metadata["used_by"])]
-    return given(args, *used)
+def limits_in(args: argparse.Namespace) -> dict[str, Any]:
+    return given(args, *[limit.name for limit in fields(Limits)])

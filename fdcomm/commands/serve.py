@@ -54,7 +54,7 @@ def run_serve(args: Namespace, signals: Signals) -> None:
 class Supervisor:
     def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
         self._args = args
-        self._limits = Limits.of(limits_in(args, "client", "http"))
+        self._limits = Limits.of(limits_in(args))
         self._listener = listener
         self._signals = signals
         self._engines: list[Place] = []

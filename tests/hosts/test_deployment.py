@@ -26,12 +26,19 @@ NODES = {
     for address, command in COMMANDS.items()
     if command.startswith("engine")
 }
+SECRETS = {"FDCOMM_SECRET": "shared", "FDCOMM_API_KEY": "sesame"}
 PROXY = "10.0.0.1"
 STEP = 0.02  # seconds
 
 
 def block(language):
     return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+class WithKey(Http):
+    def open(self, method, path, body=None, headers=None):
+        key = {"Authorization": f"Bearer {SECRETS['FDCOMM_API_KEY']}"}
+        return super().open(method, path, body, {**key, **(headers or {})})
 
 
 class Deployment:
@@ -56,16 +63,14 @@ class Deployment:
         (directory / "nginx.conf").write_text(main + block("nginx") + "}")
         stack.enter_context(proxy.start("nginx", "-e", "stderr", "-c", directory / "nginx.conf"))
         stack.enter_context(proxy.entered())
-        self.http = Http(80, PROXY)
+        self.http = WithKey(80, PROXY)
         self.front_ends = {address: Http(8000, address) for address in FRONT_ENDS}
 
     def start(self, address):
         command = COMMANDS[address].split()
         if command[0] == "engine":
             command += ["--engine", "tests.splitwise.support:Counting", "--step-ms", STEP * 1000]
-        process = self.hosts[address].start(
-            sys.executable, "-m", "fdcomm", *command, env={"FDCOMM_SECRET": "shared"}
-        )
+        process = self.hosts[address].start(sys.executable, "-m", "fdcomm", *command, env=SECRETS)
         self.processes[address] = self._stack.enter_context(process)
 
     def wait_healthy(self):
@@ -123,6 +128,10 @@ def test_both_front_ends_get_calls_and_metrics_are_not_public(site):
     assert all(now > then for now, then in zip(served(), before))
     with site.http.open("GET", "/metrics") as response:
         assert response.status == 404
+
+
+def test_a_caller_without_the_key_gets_nothing(site):
+    assert Http(80, PROXY).complete(prompt="a")[0] == 401
 
 
 def test_a_client_without_the_secret_gets_nothing(site):
