@@ -64,14 +64,18 @@ def _with_whole_characters(value: Any, depth: int = JSON_DEPTH) -> Any:
 
 
 def take_flag(body: Json, name: str) -> bool:
-    value = body.pop(name, None)
+    if name not in body:
+        return False
+    value = body.pop(name)
     if value is not None and type(value) is not bool:
         raise must_be(name, "true or false")
     return bool(value)
 
 
 def take_integer(body: Json, name: str, default: int, least: int, most: int) -> int:
-    value: int = body.pop(name, default)
+    if name not in body:
+        return default
+    value: int = body.pop(name)
     if not is_integer(value, least, most):
         raise must_be(name, f"an integer from {least} to {most}")
     return value

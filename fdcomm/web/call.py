@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import ClassVar
 
 from ..errors import InvalidRequest
@@ -150,12 +151,9 @@ class Call:
         }
 
     def total_usage(self, usages: list[Usage]) -> Json:
-        prompt = 0
-        completion = 0
-        for index, usage in enumerate(usages):
-            if index % self.n == 0:  # a prompt counts once, however many choices it has
-                prompt += usage["prompt_tokens"]
-            completion += usage["completion_tokens"]
+        # A prompt counts once, however many choices it has.
+        prompt = sum(map(itemgetter("prompt_tokens"), usages[:: self.n]))
+        completion = sum(map(itemgetter("completion_tokens"), usages))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

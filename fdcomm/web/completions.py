@@ -27,8 +27,9 @@ class Completion(Call):
 
     def read(self, body: Json, limits: Limits) -> list[Request]:
         prompts = take_id_prompts(body) or take_prompts(body, "prompt")
-        require(not body.get("tools"), "tools", "sent to /v1/chat/completions")
-        check_tools(body)
+        if "tools" in body or "tool_choice" in body:  # its reply has no place for a call
+            require(not body.get("tools"), "tools", "sent to /v1/chat/completions")
+            check_tools(body)
         logprobs = body.pop("logprobs", False)
         self.echo = take_flag(body, "echo")
         template = self.read_generation(body, default_max_tokens=16)

@@ -226,6 +226,8 @@ class Pipeline:
 
     def _take_chat_template(self, body: Json) -> object:
         """The engine renders it. It is a program, so only a trusted caller may bring one."""
+        if "chat_template" not in body and "chat_template_kwargs" not in body:
+            return None
         given = body.pop("chat_template", None)
         if "chat_template_kwargs" in body:
             require(type(body["chat_template_kwargs"]) is dict, "chat_template_kwargs", "an object")
