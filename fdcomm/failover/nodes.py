@@ -7,12 +7,12 @@ import os
 import time
 from typing import Any, Sequence
 
-from ..errors import Aborted, ConfigError, Expired, UnknownRequest
+from ..errors import ConfigError, UnknownRequest
 from ..messages import Request, is_integer
 from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Stream
-from .pool import Answer, Pool
+from .pool import Pool
 from .retry import Retry
 from .watcher import Watcher
 
@@ -83,30 +83,31 @@ class Nodes:
         on_outputs: Callback | None = None,
     ) -> Stream:
         clients = self._pool.clients
-        client = clients[0] if len(clients) == 1 else self._find(request_id, timeout).client
+        client = clients[0] if len(clients) == 1 else self._holder_of(request_id, timeout)
         return client.attach(request_id, start, timeout, on_outputs=on_outputs)
 
     def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        description: dict[str, Any] = self._find(request_id, timeout).value
-        return description
+        _, description = self._pool.search(lambda client: client.describe(request_id, timeout))
+        return dict(description)
 
     def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        return self._find(request_id, timeout).client.status(request_id, timeout)
+        return self._holder_of(request_id, timeout).status(request_id, timeout)
 
     def abort(self, request_id: str) -> bool:
         """Returns whether some node knew it. Raises if none did, but one could not answer."""
         for request in self._watcher().requests():  # no engine knows the id of one that has moved
             if isinstance(request, Retry) and request.id == request_id and request.abort():
                 return True
-        answers = self._pool.search(
-            lambda client: client.abort(request_id), settles=lambda answer: bool(answer.value)
-        )
-        if any(answer.value for answer in answers):
-            return True
-        for answer in answers:
-            if answer.error is not None:
-                raise answer.error
-        return False
+
+        def abort_there(client: Client) -> None:
+            if not client.abort(request_id):
+                raise UnknownRequest("this node doesn't have it")
+
+        try:
+            self._pool.search(abort_there)
+        except UnknownRequest:
+            return False
+        return True
 
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
         """The reply of each node that gave one, by address. Metrics are added up."""
@@ -116,7 +117,7 @@ class Nodes:
 
         if name == "stop_request":  # only one node has it, and no other should hold that up
             with contextlib.suppress(UnknownRequest):
-                client = self._find(args.get("request_id", ""), timeout).client
+                client = self._holder_of(args.get("request_id", ""), timeout)
                 return {client.address: ask(client)}
         replies = self._pool.ask_all(ask)
         return total(replies.values()) if name in ("get_metrics", "get_node_metrics") else replies
@@ -158,18 +159,9 @@ class Nodes:
             self._watchers.setdefault(pid, Watcher(self._pool, self._retries))
         return self._watchers[pid]
 
-    def _find(self, request_id: str, timeout: float | None) -> Answer:
-        """The description of a kept request, from the node that has it."""
-        answers = self._pool.search(
-            lambda client: client.describe(request_id, timeout),
-            settles=lambda answer: _rank(answer) <= 1,
-        )
-        if not answers:
-            raise UnknownRequest("the nodes that were asked for it have been removed")
-        best = min(answers, key=_rank)
-        if best.error is not None:
-            raise best.error
-        return best
+    def _holder_of(self, request_id: str, timeout: float | None) -> Client:
+        client, _ = self._pool.search(lambda client: client.describe(request_id, timeout))
+        return client
 
 
 def common_capabilities(nodes: list[dict[str, Any]]) -> list[str]:
@@ -181,14 +173,3 @@ def common_capabilities(nodes: list[dict[str, Any]]) -> list[str]:
             lacking.intersection_update(NOT_OPTIONS)
         names -= lacking
     return sorted(names)
-
-
-def _rank(answer: Answer) -> int:
-    """Lower is more telling."""
-    if answer.error is None:
-        return 0
-    if isinstance(answer.error, (Aborted, Expired)):
-        return 1  # it was on that node
-    if not isinstance(answer.error, UnknownRequest):
-        return 2  # it may be on that node
-    return 3

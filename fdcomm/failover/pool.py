@@ -12,9 +12,20 @@ import math
 import threading
 import time
 from concurrent.futures import Future, as_completed, wait
-from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+from functools import partial
+from typing import Any, Callable, Sequence, TypeVar
 
-from ..errors import Closed, ConfigError, Error, Overloaded, Timeout, Unavailable, as_error
+from ..errors import (
+    Aborted,
+    Closed,
+    ConfigError,
+    Error,
+    Expired,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    UnknownRequest,
+)
 from ..messages import is_number, require
 from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
@@ -26,12 +37,6 @@ _GONE = {"up": 0, "linked": False, "capabilities": [], "load": math.inf}
 
 T = TypeVar("T")
 Question = Callable[[Client], Any]
-
-
-class Answer(NamedTuple):
-    client: Client
-    value: Any
-    error: Error | None
 
 
 class Pool:
@@ -155,53 +160,71 @@ class Pool:
 
     def ask_all(self, question: Question) -> dict[str, Any]:
         """The reply of each node that gave one, by address. Raises only if none did."""
-        answers = [future.result() for future in _ask(self.clients, question)]
-        replies = {each.client.address: each.value for each in answers if each.error is None}
-        if answers[0].error is not None and not replies:
-            raise answers[0].error
-        return replies
+        asked = _ask(self.clients, question)
+        answered = [answer for answer in asked if answer.exception() is None]
+        return {asked[answer].address: answer.result() for answer in answered or asked}
 
-    def search(self, question: Question, settles: Callable[[Answer], bool]) -> list[Answer]:
-        """Ask until an answer settles the matter. Returns the answers that came.
+    def search(self, question: Question) -> tuple[Client, Any]:
+        """The node that knows a request, and its reply. The others raise `UnknownRequest`.
 
-        Nodes that are down or blocked are asked only if no other settles it. The rest are waited
-        for even then, until they count as blocked: with a shared store, several may have a result.
+        Nodes that are down or blocked are asked only if no other knows it. The rest are waited for
+        even then, until they count as blocked: with a shared store, several may have a result.
         """
         everyone = self.clients
         prompt = [client for client in everyone if _is_prompt(self.look_at(client))]
         slow = [client for client in everyone if client not in prompt]
-        futures: list[Future[Answer]] = []
+        asked: dict[Future[Any], Client] = {}
         for clients in (prompt, slow):
-            futures += _ask(clients, question)
-            if any(settles(future.result()) for future in as_completed(futures)):
-                wait(futures, BLOCKED_AFTER)
+            asked.update(_ask(clients, question))
+            if any(_doubt(answer) <= 1 for answer in as_completed(asked)):
+                wait(asked, BLOCKED_AFTER)
                 break
-        answers = [future.result() for future in futures if future.done()]
         # A node that was removed meanwhile has nothing, so its silence leaves no doubt.
-        return [each for each in answers if each.error is None or each.client in self.clients]
+        done = [each for each in asked if each.done()]
+        answers = [each for each in done if _doubt(each) == 0 or asked[each] in self.clients]
+        if not answers:
+            raise UnknownRequest("the nodes that were asked for it have been removed")
+        best = min(answers, key=_doubt)
+        return asked[best], best.result()
 
 
-def _ask(clients: list[Client], question: Question) -> list[Future[Answer]]:
+def _ask(clients: list[Client], question: Question) -> dict[Future[Any], Client]:
     """Ask side by side. An executor's threads would delay the exit, and not survive a fork."""
 
-    def ask(client: Client, future: Future[Answer]) -> None:
+    def ask(answer: Future[Any], client: Client) -> None:
         try:
-            future.set_result(Answer(client, question(client), None))
+            answer.set_result(question(client))
         except Exception as error:
-            future.set_result(Answer(client, None, as_error(error)))
+            answer.set_exception(error)
 
-    futures: list[Future[Answer]] = [Future() for _ in clients]
-    if len(clients) == 1:
-        ask(clients[0], futures[0])
-        return futures
-    for client, future in zip(clients, futures):
-        try:
-            threading.Thread(
-                target=ask, args=[client, future], name="fdcomm-ask", daemon=True
-            ).start()
-        except RuntimeError as error:
-            future.set_result(Answer(client, None, Overloaded(f"a thread can't start: {error}")))
-    return futures
+    asked: dict[Future[Any], Client] = {Future(): client for client in clients}
+    for answer, client in asked.items():
+        if len(clients) == 1:
+            ask(answer, client)
+        else:
+            start_thread("fdcomm-ask", partial(ask, answer, client))
+    return asked
+
+
+def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise Overloaded(f"a thread can't start: {error}") from None
+    return thread
+
+
+def _doubt(answer: Future[Any]) -> int:
+    """Lower is more telling."""
+    error = answer.exception()
+    if error is None:
+        return 0
+    if isinstance(error, (Aborted, Expired)):
+        return 1  # it was on that node
+    if not isinstance(error, UnknownRequest):
+        return 2  # it may be on that node
+    return 3
 
 
 def _is_prompt(node: dict[str, Any]) -> bool:

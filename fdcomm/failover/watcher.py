@@ -9,9 +9,8 @@ import threading
 import time
 from typing import Protocol
 
-from ..errors import Overloaded
 from ..metrics import Metrics
-from .pool import LOOK_INTERVAL, Pool
+from .pool import LOOK_INTERVAL, Pool, start_thread
 
 RETRIES = "fdcomm_retries_total"
 MISMATCHES = "fdcomm_retry_mismatches_total"
@@ -38,12 +37,7 @@ class Watcher:
     def add(self, request: Watched) -> None:
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
-                thread = threading.Thread(target=self._run, name="fdcomm-nodes", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise Overloaded(f"a thread can't start: {error}") from None
-                self._thread = thread
+                self._thread = start_thread("fdcomm-nodes", self._run)
             self._open[request] = None
 
     def forget(self, request: Watched) -> None:
