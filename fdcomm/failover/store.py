@@ -169,17 +169,20 @@ class Store:
 
 def _private_folder(directory: str | os.PathLike[str]) -> Path:
     """Results hold users' text, and their ids are secrets."""
+    if directory == "":  # as an unset variable gives: it would mean the working directory
+        raise ConfigError("the store's folder has an empty name: name one, or leave --store out")
     try:
         folder = Path(os.path.expanduser(directory)).absolute()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         is_shared = folder.stat().st_mode & 0o077
         has_other_files = any(not name.startswith(FILE_NAME) for name in os.listdir(folder))
         if is_shared and has_other_files:
-            raise ValueError("others can open it, and it has other files: name a folder of its own")
+            raise ValueError("others can open it, and it has other files")
         if is_shared:
             folder.chmod(0o700)
     except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"can't keep a store in {directory}: {error}") from None
+        message = f"can't keep a store in {directory}: {error}. Name a folder of its own"
+        raise ConfigError(message) from None
     return folder
 
 

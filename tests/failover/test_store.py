@@ -251,7 +251,8 @@ def test_the_folder_is_made_private_unless_it_has_other_uses(ipc, folder, monkey
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     folder.chmod(0o755)
     (folder / "notes.txt").touch()
-    for bad, words in ((folder, "others can open it"), (folder / "notes.txt", "exists")):
+    refusals = {folder: "others can open it", folder / "notes.txt": "exists", "": "empty name"}
+    for bad, words in refusals.items():
         with pytest.raises(fdcomm.ConfigError, match=words):
             fdcomm.Server(ipc, store=bad)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o755
