@@ -9,7 +9,6 @@ import logging
 import math
 import re
 import time
-import traceback
 from functools import partial
 from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Union
 from urllib.parse import parse_qsl
@@ -110,16 +109,7 @@ class App:
         try:
             response = self._answer(request, on_open)
         except Exception as error:
-            # The error and its frames make a cycle, in which the body would await the collector.
-            traceback.clear_frames(error.__traceback__)
-            call_id = _id_of(request, reply)
-            if isinstance(error, Disconnected):
-                self._log(request, CALLER_LEFT, call_id, reply, began, error)
-                raise
-            failure = error if isinstance(error, Error) else _server_failure(call_id, error)
-            response = error_response(failure, call_id)
-            self._log(request, response.status, call_id, reply, began, failure)
-            return self._finish(response, request.headers, call_id)
+            return self._answer_failure(request, reply, began, error)
 
         if not isinstance(response.body, bytes):
             reply = response.body  # an override of `handle` may have made it
@@ -129,6 +119,20 @@ class App:
             log()
         else:
             response.body.after_close = log
+        return self._finish(response, request.headers, call_id)
+
+    def _answer_failure(
+        self, request: Incoming, reply: Reply | None, began: float, raised: Exception
+    ) -> Response:
+        call_id = _id_of(request, reply)
+        error = raised if isinstance(raised, Error) else _server_failure(call_id, raised)
+        # A reply keeps its error, whose frames hold the reply and the body: a cycle to be broken.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        if isinstance(error, Disconnected):
+            self._log(request, CALLER_LEFT, call_id, reply, began, error)
+            raise Disconnected(error.message) from None
+        response = error_response(error, call_id)
+        self._log(request, response.status, call_id, reply, began, error)
         return self._finish(response, request.headers, call_id)
 
     def refuse(self, error: Error, headers: Mapping[str, str]) -> Response:

@@ -242,6 +242,27 @@ def test_a_call_that_waits_for_outputs_keeps_neither_its_body_nor_its_requests(s
         gc.enable()
 
 
+def test_nor_does_a_call_that_was_turned_away(start):
+    watched = []
+
+    class Full(fdcomm.Pipeline):
+        def validate(self, call, body):
+            requests = super().validate(call, body)
+            watched.append(weakref.ref(requests[0]))
+            return requests
+
+        def admit(self, reply, connected):
+            raise fdcomm.Overloaded("full")
+
+    web = start(Full)
+    gc.disable()
+    try:
+        assert web.complete(prompt="p")[0] == 429
+        assert watched[0]() is None
+    finally:
+        gc.enable()
+
+
 def test_an_open_response_keeps_no_long_instructions_but_the_engine_gets_them(web, puppet):
     body = {"input": "p", "instructions": "x" * 70_000, "max_output_tokens": 1}
     assert web.call("POST", RESPONSES, body)[1]["instructions"] is None
