@@ -100,7 +100,7 @@ class Client:
         watch = watcher(trace, "client", frames.describe)
         self._settings = Settings(layout, connections, encode, abort_status, watch, self.limits)
         self._bridges: dict[int, Bridge] = {}  # by process id
-        self._starting: dict[int, threading.Lock] = {}
+        self._starting: dict[int, threading.RLock] = {}
         self._closed = False
 
     def generate(
@@ -187,7 +187,7 @@ class Client:
         return bridge.link.metrics() if bridge else {}
 
     def close(self) -> None:
-        with self._starting.setdefault(os.getpid(), threading.Lock()):
+        with self._starting.setdefault(os.getpid(), threading.RLock()):
             self._closed = True
         bridge = self._bridges.get(os.getpid())
         if bridge is not None:
@@ -214,7 +214,7 @@ class Client:
 
     def _bridge(self) -> Bridge:
         pid = os.getpid()
-        with self._starting.setdefault(pid, threading.Lock()):
+        with self._starting.setdefault(pid, threading.RLock()):
             if self._closed:
                 raise Closed("the client is closed")
             if pid not in self._bridges:

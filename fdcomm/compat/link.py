@@ -366,7 +366,7 @@ class Link:
 
     def _on_result(self, wire_id: str, result: Fields) -> None:
         self._deliver(wire_id, result)
-        if result.get("outputs"):
+        if type(result.get("outputs")) is dict:
             self.engine_is_fdcomm = OURS in result["outputs"]
         if result.get("finished", True):
             self._end(wire_id)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..limits import JSON_DEPTH
 
 DEPTH = JSON_DEPTH + 8  # a user's data, and the lists and dicts of the message around it
-KEY_TYPES = (str, int, bytes, float, bool, type(None))
+KEY_TYPES = {str, int, bytes, float, bool, type(None)}
 
 # A value's first byte, its code, says what follows.
 _NIL = 0xC0
@@ -19,7 +19,8 @@ _TRUE = 0xC3
 _DOUBLE = 0xCB
 _UNSIGNED = range(0xCC, 0xD0)
 _SIGNED = range(0xD0, 0xD4)
-_CONSTANTS = {_NIL: None, _FALSE: False, _TRUE: True}
+_SMALL = {value & 0xFF: value for value in range(-32, 128)}  # such an integer is its own code
+_CONSTANTS = {_NIL: None, _FALSE: False, _TRUE: True, **_SMALL}
 _NUMBERS = {code: Struct(">" + letter) for code, letter in enumerate("fdBHIQbhiq", 0xCA)}
 
 
@@ -96,7 +97,7 @@ def _write(out: bytearray, value: Any, depth: int) -> None:
 
 
 def _integer(value: int) -> bytes:
-    if -32 <= value < 128:  # it is its own code
+    if -32 <= value < 128:
         return bytes([value & 0xFF])
     for code in _UNSIGNED if value > 0 else _SIGNED:
         span = 256 ** _NUMBERS[code].size
@@ -118,56 +119,52 @@ def _head(kind: type, length: int) -> bytes:
 def unpack(data: bytes) -> Any:
     """Raises ValueError. No stated length is trusted, so memory follows the size of `data`."""
     try:
-        value, end = _read(data, 0, DEPTH)
+        [value], end = _read(data, 0, 1, DEPTH)
     except (IndexError, StructError):
         raise ValueError("the MessagePack is cut short") from None
     if end != len(data):
-        raise ValueError("bytes follow the MessagePack")
+        raise ValueError("the MessagePack is cut short, or bytes follow it")
     return value
 
 
-def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
-    """The value that starts at `at`, and where it ends."""
-    if depth < 0:
+def _read(data: bytes, at: int, count: int, depth: int) -> tuple[list[Any], int]:
+    """The `count` values that start at `at`, and where they end. Only a container costs a call."""
+    if depth < 0 and count:
         raise ValueError(f"nested more than {DEPTH} deep")
-    code = data[at]
-    at += 1
-    if code in _KIND_AND_LENGTH:
-        kind, length = _KIND_AND_LENGTH[code]
-    elif code < 0x80:
-        return code, at
-    elif code >= 0xE0:
-        return code - 256, at
-    elif code in _CONSTANTS:
-        return _CONSTANTS[code], at
-    elif code in _NUMBERS:
-        layout = _NUMBERS[code]
-        return layout.unpack_from(data, at)[0], at + layout.size
-    elif code in _KIND_AND_LAYOUT:
-        kind, layout = _KIND_AND_LAYOUT[code]
-        length = layout.unpack_from(data, at)[0]
-        at += layout.size
-    else:
-        raise ValueError(f"MessagePack type {code:#x} is not supported")
+    values: list[Any] = []
+    for _ in range(count):
+        code = data[at]
+        at += 1
+        if code in _KIND_AND_LENGTH:
+            kind, length = _KIND_AND_LENGTH[code]
+        elif code in _CONSTANTS:
+            values.append(_CONSTANTS[code])
+            continue
+        elif code in _NUMBERS:
+            layout = _NUMBERS[code]
+            values += layout.unpack_from(data, at)
+            at += layout.size
+            continue
+        elif code in _KIND_AND_LAYOUT:
+            kind, layout = _KIND_AND_LAYOUT[code]
+            [length] = layout.unpack_from(data, at)
+            at += layout.size
+        else:
+            raise ValueError(f"MessagePack type {code:#x} is not supported")
 
-    if length > len(data) - at:
-        raise ValueError("the MessagePack is cut short")
-    if kind is str:
-        return data[at : at + length].decode(), at + length
-    if kind is bytes:
-        return data[at : at + length], at + length
-    items = []
-    for _ in range(length * 2 if kind is dict else length):
-        item, at = _read(data, at, depth - 1)
-        items.append(item)
-    if kind is dict:
-        return paired(items), at
-    return items, at
+        if kind is str or kind is bytes:  # a false length leaves `at` past the end
+            chunk = data[at : at + length]
+            values.append(chunk.decode() if kind is str else chunk)
+            at += length
+        else:
+            items, at = _read(data, at, length * 2 if kind is dict else length, depth - 1)
+            values.append(paired(items) if kind is dict else items)
+    return values, at
 
 
 def paired(items: list[Any]) -> dict[Any, Any]:
     """Keys and values in turn, as a dict. No key may be a container: hashing one can take hours."""
     keys = items[::2]
-    if len(items) % 2 or not set(map(type, keys)).issubset(KEY_TYPES):
+    if len(items) % 2 or not KEY_TYPES.issuperset(map(type, keys)):
         raise ValueError("a key is not a string or a number, or has no value")
     return dict(zip(keys, items[1::2]))

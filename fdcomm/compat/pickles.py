@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 import pickle as op
-import sys
 from dataclasses import dataclass
+from operator import length_hint
 from struct import Struct
 from struct import error as StructError
 from typing import Any, Callable, Iterable, Iterator, Sequence
@@ -20,14 +20,15 @@ from .packing import DEPTH, KEY_TYPES, paired, simplify
 # A pickle can mention one part many times. Written out in full, it may grow this much and no more.
 GROWTH = 256
 LARGEST = 2**27  # items and characters, or twice the pickle's own size if that is more
-LONGEST_KEY = 4096  # bytes; two bytes of a pickle can have a key compared again
+LONGEST_KEY = 4096  # characters; two bytes of a pickle can have a key compared again
+_TEXTS = {str, bytes, bytearray}
 
 # Instructions
 
 # The layout of the number that follows an instruction.
 _ARGUMENTS = {
     **dict.fromkeys([op.PROTO, op.BININT1, op.BINPUT, op.BINGET], Struct("<B")),
-    **dict.fromkeys([op.SHORT_BINUNICODE, op.SHORT_BINBYTES, op.LONG1], Struct("<B")),
+    **dict.fromkeys([op.SHORT_BINBYTES, op.LONG1], Struct("<B")),
     **dict.fromkeys([op.LONG_BINPUT, op.LONG_BINGET, op.BINUNICODE, op.BINBYTES], Struct("<I")),
     **dict.fromkeys([op.FRAME, op.BYTEARRAY8], Struct("<Q")),
     op.BININT2: Struct("<H"),
@@ -58,7 +59,6 @@ def _long(chunk: bytes) -> int:
 
 # The number after these is the length of the bytes that follow it.
 _SIZED: dict[bytes, Callable[[bytes], Any]] = {
-    op.SHORT_BINUNICODE: _text,
     op.BINUNICODE: _text,
     op.SHORT_BINBYTES: bytes,
     op.BINBYTES: bytes,
@@ -118,7 +118,7 @@ def loads(data: bytes, buffers: Sequence[bytes] = ()) -> Any:
         raise ValueError(f"the pickle is malformed ({type(error).__name__})") from None
     size = len(data) + sum(map(len, buffers))
     allowed = min(GROWTH * size, max(LARGEST, 2 * size))
-    full_size, _ = _measure(value, DEPTH, {})
+    full_size, _ = _measure([value], DEPTH + 1, {})
     if full_size > allowed:
         raise ValueError("the pickle claims to hold far more than its size")
     return value
@@ -133,13 +133,20 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
     while True:
         code = data[at : at + 1]
         at += 1
+        # These two are most of a result, so they go first.
+        if code == op.MEMOIZE:
+            memo[len(memo)] = stack[-1]
+            continue
+        if code == op.SHORT_BINUNICODE:
+            start = at + 1
+            at = start + data[at]
+            stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+            continue
+
         if code in _ARGUMENTS:
             number = _ARGUMENTS[code].unpack_from(data, at)[0]
             at += _ARGUMENTS[code].size
-
-        if code == op.MEMOIZE:
-            memo[len(memo)] = stack[-1]
-        elif code in _SIZED:  # a false length leaves `at` past the end, where there is no STOP
+        if code in _SIZED:  # a false length leaves `at` past the end, where there is no STOP
             stack.append(_SIZED[code](data[at : at + number]))
             at += number
         elif code in _NUMBERS:
@@ -179,7 +186,7 @@ def _run(data: bytes, buffers: Iterator[bytearray]) -> Any:
 
 def _apply(code: bytes, taken: list[Any], stack: list[Any]) -> None:
     if code in (op.SETITEM, op.SETITEMS):
-        if max(map(sys.getsizeof, taken[::2]), default=0) > LONGEST_KEY:
+        if max(map(length_hint, taken[::2]), default=0) > LONGEST_KEY:
             raise ValueError("a key is too long")
         dict.update(stack[-1], paired(taken))
     elif code in (op.APPEND, op.APPENDS, op.ADDITEMS):
@@ -218,21 +225,24 @@ def _set_state(target: Any, state: Any) -> None:
 
 def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
     """A value's size when written out in full, and its height. Each container is visited once."""
-    kind = type(value)
-    if kind in (str, bytes, bytearray):
-        return 1 + len(value), 0
-    if kind in KEY_TYPES:
-        return 1, 0
-    if kind is Array:  # an axis of length 0 must not make the others free
+    if type(value) is Array:  # an axis of length 0 must not make the others free
         return math.prod(size or 1 for size in value.shape), 0
-    if kind not in (list, tuple, dict):
+    if type(value) not in (list, tuple, dict):
         raise ValueError("the pickle holds a class where data should be")
 
     if id(value) not in known and depth > 0:
-        items = [*value, *value.values()] if kind is dict else value
-        measures = [_measure(item, depth - 1, known) for item in items]
-        sizes, heights = zip((1, 0), *measures)
-        known[id(value)] = (sum(sizes), 1 + max(heights))
+        size = 1
+        height = 0
+        for item in [*value, *value.values()] if type(value) is dict else value:
+            if type(item) in _TEXTS:
+                size += 1 + len(item)
+            elif type(item) in KEY_TYPES:
+                size += 1
+            else:
+                item_size, item_height = _measure(item, depth - 1, known)
+                size += item_size
+                height = max(height, item_height)
+        known[id(value)] = (size, 1 + height)
     if id(value) not in known or known[id(value)][1] > depth:
         raise ValueError(f"nested more than {DEPTH} deep")
     return known[id(value)]
