@@ -22,7 +22,6 @@ ENGINE_GAUGES = (
     "fdcomm_requests_waiting",
     "fdcomm_cached_requests",
     "fdcomm_cache_bytes",
-    "fdcomm_kv_blocks_used",
 )
 
 
@@ -31,36 +30,35 @@ class Metrics:
         """The counters named here show as 0 before their first event."""
         self._lock = threading.Lock()
         self._counters: Samples = dict.fromkeys(counters, 0)
-        # By name and address: a count for each bucket, one for the rest, and then the sum.
-        self._histograms: dict[tuple[str, str], list[float]] = {}
+        # For each: a count for each bucket, one for the rest, and then the sum.
+        self._histograms: dict[str, list[float]] = {}
 
     def add(self, name: str, amount: float = 1) -> None:
         with self._lock:
             self._counters[name] = self._counters.get(name, 0) + amount
 
-    def observe(self, name: str, seconds: float, address: str = "") -> None:
+    def observe(self, name: str, seconds: float) -> None:
         with self._lock:
-            cells = self._histograms.get((name, address))
+            cells = self._histograms.get(name)
             if cells is None:
-                cells = self._histograms[name, address] = [0] * (len(BUCKETS) + 2)
+                cells = self._histograms[name] = [0] * (len(BUCKETS) + 2)
             cells[bisect_left(BUCKETS, seconds)] += 1
             cells[-1] += seconds
 
     def samples(self) -> Samples:
         with self._lock:
             samples = dict(self._counters)
-            for (name, address), cells in self._histograms.items():
-                labels = {"address": address} if address else {}
+            for name, cells in self._histograms.items():
                 for bound, count in zip((*BUCKETS, "+Inf"), accumulate(cells)):
-                    samples[labelled(name + "_bucket", **labels, le=str(bound))] = count
-                samples[labelled(name + "_count", **labels)] = sum(cells[:-1])
-                samples[labelled(name + "_sum", **labels)] = cells[-1]
+                    samples[labelled(name + "_bucket", le=str(bound))] = count
+                samples[name + "_count"] = sum(cells[:-1])
+                samples[name + "_sum"] = cells[-1]
         return samples
 
 
 def labelled(name: str, **labels: str) -> str:
     pairs = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in labels.items())
-    return f"{name}{{{pairs}}}" if pairs else name
+    return f"{name}{{{pairs}}}"
 
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})

@@ -1,4 +1,4 @@
-"""One ZeroMQ socket, with its counters and the state of its link.
+"""One ZeroMQ socket, and the state of its link.
 
 Nothing here blocks, and nothing here locks: a socket belongs to one thread, or to its user's lock.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import struct
 import time
 from typing import Any, Callable, Iterator, Sequence
@@ -16,20 +15,20 @@ import zmq
 
 from ..limits import BATCH_BYTES
 from ..messages import new_id
-from .addresses import Endpoint, Lookup, is_strangers
+from .addresses import Endpoint, Lookup
+from .socket_files import is_strangers
 
 logger = logging.getLogger(__name__)
 
 READ_AT_ONCE = 1024  # messages, so that a flood can't keep a thread from its timers
 REDIAL_INTERVAL = 2.0  # seconds
-HANDSHAKE_SLACK = 0.5  # seconds that a handshake may take beyond twice the link's last
 
 # Plain ints: pyzmq's enums cost more than the send itself.
 _NOW = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _HAS_MORE = int(zmq.RCVMORE)
 
-_COUNTERS = (
+COUNTERS = (
     "messages_sent",
     "bytes_sent",
     "sends_failed",
@@ -45,7 +44,11 @@ Watcher = Callable[[bool, Sequence[Any]], None]
 class Channel:
     """A message is a list of frames. On a ROUTER, the first is the peer's identity."""
 
-    def __init__(self, socket: zmq.Socket[bytes], kind: int, endpoint: Endpoint) -> None:
+    def __init__(
+        self, socket: zmq.Socket[bytes], kind: int, endpoint: Endpoint, counts: dict[str, int]
+    ) -> None:
+        """`counts` has the COUNTERS, which all of a party's channels share."""
+        self._counts = counts
         self.socket = socket
         self.endpoint = endpoint
         self.monitor: Monitor | None = None
@@ -56,16 +59,6 @@ class Channel:
         self.send_errno = 0  # why the last failed send did: EAGAIN, or on a ROUTER, EHOSTUNREACH
         self._envelope = 1 if kind == zmq.ROUTER else 0  # frames that are no part of a message
 
-        self.messages_sent = 0
-        self.bytes_sent = 0
-        self.sends_failed = 0
-        self.messages_received = 0
-        self.bytes_received = 0
-        self.messages_rejected = 0
-
-    def counts(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in _COUNTERS}
-
     def send(self, *frames: Any, copy: bool = True) -> bool:
         """Send one message, now or not at all."""
         if not self._try_to_send(frames, copy):
@@ -74,11 +67,11 @@ class Channel:
             # A send looks for new connections only about once a millisecond. This looks at once.
             self.socket.getsockopt(zmq.EVENTS)
             if not self._try_to_send(frames, copy):
-                self.sends_failed += 1
+                self._counts["sends_failed"] += 1
                 return False
         content = frames[self._envelope :]
-        self.messages_sent += 1
-        self.bytes_sent += sum(map(len, content))
+        self._counts["messages_sent"] += 1
+        self._counts["bytes_sent"] += sum(map(len, content))
         if self.watcher:
             self.watcher(True, content)
         return True
@@ -101,8 +94,8 @@ class Channel:
         A frame shorter than `piece_bytes` is taken as its message's last, which saves a slow call.
         """
         messages: list[list[Any]] = []
-        enough = self.bytes_received + enough_bytes
-        while len(messages) < READ_AT_ONCE and self.bytes_received < enough:
+        size = 0
+        while len(messages) < READ_AT_ONCE and size < enough_bytes:
             try:
                 frames = [self.socket.recv(_NOW, copy)]
             except zmq.Again:
@@ -111,16 +104,17 @@ class Channel:
                 frames.append(self.socket.recv(_NOW, copy))
             messages.append(frames)
             content = frames[self._envelope :]
-            self.messages_received += 1
-            self.bytes_received += sum(map(len, content))
+            size += sum(map(len, content))
             if self.watcher:
                 self.watcher(False, content)
+        self._counts["messages_received"] += len(messages)
+        self._counts["bytes_received"] += size
         return messages
 
     def reject(self, reason: Exception) -> None:
         """Count a message that made no sense."""
-        self.messages_rejected += 1
-        count = self.messages_rejected
+        self._counts["messages_rejected"] += 1
+        count = self._counts["messages_rejected"]
         if is_worth_logging(count):
             logger.warning("ignored bad message %d on %s: %s", count, self.endpoint, reason)
 
@@ -142,15 +136,10 @@ class Channel:
         self.dialed_at = time.monotonic()
 
     def _may_have_given_up(self) -> bool:
-        """libzmq never reconnects after a failed handshake or an oversized frame.
-
-        It also gives a handshake time enough for a far link, which outlasts `grace` on a near one.
-        """
+        """libzmq never reconnects after a failed handshake or an oversized frame."""
         monitor = self.monitor
-        if monitor is None or monitor.up:
+        if monitor is None or monitor.up or monitor.shaking_hands:
             return False
-        if monitor.shaking_hands:
-            return monitor.give_up_slow_handshake()
         return time.monotonic() - max(self.dialed_at, monitor.down_at) > REDIAL_INTERVAL
 
     def close(self, linger_ms: int) -> None:
@@ -166,7 +155,10 @@ def is_worth_logging(count: int) -> bool:
 
 
 class Monitor:
-    """Whether a socket's link is up. Poll `socket`, then call `update`."""
+    """Whether a socket's link is up. One thread polls `socket`, and then calls `update`.
+
+    Other threads may read the plain attributes.
+    """
 
     LINK_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 
@@ -181,8 +173,6 @@ class Monitor:
         self.down_at = 0.0
         self.shaking_hands = False
         self.handshake_failed = False  # something listens there, but it hung up or hasn't answered
-        self._connected_at = 0.0
-        self._patience = math.inf  # for the next handshake
 
     def events(self) -> Iterator[tuple[int, int]]:
         """Each event that is waiting, and the descriptor that it is about."""
@@ -199,21 +189,7 @@ class Monitor:
             self.up = has_answered and not self.is_stranger
             self.shaking_hands = event == zmq.EVENT_CONNECTED
             self.handshake_failed = not (was_up or self.up)
-            now = time.monotonic()
-            if self.shaking_hands:
-                self._connected_at = now
-            elif self.up:
-                self._patience = 2 * (now - self._connected_at) + HANDSHAKE_SLACK
-            else:
-                self.down_at = now
+            if not (self.up or self.shaking_hands):
+                self.down_at = time.monotonic()
             changed = changed or was_up or self.up
         return changed
-
-    def give_up_slow_handshake(self) -> bool:
-        """True only once in an outage, since the link itself may have become slower."""
-        if self.socket.poll(0):
-            return False  # the event that is waiting may be the handshake's end
-        is_slow = time.monotonic() - self._connected_at > self._patience
-        if is_slow:
-            self._patience = math.inf
-        return is_slow

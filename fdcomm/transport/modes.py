@@ -1,163 +1,138 @@
-"""The three send modes: each one's result sockets at both ends, and how it groups outputs.
+"""The three send modes, and the engine's sockets that they send on.
 
-Requests travel the same way in all three: a client connects a PUSH to the engine's PULL.
-Every engine also binds a ROUTER, and every client connects a DEALER to it. That is how a client
-that doesn't know the mode yet can be told it.
+A mode decides only how outputs are grouped and addressed. Delivery, replay and their guarantees are
+the same in each. Requests travel alike too: a client connects a PUSH to the engine's PULL.
 
-A *run* is some consecutive outputs of one request. One message holds one or more runs.
+A *run* is some consecutive outputs of one request. `unsent` has the runs that each client is owed.
+No send blocks. A run that its socket can't take is put back, and leaves later.
+
+All of this is used only under the Server's lock.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable, ClassVar, Iterable, Iterator, NamedTuple
+import time
+from typing import Dict, List
 
 import zmq
 
 from ..errors import ConfigError
-from ..limits import BATCH_BYTES
-from .addresses import Endpoint, parse_endpoint
-from .sockets import ALWAYS_HEARTBEAT, Channel, Options, Sockets
+from . import wire
+from .addresses import channel_of, parse_endpoint
+from .channel import Channel
+from .engine_side.cache import Run
+from .engine_side.descriptors import has_descriptors_for_a_client
+from .engine_side.peer import Peer
+from .socket_files import remove_dead_reply_files
+from .sockets import ALWAYS_HEARTBEAT, CONNECT_MS, Options, Sockets
 
-if TYPE_CHECKING:
-    from .engine_side.sender import Run
-
-# Clients send nothing to the ROUTER.
-ROUTER_OPTIONS: Options = {zmq.MAXMSGSIZE: 1024}
-
-
-class Route(NamedTuple):
-    """The engine's way to one client."""
-
-    channel: Channel
-    envelope: tuple[bytes, ...] = ()  # on a ROUTER, a first frame names the DEALER to send to
+Unsent = Dict[Peer, List[Run]]
 
 
-class Mode:
-    """All that depends on the mode. Delivery, replay and their guarantees do not."""
-
-    name: ClassVar[str]
-
-    # The engine's end
-
-    def bind_router(self, sockets: Sockets, endpoint: Endpoint) -> Channel:
-        return sockets.bind(zmq.ROUTER, endpoint, ROUTER_OPTIONS)
-
-    def open_route(self, sockets: Sockets, to_dealer: Route, reply_to: object) -> Route:
-        """The way that a new client's outputs will take."""
-        raise NotImplementedError
-
-    def group(self, runs: Iterable[Run]) -> Iterator[list[Run]]:
-        """Share out the runs that one client is owed. Each list is sent as one message."""
-        raise NotImplementedError
-
-    def rivals(self, clients: Iterable[str]) -> list[str]:
-        """Those of the present clients that must be gone before another is let in."""
-        return []
-
-    # The caller's end
-
-    def count_dealers(self, connections: int) -> int:
-        """How many DEALERs a client connects to the engine's ROUTER."""
-        raise NotImplementedError
-
-    def bind_inlet(self, bind: Callable[[int], Channel]) -> Channel | None:
-        """A socket that the client binds to get its outputs on, unless its DEALERs get them."""
-        return None
-
-
-class PerQuery(Mode):
+def send_per_query(sockets: ResultSockets, unsent: Unsent) -> None:
     """One message for each request.
 
     engine: ROUTER (binds) --+--> DEALER (connects)  one client's pool
                              +--> DEALER (connects)
     """
-
-    name = "per-query"
-
-    def open_route(self, sockets: Sockets, to_dealer: Route, reply_to: object) -> Route:
-        return to_dealer
-
-    def group(self, runs: Iterable[Run]) -> Iterator[list[Run]]:
-        for run in runs:
-            yield [run]
-
-    def count_dealers(self, connections: int) -> int:
-        return connections
+    for peer, runs in unsent.items():
+        for index, run in enumerate(runs):
+            if not sockets.route(peer.name, peer.encode_out([run])):
+                peer.put_back(runs[index:])
+                break
 
 
-class PerStep(Mode):
+def send_per_step(sockets: ResultSockets, unsent: Unsent) -> None:
     """One message for the whole step, so there can be only one client.
 
     engine: ROUTER (binds) -----> DEALER (connects)  the one client
     """
-
-    name = "per-step"
-
-    def bind_router(self, sockets: Sockets, endpoint: Endpoint) -> Channel:
-        # A client that froze must lose its link, or no other could take over.
-        return sockets.bind(zmq.ROUTER, endpoint, {**ROUTER_OPTIONS, **ALWAYS_HEARTBEAT})
-
-    def open_route(self, sockets: Sockets, to_dealer: Route, reply_to: object) -> Route:
-        return to_dealer
-
-    def group(self, runs: Iterable[Run]) -> Iterator[list[Run]]:
-        return _in_batches(runs)
-
-    def rivals(self, clients: Iterable[str]) -> list[str]:
-        return list(clients)
-
-    def count_dealers(self, connections: int) -> int:
-        return 1
+    [(peer, runs)] = unsent.items()
+    if not sockets.route(peer.name, peer.encode_out(runs)):
+        peer.put_back(runs)
 
 
-class PerWorker(Mode):
+def send_per_worker(sockets: ResultSockets, unsent: Unsent) -> None:
     """One message for each client, with that client's share of the step.
 
     engine: PUSH (connects) ----> PULL (binds)  one client
             PUSH (connects) ----> PULL (binds)  another
     """
-
-    name = "per-worker"
-
-    def open_route(self, sockets: Sockets, to_dealer: Route, reply_to: object) -> Route:
-        endpoint = parse_endpoint(reply_to)
-        if not (endpoint.path or endpoint.port):
-            raise ConfigError(f"the reply address {endpoint} needs a port")
-        return Route(sockets.connect(zmq.PUSH, endpoint))
-
-    def group(self, runs: Iterable[Run]) -> Iterator[list[Run]]:
-        return _in_batches(runs)
-
-    def count_dealers(self, connections: int) -> int:
-        return 1  # it gets only refusals
-
-    def bind_inlet(self, bind: Callable[[int], Channel]) -> Channel:
-        return bind(zmq.PULL)
+    for peer, runs in unsent.items():
+        if not sockets.push(peer.name, peer.encode_out(runs)):
+            peer.put_back(runs)
 
 
-def _in_batches(runs: Iterable[Run]) -> Iterator[list[Run]]:
-    """All in one message, unless that would be so large as to hold up the next step's."""
-    batch = []
-    size = 0
-    for run in runs:
-        batch.append(run)
-        size += len(run[0])
-        if size >= BATCH_BYTES:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch
-
-
-MODES = {mode.name: mode for mode in (PerQuery(), PerStep(), PerWorker())}
+MODES = {
+    "per-query": send_per_query,
+    "per-step": send_per_step,
+    "per-worker": send_per_worker,
+}
 
 
 def check_mode(name: object) -> str:
-    return mode_named(name).name
-
-
-def mode_named(name: object) -> Mode:
     if not isinstance(name, str) or name not in MODES:
         raise ConfigError(f"there is no mode {name!r}: choose from {', '.join(MODES)}")
-    return MODES[name]
+    return name
+
+
+class ResultSockets:
+    """The ROUTER, and in per-worker mode a PUSH for each client. A send says whether it left.
+
+    Every mode has the ROUTER, since a client that doesn't know the mode yet must be told it.
+    """
+
+    def __init__(self, sockets: Sockets, address: str, mode: str) -> None:
+        self._sockets = sockets
+        self._file = parse_endpoint(address).file
+        options: Options = {zmq.MAXMSGSIZE: 1024}  # clients send nothing to it
+        if mode == "per-step":  # a client that froze must lose its link, so another can take over
+            options.update(ALWAYS_HEARTBEAT)
+        self.router = sockets.bind(zmq.ROUTER, channel_of(address, "results"), options)
+        self._pushes: dict[str, Channel] = {}  # by the client's name
+        # Only a link with no network under it goes without heartbeats, and only those cut one.
+        self.links_can_break = bool(self.router.socket.getsockopt(zmq.HEARTBEAT_IVL))
+
+    def route(self, name: str, frames: list[bytes]) -> bool:
+        """On a ROUTER, a first frame names the DEALER to send to."""
+        return self.router.send(name.encode(errors="replace"), *frames)
+
+    def push(self, name: str, frames: list[bytes]) -> bool:
+        return self._pushes[name].send(*frames)
+
+    def connect_back(self, name: str, reply_to: object) -> None:
+        """Make the PUSH that leads to a per-worker client."""
+        endpoint = parse_endpoint(reply_to)
+        if not (endpoint.path or endpoint.port):
+            raise ConfigError(f"the reply address {endpoint} needs a port")
+        self._pushes[name] = self._sockets.connect(zmq.PUSH, endpoint)
+        self._pushes[name].watcher = self.router.watcher
+
+    def cannot_connect_back(self, name: str, failing_for: float) -> bool:
+        """Whether this client has a PUSH, which has had time enough to connect."""
+        push = self._pushes.get(name)
+        if push is None:
+            return False
+        if push.lookup is not None and push.dialed is None:
+            return push.lookup.found_nothing
+        time_enough = (CONNECT_MS + self._sockets.handshake_ms) / 1000
+        return min(time.monotonic() - push.dialed_at, failing_for) > time_enough
+
+    def disconnect(self, name: str) -> None:
+        push = self._pushes.pop(name, None)
+        if push is not None:
+            self._sockets.close_channel(push)
+            remove_dead_reply_files(self._file, [push.endpoint.file])
+
+    def is_connected(self, name: str) -> bool:
+        """The ROUTER refuses to send to a DEALER that has gone."""
+        self.tidy()
+        return self.route(name, [wire.ping(name)])
+
+    def has_room(self) -> bool:
+        return has_descriptors_for_a_client()
+
+    def tidy(self) -> None:
+        """Only a read makes the ROUTER notice the clients that have left."""
+        for _ in self.router.receive():
+            self.router.reject(wire.BadMessage("a message on the result channel"))

@@ -11,7 +11,6 @@ import os
 import resource
 import sys
 import weakref
-from collections import Counter
 from typing import Any, Dict
 
 import zmq
@@ -19,18 +18,9 @@ from zmq.utils import z85
 
 from ..errors import ConfigError, Overloaded
 from ..metrics import Samples, labelled
-from .addresses import (
-    Endpoint,
-    Lookup,
-    PathClaim,
-    check_owner,
-    is_loopback,
-    is_numeric,
-    parse_endpoint,
-    resolve,
-)
-from .channel import Channel as Channel
-from .channel import Monitor
+from .addresses import Endpoint, Lookup, is_loopback, is_numeric, parse_endpoint, resolve
+from .channel import COUNTERS, Channel, Monitor
+from .socket_files import PathClaim, check_owner
 
 Options = Dict[int, Any]
 
@@ -73,7 +63,7 @@ class Sockets:
         self._channels: dict[Channel, None] = {}
         self._claims: dict[Channel, PathClaim] = {}
         self._lookups: weakref.WeakValueDictionary[str, Lookup] = weakref.WeakValueDictionary()
-        self._retired: Counter[str] = Counter()  # the counts of closed channels
+        self._counts = dict.fromkeys(COUNTERS, 0)
 
     def bind(
         self, kind: int, endpoint: Endpoint, options: Options | None = None, claim: bool = True
@@ -130,7 +120,7 @@ class Sockets:
             raise Overloaded(f"the {self._side} is out of file descriptors: raise ulimit -n")
         try:
             self._context = self._context or zmq.Context()
-            channel = Channel(self._context.socket(kind), kind, endpoint)
+            channel = Channel(self._context.socket(kind), kind, endpoint, self._counts)
         except zmq.ZMQError as error:
             raise ConfigError(f"can't make a socket for {endpoint}: {error}") from None
         self._channels[channel] = None
@@ -150,7 +140,6 @@ class Sockets:
 
     def close_channel(self, channel: Channel, linger_ms: int = 0) -> None:
         del self._channels[channel]
-        self._retired.update(channel.counts())
         channel.close(linger_ms)
         if channel in self._claims:
             self._claims.pop(channel).release()
@@ -165,14 +154,10 @@ class Sockets:
             self._claims.popitem()[1].release()
 
     def samples(self) -> Samples:
-        """Counters by address. Closed sockets share one label, so that labels don't pile up."""
-        rows = [(str(channel.endpoint), channel.counts()) for channel in self._channels]
-        rows.append(("closed", self._retired))
-        samples: Counter[str] = Counter()
-        for address, counts in rows:
-            for name, count in counts.items():
-                samples[labelled(f"fdcomm_{name}_total", side=self._side, address=address)] += count
-        return dict(samples)
+        return {
+            labelled(f"fdcomm_{name}_total", side=self._side): count
+            for name, count in self._counts.items()
+        }
 
 
 # Secrets

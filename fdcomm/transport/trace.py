@@ -53,6 +53,8 @@ def _details(message: wire.Fields) -> list[str]:
         details.append(message.get("name") or f"limit {message['limit']}")
         if message.get("keep"):
             details.append("kept")
+    elif kind == "attach":
+        details.append(f"{_short(message['stream'])} next {message['start']}")
     elif kind == "sync":
         wanted = message["want"].items()
         details += _some([f"{_short(key)} next {at} limit {limit}" for key, (at, limit) in wanted])

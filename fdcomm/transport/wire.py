@@ -1,7 +1,6 @@
 """Messages as bytes: each is one line of JSON. docs/protocol.md is the specification.
 
-This is the only place in the transport that joins JSON by hand. It does so where a part is encoded
-once and may be sent often: an output's row, and a request.
+JSON is joined by hand where a part is encoded once and may be sent often: a row, and a request.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH, PIECE_BYTES
 from ..messages import PARTS, Output, Request, is_bare, is_integer, is_shallow, merge, parts_of
 
 VERSION = 1
-MINOR = 1  # the additions to this version that we know. Each is used only if the peer knows it too
+MINOR = 1  # in a sync or a status, it says that the sender can join a message that comes in pieces
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON can't hold
 
@@ -58,6 +57,7 @@ _FROM = {"from": str, "n": int}
 UP: Shapes = {
     "submit": {**_FROM, "stream": str, "limit": int, "request": dict},
     "control": {**_FROM, "stream": str, "limit": int, "name": str, "args": dict},
+    "attach": {**_FROM, "stream": str, "start": int, "limit": int},
     "sync": {**_FROM, "want": dict},
     "drop": _FROM,
     "bye": _FROM,
@@ -112,12 +112,12 @@ def _check_streams(message: Fields) -> None:
     for name in names:
         if type(name) is not str or len(name) > ID_CHARS + 32:
             raise ValueError("a name is too long, or not a string")
-    for position, limit in want.values():
-        if not (is_integer(position, 0) and is_integer(limit, 0)):
-            raise ValueError("want holds pairs of integers")
+    for start, limit in [*want.values(), (message.get("start", 0), message.get("limit", 0))]:
+        if not (is_integer(start, 0) and is_integer(limit, 0)):
+            raise ValueError("an output's number must be an integer, 0 or more")
 
 
-def knows_additions(message: Fields) -> bool:
+def joins_pieces(message: Fields) -> bool:
     return is_integer(message.get("minor"), MINOR)
 
 
@@ -152,8 +152,12 @@ def control(name: str, args: Fields) -> bytes:
     return _body({"type": "control", "name": name, "args": args})
 
 
+def attach(start: int) -> bytes:
+    return _body({"type": "attach", "start": start})
+
+
 def on_stream(body: bytes, key: str, limit: int) -> bytes:
-    """Add to a `submit` or a `control` the stream that its outputs are to take."""
+    """Add to a `submit`, a `control` or an `attach` the stream that its outputs are to take."""
     return b'"stream":%b,"limit":%d,%b' % (quote(key).encode(), limit, body)
 
 
@@ -185,9 +189,7 @@ def encode_request(request: Request) -> Fields:
 def decode_request(request_id: str, fields: Fields) -> Request:
     known = {name: value for name, value in fields.items() if name in _REQUEST_DEFAULTS}
     known["id"] = request_id
-    request = Request(**known)
-    request.check()
-    return request
+    return Request(**known)
 
 
 # Messages from the engine
@@ -197,20 +199,12 @@ def encode(kind: str, fields: Fields) -> bytes:
     return to_json({"v": VERSION, "type": kind, **fields}).encode()
 
 
-def status(to: str, fields: Fields) -> bytes:
-    return encode("status", {"to": to, **fields})
-
-
 def refuse(to: str, mode: str, error: errors.Error) -> bytes:
     return encode("refuse", {"to": to[:300], "mode": mode, "error": errors.to_dict(error)})
 
 
 def ping(to: str) -> bytes:
     return encode("ping", {"to": to})
-
-
-def run(quoted_key: str, seq: int, rows: list[str]) -> str:
-    return f"[{quoted_key},{seq},{','.join(rows)}]"
 
 
 def out(to: str, runs: list[str]) -> bytes:

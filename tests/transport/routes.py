@@ -4,21 +4,27 @@ from fdcomm.transport import wire
 
 
 class NoSockets:
-    """A subclass says what a send does."""
+    """A subclass says what `route` does."""
 
     links_can_break = True
 
-    def has_descriptors(self):
-        return True
-
-    def open(self, name, reply_to):
-        pass
-
-    def close(self, name):
-        pass
+    def push(self, name, frames):
+        return self.route(name, frames)
 
     def is_connected(self, name):
-        return self.send(name, wire.ping(name))
+        return self.route(name, [wire.ping(name)])
 
-    def cannot_connect(self, name, failing_for):
+    def has_room(self):
+        return True
+
+    def cannot_connect_back(self, name, failing_for):
         return False
+
+    def connect_back(self, name, reply_to):
+        pass
+
+    def disconnect(self, name):
+        pass
+
+    def tidy(self):
+        pass

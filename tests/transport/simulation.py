@@ -11,9 +11,9 @@ from collections import Counter
 from fdcomm import Aborted, Expired, Output, Request, Unavailable, UnknownRequest
 from fdcomm.limits import Limits
 from fdcomm.transport import wire
-from fdcomm.transport.caller_side.receiver import Reading, Receiver
+from fdcomm.transport.caller_side.receiver import Receiver
+from fdcomm.transport.caller_side.stream import Reader
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.modes import MODES
 
 from .routes import NoSockets
 
@@ -46,27 +46,25 @@ class Network(NoSockets):
         while self.in_flight and self.in_flight[0][0] <= self.tick:
             yield heapq.heappop(self.in_flight)[2:]
 
-    def send(self, name, frame):
+    def route(self, name, frames):
         if self.dice.random() < self.loss / 3:
             return False  # the socket is full
-        self.carry(name, frame)
+        self.carry(name, b"".join(frames))
         return True
-
-    send_refusal = send
 
     def is_connected(self, name):
         return True
 
 
 class Witness:
-    """What one reading has been handed."""
+    """What one reader has been handed."""
 
-    def __init__(self, client, reading, speed):
+    def __init__(self, client, reader, speed):
         self.client = client
-        self.reading = reading
+        self.reader = reader
         self.speed = speed
-        self.start = reading.next
-        self.attached = reading.attaching
+        self.start = reader.next
+        self.attached = reader.attaching
         self.words = []
         self.ending = None
         self.left = False
@@ -77,13 +75,13 @@ class World:
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.network = Network(self.dice)
-        self.mode = self.dice.choice([MODES["per-query"], MODES["per-worker"]])
+        self.mode = self.dice.choice(["per-query", "per-worker"])
         self.aggregate = self.dice.random() < 0.3
         self.clients = [
             Receiver(f"c{n}", lambda frame: self.network.carry("", frame)) for n in range(3)
         ]
         for client in self.clients:
-            client.set_route(self.mode.name, None)
+            client.set_route(self.mode, None)
         self.asleep_until = dict.fromkeys(self.clients, 0)
         self.witnesses = {}
         self.lengths = {}
@@ -124,15 +122,15 @@ class World:
             self.start_engine()
         if not client.epoch or self.asleep_until[client] > self.network.tick:
             return
-        open_witnesses = [self.witnesses[each] for each in client.open.values()]
+        open_witnesses = [self.witnesses[each] for each in client.readers.values()]
         if dice.random() < 0.25:
             request_id = f"r{len(self.lengths)}"
             keep = dice.random() < 0.3
             self.lengths[request_id] = dice.randint(1, 25)
             self.epochs[request_id] = client.epoch
             body = wire.submit(Request(request_id), keep, meta=request_id)
-            reading = self.read(client, request_id, 0, body)
-            self.kept += [reading] * keep
+            reader = self.read(client, request_id, 0, body)
+            self.kept += [reader] * keep
         elif dice.random() < 0.1 and (
             known := [each for each in self.kept[-9:] if each.submission is None]
         ):
@@ -140,7 +138,7 @@ class World:
         elif dice.random() < 0.03 and open_witnesses:
             witness = dice.choice(open_witnesses)
             witness.left = True
-            client.leave(witness.reading)
+            client.close(witness.reader)
         elif dice.random() < 0.01 and self.kept:
             self.aborted.add(self.kept[-1].request_id)
             self.engine.abort(self.kept[-1].request_id)
@@ -149,34 +147,35 @@ class World:
             self.lapsed.update(open_witnesses)
 
     def read(self, client, request_id, start, submission):
-        reading = Reading(request_id, self.dice.choice([1, 4, 64]), start, submission)
-        self.witnesses[reading] = Witness(client, reading, self.dice.choice([0.3, 1]))
-        client.add(reading)
-        return reading
+        reader = Reader(request_id, self.dice.choice([1, 4, 64]), start, submission, None, None)
+        self.witnesses[reader] = Witness(client, reader, self.dice.choice([0.3, 1]))
+        client.open(reader)
+        return reader
 
     def carry_messages(self):
         for to, frame in self.network.arrivals():
             if not to:
-                self.engine.handle(wire.decode(frame, wire.UP), len(frame), self.now)
+                self.engine.handle(wire.decode(frame, wire.UP), frame, self.now)
                 continue
             client = self.clients[int(to[1:])]
             message = wire.decode(frame, wire.DOWN)
             if self.asleep_until[client] <= self.network.tick:
-                client.on_out(message["runs"]) if message["type"] == "out" else client.on_status(
-                    message
-                )
+                if message["type"] == "out":
+                    client.on_out(message["runs"])
+                else:
+                    client.on_status(message)
 
     def step_engine(self):
         cache = self.engine.cache
         while cache.queue.cancelled:
             del self.progress[cache.queue.cancelled.pop()]
-        while request := cache.queue.take():
-            self.runs[request.id] += 1
-            assert self.runs[request.id] == 1, "a request ran twice"
-            assert self.epochs[request.id] == self.engine.epoch, (
+        for request_id, _ in iter(cache.queue.take, None):
+            self.runs[request_id] += 1
+            assert self.runs[request_id] == 1, "a request ran twice"
+            assert self.epochs[request_id] == self.engine.epoch, (
                 "a request for an earlier engine ran"
             )
-            self.progress[request.id] = 0
+            self.progress[request_id] = 0
         outputs = []
         for request_id, done in list(self.progress.items()):
             last = done + 1 == self.lengths[request_id]
@@ -187,38 +186,38 @@ class World:
             if last:
                 del self.progress[request_id]
         self.engine.publish(outputs, self.now)
-        self.engine.expire(self.now)
+        self.engine.tidy(self.now)
         self.engine.flush(self.now)
 
     def step_clients(self):
         for client in self.clients:
             if self.asleep_until[client] > self.network.tick:
                 continue
-            for reading, outputs in client.arrived.items():
+            for reader, outputs in client.arrived.items():
                 for output in outputs:
-                    self.check_output(self.witnesses[reading], output)
+                    self.check_output(self.witnesses[reader], output)
             client.arrived = {}
-            for reading in client.open.values():
-                if self.dice.random() < self.witnesses[reading].speed:
-                    reading.consumed = reading.next
-            if self.network.tick % 5 == 0 or any(each.needs_room for each in client.open.values()):
+            for reader in client.readers.values():
+                if self.dice.random() < self.witnesses[reader].speed:
+                    reader.consumed = reader.next
+            if self.network.tick % 5 == 0 or any(
+                each.needs_room for each in client.readers.values()
+            ):
                 client.sync()
 
     def check_output(self, witness, output):
-        request_id = witness.reading.request_id
+        request_id = witness.reader.request_id
         assert witness.ending is None, "something came after the ending"
         witness.words += output.text.split()
         reached = witness.start + len(witness.words)
         assert witness.words == [f"{request_id}.{n}" for n in range(witness.start, reached)], (
             "lost, doubled or reordered"
         )
-        assert reached <= witness.reading.consumed + witness.reading.window, (
-            "sent beyond the window"
-        )
+        assert reached <= witness.reader.consumed + witness.reader.window, "sent beyond the window"
         witness.ending = output.error or output.finish_reason
         if output.finish_reason:
             assert reached == max(self.lengths[request_id], witness.start), "it ended early"
-            assert witness.reading.meta == request_id or not witness.attached, (
+            assert witness.reader.meta == request_id or not witness.attached, (
                 "it came without its meta"
             )
         elif output.error:
@@ -227,12 +226,12 @@ class World:
             self.outcomes[output.finish_reason or type(output.error).__name__] += 1
 
     def has_cause(self, witness, error):
-        reading = witness.reading
-        was_kept = any(each.request_id == reading.request_id for each in self.kept)
+        reader = witness.reader
+        was_kept = any(each.request_id == reader.request_id for each in self.kept)
         if isinstance(error, Unavailable):
             return witness.epoch != self.engine.epoch
         if isinstance(error, Aborted):
-            return reading.request_id in self.aborted
+            return reader.request_id in self.aborted
         if isinstance(error, Expired):
             return witness in self.lapsed or was_kept
         return isinstance(error, UnknownRequest) and was_kept and bool(self.restarted_at)
@@ -245,6 +244,4 @@ class World:
         assert (cache.logs, cache.size, cache.queue.running, self.progress) == ({}, 0, set(), {}), (
             "something leaked"
         )
-        assert not any(each.cursors for each in self.engine.roster.senders.values()), (
-            "a cursor leaked"
-        )
+        assert not any(each.cursors for each in self.engine.peers.values()), "a cursor leaked"

@@ -271,9 +271,7 @@ def test_both_ends_count_the_same_traffic(server, client):
             value for sample, value in samples.items() if sample.startswith(f"fdcomm_{name}")
         )
 
-    assert any(
-        f'address="{server.address[:-1]}' in sample for sample in client.control("get_metrics")
-    )
+    assert 'fdcomm_bytes_sent_total{side="engine"}' in client.control("get_metrics")
 
     def agree(source, sink, unit):
         sent = added(source.metrics(), f"{unit}_sent")

@@ -7,8 +7,7 @@ import threading
 import pytest
 
 import fdcomm
-from fdcomm import Output, Request
-from fdcomm.messages import new_id
+from fdcomm import Output
 from fdcomm.transport.caller_side.timer import Timer
 
 from ..engines import count, counted
@@ -111,19 +110,20 @@ def test_an_error_says_what_became_of_its_request(server, client):
     server.close()
     with pytest.raises(fdcomm.Unavailable) as lost, fdcomm.Server(server.address):
         begun.wait()
-    assert (refused.value.fate, lost.value.fate) == ("unstarted", "lost")
+    assert (refused.value.request_state, lost.value.request_state) == ("unstarted", "lost")
 
 
-def test_a_rerun_is_never_merged_across_its_seam(ipc):
+@pytest.mark.parametrize("meta, counts", [(None, [3]), ({"fdcomm_unmerged": True}, [1, 1, 1])])
+def test_a_request_can_ask_an_engine_that_aggregates_not_to(ipc, meta, counts):
     with fdcomm.Server(ipc, aggregate=True) as server, fdcomm.Client(ipc) as client:
-        stream = client.rerun(Request(new_id()), seam=3)
+        stream = client.generate(meta=meta)
         request_id = server.receive(PATIENCE).id
-        outputs = [Output(request_id, f"p{n} ") for n in range(10)]
+        outputs = [Output(request_id, f"p{n} ") for n in range(3)]
         outputs[-1].finish_reason = "stop"
         server.send(outputs)
         merged = list(stream)
-    assert [output.count for output in merged] == [3, 7]
-    assert text_of(merged) == counted("p", 10)
+    assert [output.count for output in merged] == counts
+    assert text_of(merged) == counted("p", 3)
 
 
 def test_a_timeout_of_zero_fails_no_stream_whose_outputs_are_there(server, client):

@@ -190,3 +190,20 @@ def test_a_trace_shows_who_what_and_which_but_no_text(ipc, mode):
         and "out  cmpl-\\n0123abcd#1 seq 0 (length)" in shown
     )
     assert "SECRET" not in shown
+
+
+def test_an_attach_and_a_submit_cost_no_more_bytes_beside_a_thousand_open_streams(ipc):
+    def bytes_of_both():
+        before = client.metrics()
+        client.status(client.submit("p"))
+        after = client.metrics()
+        return sum(after[name] - before[name] for name in after if "_bytes_" in name)
+
+    # No periodic sync may fall into the count.
+    calm = {"sync_interval": 600, "lease": 10_000}
+    with fdcomm.Server(ipc, **calm) as server, fdcomm.Client(ipc, **calm) as client:
+        client.check()
+        alone = bytes_of_both()
+        streams = [client.generate("p") for _ in range(1000)]
+        wait_until(lambda: server.metrics()["fdcomm_requests_waiting"] == len(streams) + 1)
+        assert bytes_of_both() < 1.5 * alone

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import math
 
 import pytest
@@ -67,17 +66,13 @@ def test_minus_infinity_is_a_logprob_but_no_embedding():
     pytest.raises(ValueError, wire.encode_row, Output("r", embedding=[-math.inf]))
 
 
-def test_a_failure_is_logged_with_its_causes_and_without_their_messages(caplog):
+def test_an_exception_whose_message_cannot_be_printed_still_crosses_the_link():
     class Unprintable(BaseException):
         def __str__(self):
             raise TypeError
 
-    error = Unprintable()
-    error.__cause__ = KeyError("the prompt")
-    errors.log_failure(logging.getLogger("fdcomm"), "request 1 raised", error)
-    assert caplog.messages == ["request 1 raised Unprintable\ncaused by KeyError"]
-    assert "the prompt" in caplog.records[0].error_text
-    assert errors.to_dict(error)["type"] == "EngineError"
+    error = errors.from_dict(errors.to_dict(Unprintable()))
+    assert (type(error), error.code) == (EngineError, "Unprintable")
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from fdcomm import EngineError, Output
+from fdcomm import EngineError, Output, Request
 from fdcomm.limits import BATCH_BYTES, FAILING_AFTER, FAILING_FOR, REMEMBERED_IDS, Limits
 from fdcomm.transport import wire
+from fdcomm.transport.caller_side.receiver import Receiver
+from fdcomm.transport.caller_side.stream import Reader
 from fdcomm.transport.clock import PatientClock
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.modes import MODES
 
 from .routes import NoSockets
 
@@ -17,7 +18,7 @@ from .routes import NoSockets
 class Bench(NoSockets):
     """A dispatcher, with a list in place of its sockets."""
 
-    def __init__(self, mode=MODES["per-worker"], aggregate=False, **limits):
+    def __init__(self, mode="per-worker", aggregate=False, **limits):
         self.mode = mode
         self.sent = []
         self.blocked = set()
@@ -25,24 +26,24 @@ class Bench(NoSockets):
         self.engine = Dispatcher(mode, Limits(**limits), self, aggregate=aggregate)
         self.cache = self.engine.cache
 
-    def send(self, name, *pieces):
-        self.last_frames = len(pieces)
-        return name not in self.blocked and self.send_refusal(name, b"".join(pieces))
-
-    def send_refusal(self, name, frame):
-        self.sent.append(json.loads(frame))
+    def route(self, name, frames):
+        if name in self.blocked:
+            return False
+        self.last_frames = len(frames)
+        self.sent.append(json.loads(b"".join(frames)))
         return True
 
     def tell(self, kind, who="a", now=0, **fields):
         self.n += 1
-        header = {"from": who, "n": self.n, "mode": self.mode.name, "epoch": self.engine.epoch}
+        header = {"from": who, "n": self.n, "mode": self.mode, "epoch": self.engine.epoch}
         frame = wire.encode(kind, {**header, **fields})
-        self.engine.handle(wire.decode(frame, wire.UP), len(frame), now)
+        self.engine.handle(wire.decode(frame, wire.UP), frame, now)
 
     def start(self, request_id, who="a", limit=1000, group=None, **fields):
         request = {"group": group}
         self.tell("submit", who, stream=f"{request_id}#1", limit=limit, request=request, **fields)
-        return self.cache.queue.take()
+        taken = self.cache.queue.take()
+        return taken and taken[0]
 
     def take(self, kind, now=0):
         self.engine.flush(now)
@@ -56,11 +57,11 @@ class Bench(NoSockets):
 
     def fail(self, count, now=0, group=None):
         for _ in range(count):
-            request = self.start(f"failed{self.n}", group=group)
-            self.engine.publish([Output(request.id, error=EngineError("no"))], now)
+            request_id = self.start(f"failed{self.n}", group=group)
+            self.engine.publish([Output(request_id, error=EngineError("no"))], now)
 
     def is_failing(self, now=0):
-        self.tell("sync", want={"long#1": [0, 9]}, minor=1, now=now)
+        self.tell("sync", want={"long#1": [0, 9]}, now=now)
         return self.take("status", now)[-1]["failing"]
 
     def rows(self, now=0):
@@ -69,8 +70,9 @@ class Bench(NoSockets):
         ]
 
 
-def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
-    bench = Bench()
+@pytest.mark.parametrize("mode", ["per-query", "per-worker"])
+def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else(mode):
+    bench = Bench(mode)
     bench.start("x", "a")
     bench.start("y", "b")
     bench.blocked = {"a"}
@@ -80,8 +82,8 @@ def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else():
     assert bench.rows(now=1) == [["1", []]]
 
 
-def test_retries_back_off_to_a_bound():
-    bench = Bench()
+def test_retries_back_off_to_a_bound(mode):
+    bench = Bench(mode)
     now = 0
     waits = []
     bench.start("x")
@@ -150,13 +152,13 @@ def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
     bench = Bench(lease=30)
     bench.start("x")
     bench.start("k", keep=True)
-    bench.engine.expire(29)
+    bench.engine.tidy(29)
     assert set(bench.cache.logs) == {"x", "k"}
-    bench.engine.expire(31)
+    bench.engine.tidy(31)
     assert (
         set(bench.cache.logs),
         list(bench.cache.queue.cancelled),
-        bench.engine.roster.senders,
+        bench.engine.peers,
     ) == (
         {"k"},
         ["x"],
@@ -171,9 +173,9 @@ def test_a_kept_result_expires_counted_from_its_end():
     bench.start("k", keep=True)
     bench.engine.publish([Output("k", finish_reason="stop")], 100)
     bench.tell("drop", drop=["k#1"])
-    bench.engine.expire(109)
+    bench.engine.tidy(109)
     assert "k" in bench.cache.logs
-    bench.engine.expire(111)
+    bench.engine.tidy(111)
     assert (
         bench.cache.size == 0
         and bench.engine.metrics.samples()["fdcomm_results_expired_total"] == 1
@@ -185,8 +187,9 @@ def test_subscriptions_to_unknown_ids_leave_nothing_behind_and_are_counted():
     keys = [f"nope{n}#1" for n in range(500)]
     bench.tell("sync", want=dict.fromkeys(keys, [0, 9]), attach=keys)
     assert bench.errors() == dict.fromkeys(keys, "UnknownRequest")
-    sender = bench.engine.roster.senders["a"]
-    assert not (sender.cursors or sender.refused or sender.unknown or sender.attached)
+    bench.tell("drop", drop=keys)
+    peer = bench.engine.peers["a"]
+    assert not (peer.cursors or peer.errors or peer.asked or peer.attaching)
     assert bench.engine.metrics.samples()["fdcomm_unknown_subscriptions_total"] == 500
 
 
@@ -209,12 +212,12 @@ def test_a_second_submitter_of_an_id_neither_reads_nor_aborts_it():
 
 
 def test_a_per_step_engine_changes_hands_only_when_the_holder_is_unreachable():
-    bench = Bench(MODES["per-step"])
+    bench = Bench("per-step")
     bench.start("x", "a")
     assert bench.start("y", "b") is None
     assert [message["error"]["type"] for message in bench.take("refuse")] == ["Busy"]
     bench.blocked = {"a"}
-    assert bench.start("y", "b").id == "y"
+    assert bench.start("y", "b") == "y"
     assert list(bench.cache.queue.cancelled) == ["x"]
 
 
@@ -225,7 +228,7 @@ def test_another_version_or_mode_is_refused_by_name(fields, words):
     bench = Bench()
     bench.tell("sync", want={}, **fields)
     assert words in bench.take("refuse")[0]["error"]["message"]
-    assert not bench.engine.roster.senders
+    assert not bench.engine.peers
 
 
 def test_clients_are_bounded():
@@ -290,13 +293,13 @@ def test_the_clock_leaves_out_a_pause_of_its_own_process(monkeypatch):
     assert readings == [0.25, 0.75, 1.0]
 
 
-def test_calls_take_turns_in_the_queue_and_other_requests_keep_their_order():
+def test_groups_take_turns_in_the_queue_and_other_requests_keep_their_order():
     bench = Bench()
-    call = "cmpl-" + "0" * 32
-    for request_id in (f"{call}-0", f"{call}-1", f"{call}-2", "a-1", "a-2", "b-1"):
-        bench.tell("submit", stream=f"{request_id}#1", limit=1, request={})
-    order = [request.id for request in iter(bench.cache.queue.take, None)]
-    assert order == [f"{call}-0", "a-1", "a-2", "b-1", f"{call}-1", f"{call}-2"]
+    for request_id in ("g0", "g1", "g2", "a", "b"):
+        request = {"group": "g" if request_id.startswith("g") else None}
+        bench.tell("submit", stream=f"{request_id}#1", limit=1, request=request)
+    order = [request_id for request_id, _ in iter(bench.cache.queue.take, None)]
+    assert order == ["g0", "a", "b", "g1", "g2"]
 
 
 def test_a_kept_request_that_is_read_as_it_comes_outlasts_a_stalled_one():
@@ -316,7 +319,7 @@ def test_a_departed_client_gives_up_its_place_unless_it_is_owed_something():
     bench.engine.flush(0)
     bench.blocked = {"owed", "done"}
     bench.tell("sync", "new", want={})
-    assert list(bench.engine.roster.senders) == ["owed", "new"]
+    assert list(bench.engine.peers) == ["owed", "new"]
 
 
 @pytest.mark.parametrize("links_can_break", [False, True])
@@ -327,7 +330,7 @@ def test_a_silent_client_may_come_back_for_its_last_outputs_if_links_can_break(l
     bench.engine.publish([Output("x", finish_reason="stop")], 0)
     bench.engine.flush(0)
     bench.blocked = {"a"}
-    bench.engine.expire(10)
+    bench.engine.tidy(10)
     assert ("x" in bench.cache.logs) == links_can_break
 
 
@@ -411,3 +414,17 @@ def test_failing_ends_with_time_and_one_more_failure_renews_it():
     bench.fail(1, now=100)
     assert bench.is_failing(100 + FAILING_FOR - 1)
     assert not bench.is_failing(100 + FAILING_FOR + 1)
+
+
+def test_a_late_status_of_the_old_engine_fails_no_stream_of_the_new_one():
+    def status(epoch, n):
+        return {"epoch": epoch, "n": n, "sent": {}, "ended": {}, "unknown": [], "meta": {}}
+
+    receiver = Receiver("a", lambda message: None)
+    receiver.sync()
+    receiver.sync()
+    receiver.on_status(status("new", 1))
+    reader = Reader("x", 1, 0, wire.submit(Request("x")), None, None)
+    receiver.open(reader)
+    receiver.on_status(status("old", 2))
+    assert (receiver.epoch, reader.ended) == ("new", False)

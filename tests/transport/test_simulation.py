@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from fdcomm.transport.caller_side.receiver import Receiver
+from fdcomm.transport.engine_side.cache import Cursor
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
-from fdcomm.transport.engine_side.sender import Sender
 
 from .simulation import World
 
@@ -22,15 +22,25 @@ def test_the_promise_holds_under_loss_repeats_reordering_aborts_restarts_and_exp
 
 
 BROKEN_RULES = {
-    "accept outputs out of order": (Receiver, "on_out", "output.seq != reading.next", "False"),
-    "never notice a loss": (Receiver, "_compare", 'status["sent"][key] > reading.next', "False"),
-    "never submit again": (Receiver, "_compare", "reading.submission is not None", "False"),
-    "never rewind": (Dispatcher, "_sync", "key in redo", "False"),
-    "trust a drop to arrive": (Dispatcher, "_sync", "sender.cursors.keys() - want.keys()", "()"),
-    "act on stale messages": (Dispatcher, "_handle", 'message["n"] <= sender.n', "False"),
-    "ignore the epoch": (Dispatcher, "_submit", 'message.get("epoch") != self.epoch', "False"),
-    "keep results for ever": (Dispatcher, "expire", "self.cache.expire(now)", "pass"),
-    "ignore the window": (Sender, "_cut_runs", "cursor.limit - cursor.position", "10**9"),
+    "accept outputs out of order": (Receiver, "on_out", "output.seq != reader.next", "False"),
+    "never notice a loss": (
+        Receiver,
+        "repair",
+        'status["sent"].get(key, 0) > reader.next',
+        "False",
+    ),
+    "never submit again": (Receiver, "on_unknown", "self.submit(reader)", "pass"),
+    "never rewind": (Dispatcher, "redo", "peer.cursors.keys() & keys", "()"),
+    "trust a drop to arrive": (
+        Dispatcher,
+        "on_sync",
+        "self.drop(peer, key, None)",
+        "want[key] = [0, 0]",
+    ),
+    "act on stale messages": (Dispatcher, "_handle_from", 'message["n"] <= peer.n', "False"),
+    "ignore the epoch": (Dispatcher, "_handle_from", 'message.get("epoch") != self.epoch', "False"),
+    "keep results for ever": (Dispatcher, "tidy", "self.cache.expire(now)", "pass"),
+    "ignore the window": (Cursor, "take", "self.limit", "10**9"),
 }
 
 

@@ -46,8 +46,7 @@ def test_the_list_of_requests_is_oldest_first_and_gives_no_id_away(server, clien
         (ids[1][:13] + "-1", "queued", 0),
     ]
     assert listed[0]["age"] >= listed[1]["age"] >= 0
-    server.register("list_requests", lambda: "mine")
-    assert client.control("list_requests") == "mine"
+    pytest.raises(fdcomm.ConfigError, server.register, "list_requests", list)
 
 
 @pytest.mark.parametrize(

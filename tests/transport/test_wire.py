@@ -112,6 +112,7 @@ def valid_messages(epoch):
             "redo": ["x#1"],
             "attach": ["k#2"],
         },
+        {**header, "type": "attach", "stream": "k#3", "start": 1, "limit": 5},
         {**header, "type": "bye"},
     ]
 
@@ -145,7 +146,7 @@ def test_a_damaged_message_is_rejected_or_handled_and_never_breaks_the_engine():
                 frame = frame[: dice.randrange(len(frame))] + bytes([dice.randrange(256)])
             assert trace.describe(frame).isprintable()
             try:
-                bench.engine.handle(wire.decode(frame, wire.UP), len(frame), n)
+                bench.engine.handle(wire.decode(frame, wire.UP), frame, n)
                 handled += 1
             except wire.BadMessage:
                 rejected += 1

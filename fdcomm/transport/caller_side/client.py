@@ -1,22 +1,29 @@
-"""The caller's end of the transport. `base` has `check`, `load`, `metrics` and `close`."""
+"""The caller's end of the transport: the methods that a user calls.
+
+A Client holds no lock. It keeps one `Session` for each process, made at first use, because neither
+threads nor ZeroMQ sockets survive a fork.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Protocol, Sequence, cast
+import os
+import threading
+import weakref
+from typing import Any, Callable, Protocol, Sequence
 
-from ...errors import ConfigError, InvalidRequest
+from ...errors import Closed, ConfigError, InvalidRequest
 from ...limits import ID_CHARS, Limits
-from ...messages import Request, is_integer, is_shallow, new_id, require
+from ...messages import Request, is_integer, is_number, is_shallow, new_id, require
 from ...metrics import Samples
 from .. import wire
 from ..addresses import channel_of, parse_endpoint, resolve
-from ..modes import mode_named
+from ..modes import check_mode
 from ..sockets import check_may_bind
 from ..trace import Trace, watcher
-from .base import BaseClient
 from .links import Settings
 from .session import Session
 from .stream import Callback, Reader, Stream
+from .timer import Timer
 
 
 class Backend(Protocol):
@@ -44,7 +51,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class Client(BaseClient):
+class Client:
     """Sends requests to one engine and reads their outputs. Blocking, thread-safe and fork-safe."""
 
     def __init__(
@@ -61,7 +68,10 @@ class Client(BaseClient):
         **limits: Any,
     ) -> None:
         """With no mode, use the engine's. `connections` is the pool's size in per-query mode."""
-        super().__init__(address, connections, Limits.of(limits))
+        if not is_integer(connections, 1, 256):
+            raise ConfigError(f"connections must be from 1 to 256, not {connections!r}")
+        self.address = address
+        self.limits = Limits.of(limits)
         # Sockets come later, but a mistake should show here.
         channel_of(address, "requests")
         if reply_bind:
@@ -74,7 +84,7 @@ class Client(BaseClient):
             parse_endpoint(reply_address)
         self._settings = Settings(
             address,
-            None if mode is None else mode_named(mode),
+            None if mode is None else check_mode(mode),
             connections,
             reply_bind,
             reply_address,
@@ -83,6 +93,9 @@ class Client(BaseClient):
             watcher(trace, "client"),
             self.limits,
         )
+        self._sessions: dict[int, Session] = {}  # by process id
+        self._closed = False
+        weakref.finalize(self, _abandon, self._sessions).atexit = False
 
     def generate(
         self,
@@ -104,7 +117,7 @@ class Client(BaseClient):
         require(is_shallow(meta), "meta", "less deeply nested")
         submission = _encoded(wire.submit, request, resumable, meta)
         reader = self._reader(request.id, submission, timeout, on_outputs)
-        return self._open(reader, is_work=True, confirm=resumable)
+        return self._open(reader, is_work=True, confirm=resumable, group=request.group)
 
     def submit(
         self,
@@ -117,32 +130,11 @@ class Client(BaseClient):
         """Start a request that nobody reads yet. Returns its id, once the engine has it."""
         request = Request.of(prompt, fields)
         require(is_shallow(meta), "meta", "less deeply nested")
-        reader = self._reader(request.id, _encoded(wire.submit, request, True, meta), timeout)
-        reader.window = 0
+        reader = self._reader(
+            request.id, _encoded(wire.submit, request, True, meta), timeout, window=0
+        )
         self._open(reader, is_work=True, confirm=True).close()
         return request.id
-
-    def rerun(
-        self,
-        request: Request,
-        seam: int,
-        timeout: float | None = None,
-        on_outputs: Callback | None = None,
-        hurry: Callable[[], bool] | None = None,
-        spent: float = 0,
-    ) -> Stream:
-        """As `generate`, for a caller that has the outputs before `seam` from an earlier run.
-
-        No output is merged across the seam, so it can skip exactly those. While the link is down
-        and `hurry()` is true, the stream fails at once rather than after `grace`. `spent` is how
-        many seconds of `total_timeout` are gone already.
-        """
-        request.check()
-        reader = self._reader(request.id, _encoded(wire.submit, request), timeout, on_outputs)
-        reader.seam = seam
-        reader.hurry = hurry
-        reader.timer.backdate(spent)
-        return self._open(reader, is_work=True, confirm=False)
 
     def attach(
         self,
@@ -159,19 +151,17 @@ class Client(BaseClient):
         return self._open(reader, is_work=False, confirm=True)
 
     def describe(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        """A kept request's `meta`, and its `state` and `outputs` if the engine tells them."""
+        """A kept request's `meta`, its `state`, and how many `outputs` it has so far."""
         _check_id(request_id)
-        reader = self._reader(request_id, None, timeout)
-        reader.window = 0  # with room for no output, an attach is only a question
+        reader = self._reader(request_id, None, timeout, window=0)  # so the attach is a question
         self._open(reader, is_work=False, confirm=True).close()
         return {"state": None, "outputs": None, **reader.state, "meta": reader.meta}
 
     def status(self, request_id: str, timeout: float | None = None) -> dict[str, Any]:
-        """A kept request's `state`, and how many `outputs` it has so far."""
-        described = self.describe(request_id, timeout)
-        if described["state"] is None:
-            raise ConfigError(f"the engine at {self.address} is too old to tell a request's state")
-        return {"state": described["state"], "outputs": described["outputs"]}
+        """As `describe`, without the `meta`."""
+        description = self.describe(request_id, timeout)
+        del description["meta"]
+        return description
 
     def abort(self, request_id: str) -> bool:
         """Stop a request and forget its result. Returns whether the engine knew it."""
@@ -185,8 +175,42 @@ class Client(BaseClient):
         with self._open(reader, is_work=False, confirm=False) as stream:
             return next(stream).extra
 
-    def _new_session(self) -> Session:
-        return Session(self._settings)
+    def check(self, timeout: float | None = None) -> None:
+        """Raise the error that a new request would get for want of an engine, if there is one."""
+        self._session().check(seconds_of(timeout, self.limits))
+
+    def load(self) -> float:
+        """About how many requests the engine has, or infinity if it can't take one this instant."""
+        return self._session().load()
+
+    def vitals(self) -> dict[str, Any]:
+        """What was last heard of the engine. It starts connecting, but never waits."""
+        return self._session().vitals()
+
+    def metrics(self) -> Samples:
+        """This process's counters. The engine's come from `control("get_metrics")`."""
+        session = self._sessions.get(os.getpid())
+        return session.metrics() if session else {}
+
+    def close(self) -> None:
+        """Stop within two seconds. Open streams end with `Closed`, and their requests stop."""
+        self._closed = True
+        for session in list(self._sessions.values()):
+            session.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _session(self) -> Session:
+        pid = os.getpid()
+        if pid not in self._sessions:  # two threads may each make one, so making it starts nothing
+            self._sessions.setdefault(pid, Session(self._settings))
+        if self._closed:  # checked last, so that close() either sees the session or is seen here
+            raise Closed("the client is closed")
+        return self._sessions[pid]
 
     def _reader(
         self,
@@ -195,17 +219,35 @@ class Client(BaseClient):
         timeout: float | None,
         callback: Callback | None = None,
         start: int = 0,
+        window: int | None = None,
     ) -> Reader:
-        timer = self._timer(timeout)
-        reader = Reader(request_id, self.limits.window, start, submission, timer, callback)
+        if window is None:
+            window = self.limits.window
+        timer = Timer(seconds_of(timeout, self.limits), self.limits.total_timeout)
+        reader = Reader(request_id, window, start, submission, timer, callback)
         reader.client = self
         return reader
 
-    def _open(self, reader: Reader, is_work: bool, confirm: bool) -> Stream:
-        session = cast(Session, self._session())
-        stream = Stream(reader, session)  # first, so that a Ctrl-C leaves no reading unowned
-        session.add(reader, is_work, confirm)
+    def _open(
+        self, reader: Reader, is_work: bool, confirm: bool, group: str | None = None
+    ) -> Stream:
+        session = self._session()
+        stream = Stream(reader, session)  # first, so that a Ctrl-C leaves no reader unowned
+        session.open(reader, group, is_work, confirm)
         return stream
+
+
+def seconds_of(timeout: float | None, limits: Limits) -> float:
+    """A user's `timeout`, checked, as a number that a wait takes."""
+    if timeout is None:
+        return limits.stall_timeout
+    require(is_number(timeout, 0, float("inf")), "timeout", "a number of seconds, 0 or more")
+    return min(timeout, threading.TIMEOUT_MAX / 2)
+
+
+def _abandon(sessions: dict[int, Session]) -> None:
+    for session in sessions.values():
+        session.abandoned = True
 
 
 def _check_id(request_id: object) -> None:

@@ -16,14 +16,14 @@ from ...messages import new_id
 from ..addresses import Endpoint, channel_of, interface_towards, parse_endpoint
 from ..channel import Channel, Monitor, Watcher
 from ..io_thread import IoThread
-from ..modes import Mode
+from ..socket_files import reply_file
 from ..sockets import LINGER_MS, Options, Sockets
 from .uplink import Uplink
 
 
 class Settings(NamedTuple):
     address: str
-    mode: Mode | None
+    mode: str | None
     connections: int
     reply_bind: str | None
     reply_address: str | None
@@ -43,7 +43,7 @@ class Links:
         self.uplink = Uplink(io.wake)
         self._tag = ""
         self._monitors: dict[Channel, Monitor] = {}  # of each socket that connects
-        self._inlet: Channel | None = None  # the socket that it binds, in a mode that has one
+        self._pull: Channel | None = None  # in per-worker mode
         self.dealers: dict[str, Channel] = {}  # by the name that the engine knows each by
         self.down: dict[Channel, float] = {}  # and since when
 
@@ -64,22 +64,22 @@ class Links:
             raise
         self.uplink.channel = requests
 
-    def fit(self, mode: Mode, now: float) -> str | None:
+    def fit(self, mode: str, now: float) -> str | None:
         """Have the sockets that this mode takes. Returns where the engine is to connect, if so."""
-        if self.inlet_file_is_gone():
-            self.close_inlet()
-        if self._inlet is None:
-            self._inlet = mode.bind_inlet(self._bind)
-        count = mode.count_dealers(self._settings.connections)
+        if self.pull_file_is_gone():
+            self.close_pull()
+        if mode == "per-worker" and self._pull is None:
+            self._pull = self._listen()
+        count = self._settings.connections if mode == "per-query" else 1
         while len(self.dealers) < count:
             self._add_dealer(now)
         while len(self.dealers) > count:  # the engine came back in another mode
             self._close_last_dealer()
-        return self._advertised(self._inlet.endpoint) if self._inlet else None
+        return self._advertised(self._pull.endpoint) if self._pull else None
 
     def close(self) -> None:
         """Detach the uplink first."""
-        self.close_inlet()
+        self.close_pull()
         while self.dealers:
             self._close_last_dealer()
         for requests in list(self._monitors):
@@ -114,22 +114,22 @@ class Links:
         self._io.unwatch(dealer.socket)
         self._disconnect(dealer)
 
-    # The socket that a client binds
+    # The PULL that a per-worker client binds
 
-    def _bind(self, kind: int) -> Channel:
+    def _listen(self) -> Channel:
         """Where the user says; or else beside the engine's files, or on the way to its host."""
         engine = parse_endpoint(self._settings.address)
         given = self._settings.reply_bind
         if given:
             endpoint = parse_endpoint(given)
         elif engine.path:
-            endpoint = Endpoint(path=f"{engine.path}.r{self._tag}")
+            endpoint = Endpoint(path=reply_file(engine.path, self._tag))
         else:
             endpoint = Endpoint(host=self._own_host())
-        inlet = self.sockets.bind(kind, endpoint, claim=bool(given))
-        inlet.watcher = self._settings.watcher
-        self._io.watch(inlet.socket)
-        return inlet
+        pull = self.sockets.bind(zmq.PULL, endpoint, claim=bool(given))
+        pull.watcher = self._settings.watcher
+        self._io.watch(pull.socket)
+        return pull
 
     def _own_host(self) -> str:
         dealer = next(iter(self.dealers.values()))
@@ -143,22 +143,22 @@ class Links:
             endpoint = endpoint._replace(host=self._own_host())
         return str(endpoint._replace(port=endpoint.port or bound.port))
 
-    def _inlet_file(self) -> str:
+    def _pull_file(self) -> str:
         """The file that this client chose, if it did."""
-        return self._inlet.endpoint.file if self._inlet and not self._settings.reply_bind else ""
+        return self._pull.endpoint.file if self._pull and not self._settings.reply_bind else ""
 
-    def inlet_file_is_gone(self) -> bool:
+    def pull_file_is_gone(self) -> bool:
         """A service manager may empty the engine's directory between two runs."""
-        path = self._inlet_file()
+        path = self._pull_file()
         return bool(path) and not os.path.exists(path)
 
-    def close_inlet(self) -> None:
-        if self._inlet is not None:
-            self._io.unwatch(self._inlet.socket)
-            self.sockets.close_channel(self._inlet)
+    def close_pull(self) -> None:
+        if self._pull is not None:
+            self._io.unwatch(self._pull.socket)
+            self.sockets.close_channel(self._pull)
             with contextlib.suppress(OSError):
-                os.unlink(self._inlet_file())
-            self._inlet = None
+                os.unlink(self._pull_file())
+            self._pull = None
 
     # Using them
 
@@ -166,7 +166,7 @@ class Links:
         """The messages that came, and whether a monitor has news."""
         ready = self._io.poll(seconds)
         messages = []
-        for channel in (self._inlet, *self.dealers.values()):
+        for channel in (self._pull, *self.dealers.values()):
             if channel is not None and ready.pop(channel.socket, 0):
                 for pieces in channel.receive(piece_bytes=PIECE_BYTES):
                     messages.append((channel, b"".join(pieces)))

@@ -17,12 +17,11 @@ from typing import Any, Callable
 
 from ... import errors
 from ...errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, copy_of
-from ...messages import call_of
 from ...metrics import Metrics, Samples
 from .. import wire
 from ..clock import PatientClock
 from ..io_thread import IoThread
-from ..modes import Mode, mode_named
+from ..modes import check_mode
 from .health import Health
 from .links import Links, Settings
 from .receiver import Receiver
@@ -45,18 +44,18 @@ class Session:
         self._limits = settings.limits
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._io = IoThread("fdcomm-client", self._run, self._clean_up, self.close)
+        self._io = IoThread("fdcomm-client", self._receive_forever, self._clean_up, self.close)
         self._links = Links(settings, self._io)
         self._uplink = self._links.uplink
         self._clock = PatientClock(longest_gap=2 * self._limits.sync_interval)
         self._health = Health(settings.address, self._limits, self._links.why_down)
         self._metrics = Metrics()
 
-        self._mode: Mode | None = None
+        self._mode: str | None = None
         self._reply_to: str | None = None
-        self._receivers: dict[str, Receiver[Reader]] = {}  # one for each DEALER
+        self._receivers: dict[str, Receiver] = {}  # one for each DEALER
         self._unanswered: set[str] = set()  # the receivers that have yet to get a status
-        self._calls: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
         self._others_load = 0  # the engine's requests that aren't ours
         self._timed_sync: tuple[str, int] | None = None  # the latest one's name and number
         self._synced_at = 0.0
@@ -72,8 +71,8 @@ class Session:
     def is_forked(self) -> bool:
         return self._io.is_forked
 
-    def add(self, reader: Reader, is_work: bool, confirm: bool) -> None:
-        """Start a reading on the least loaded DEALER. `confirm` waits until the engine has it."""
+    def open(self, reader: Reader, group: str | None, is_work: bool, confirm: bool) -> None:
+        """Start a stream on the least loaded DEALER. `confirm` waits until the engine has it."""
         timeout = reader.timer.seconds_left()
         if self._io.is_current:
             if confirm or not is_work:
@@ -89,14 +88,13 @@ class Session:
             largest = self._health.message_bytes
             if size > largest:
                 raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
-            call = call_of(reader.request_id)
-            if call != reader.request_id:
-                reader.timer.progress = self._calls.setdefault(call, reader.timer.progress)
-            receiver = min(self._receivers.values(), key=lambda each: len(each.open))
-            receiver.add(reader)
+            if group is not None:
+                reader.timer.progress = self._groups.setdefault(group, reader.timer.progress)
+            receiver = min(self._receivers.values(), key=lambda each: len(each.readers))
+            receiver.open(reader)
             if confirm:
                 self._wait_for_confirmation(reader, timeout)
-            has_company = len(receiver.open) > 1
+            has_company = len(receiver.readers) > 1
         if has_company and reader.callback is not None:  # a busy server, with more calls to come
             self._uplink.flush_soon()
         else:
@@ -114,7 +112,7 @@ class Session:
         if not self.is_forked:
             with self._lock:
                 if receiver := self._receiver_of(reader):
-                    receiver.leave(reader)
+                    receiver.close(reader)
             self._uplink.flush()
 
     def check(self, timeout: float) -> None:
@@ -164,11 +162,11 @@ class Session:
 
     def _wait_for_confirmation(self, reader: Reader, timeout: float) -> None:
         try:
-            self._wait(lambda: reader.confirmed or reader.ended, timeout, is_work=False)
+            self._wait(lambda: reader.accepted or reader.ended, timeout, is_work=False)
         except BaseException:
             self.leave(reader)
             raise
-        if not reader.confirmed:
+        if not reader.accepted:
             raise copy_of(reader.failure or Closed("the stream was closed"))
 
     def _reach_out(self) -> None:
@@ -199,11 +197,11 @@ class Session:
         return obstacle
 
     def _own_load(self) -> int:
-        return sum(len(receiver.open) for receiver in self._receivers.values())
+        return sum(len(receiver.readers) for receiver in self._receivers.values())
 
-    def _receiver_of(self, reader: Reader) -> Receiver[Reader] | None:
+    def _receiver_of(self, reader: Reader) -> Receiver | None:
         for receiver in self._receivers.values():
-            if receiver.open.get(reader.key) is reader:
+            if receiver.readers.get(reader.key) is reader:
                 return receiver
         return None
 
@@ -224,7 +222,7 @@ class Session:
 
     # The I/O thread
 
-    def _run(self) -> None:
+    def _receive_forever(self) -> None:
         tick_at = 0.0
         while not (self._closed or self.abandoned):
             messages, news_of_links = self._links.wait(tick_at - self._clock.now())
@@ -242,8 +240,6 @@ class Session:
                     self._watch_links(now)
                 if now >= tick_at:
                     tick_at = now + self._tick(now)
-            if self._links.down:
-                self._fail_the_hurried()
             if self._must_hang_up:
                 self._hang_up()
             self._uplink.flush()
@@ -262,19 +258,19 @@ class Session:
         elif message["type"] == "status":
             self._on_status(receiver, message, now)
 
-    def _on_status(self, receiver: Receiver[Reader], status: wire.Fields, now: float) -> None:
+    def _on_status(self, receiver: Receiver, status: wire.Fields, now: float) -> None:
         if status.get("message_bytes", 0) > self._links.largest_output:
             sizes = f"{status['message_bytes']}, above this client's {self._limits.message_bytes}"
             self._on_refusal(ConfigError(f"the engine's message_bytes is {sizes}"), None, now)
             return
-        self._uplink.in_pieces = wire.knows_additions(status)
+        self._uplink.in_pieces = wire.joins_pieces(status)
         receiver.on_status(status)
         self._health.on_status(status)
         self._others_load = max(self._health.load - self._own_load(), 0)
         self._unanswered.discard(receiver.name)
         if (receiver.name, status["n"]) == self._timed_sync:
             # There and back, since two hosts' clocks can't be compared.
-            self._metrics.observe(ROUND_TRIP, max(now - self._synced_at, 0), self._address)
+            self._metrics.observe(ROUND_TRIP, max(now - self._synced_at, 0))
             self._timed_sync = None
         if receiver.epoch != self._logged_epoch:
             self._logged_epoch = receiver.epoch
@@ -284,23 +280,21 @@ class Session:
     def _on_refusal(self, error: Error, engines_mode: object, now: float) -> None:
         """A client starts with no mode. The first refusal names it, and the sockets follow."""
         wrong_mode = error.code == "wrong_mode"
-        if wrong_mode and self._mode is not None and self._mode.name == engines_mode:
+        if wrong_mode and self._mode == engines_mode:
             return  # it answers a sync from before the mode was known
         self._fail_all(error)
         self._health.start_over(None if wrong_mode else error)
         self._must_hang_up = isinstance(error, Overloaded)  # it may be short of descriptors
         if wrong_mode:
-            self._adopt(mode_named(engines_mode), now)
+            self._adopt(check_mode(engines_mode), now)
         self._on_new_links()
 
-    def _adopt(self, mode: Mode, now: float) -> None:
+    def _adopt(self, mode: str, now: float) -> None:
         wanted = self._settings.mode
         self._mode = None
         try:
-            if wanted is not None and wanted is not mode:
-                raise ConfigError(
-                    f"the engine at {self._address} is {mode.name}, not {wanted.name}"
-                )
+            if wanted is not None and wanted != mode:
+                raise ConfigError(f"the engine at {self._address} is {mode}, not {wanted}")
             self._reply_to = self._links.fit(mode, now)
             self._mode = mode
         except Error as error:
@@ -315,7 +309,7 @@ class Session:
 
     def _watch_links(self, now: float) -> None:
         if self._links.update(now):
-            if self._mode is not None and not self._links.down and self._links.inlet_file_is_gone():
+            if self._mode is not None and not self._links.down and self._links.pull_file_is_gone():
                 self._adopt(self._mode, now)
             self._on_new_links()
         # An engine that is short of descriptors cuts links. One that it left is of no use alone.
@@ -331,7 +325,7 @@ class Session:
             for name in self._links.dealers
         }
         for receiver in self._receivers.values():
-            receiver.set_route(self._mode.name if self._mode else None, self._reply_to)
+            receiver.set_route(self._mode, self._reply_to)
         self._unanswered = set(self._receivers)
         self._uplink.in_pieces = False
         self._health.on_new_links(min(self._links.down.values(), default=None))
@@ -347,15 +341,15 @@ class Session:
                 self._logged_epoch = ""
                 logger.info("the engine at %s is gone: %s", self._address, outage)
         for receiver in self._receivers.values():
-            for reader in list(receiver.open.values()):
+            for reader in list(receiver.readers.values()):
                 if reader.closed:
-                    receiver.leave(reader)
+                    receiver.close(reader)
                 elif expiry := reader.check_timer(now - self._ticked_at):
                     receiver.fail(reader, expiry)
         self._ticked_at = now
 
         receivers = self._receivers.values()
-        is_busy = self._unanswered or any(each.open or each.dropped for each in receivers)
+        is_busy = self._unanswered or any(each.readers or each.dropped for each in receivers)
         if is_busy or now - self._synced_at >= self._health.idle_sync_interval():
             self._sync_all()
         self._links.redial()
@@ -365,17 +359,7 @@ class Session:
         may_rest = not is_busy and self._health.lease >= 16 * interval
         return 2 * interval if may_rest else interval
 
-    def _fail_the_hurried(self) -> None:
-        """Their `hurry` may look at other sessions, so it is asked outside the lock."""
-        with self._lock:
-            readers = [reader for each in self._receivers.values() for reader in each.open.values()]
-        hurried = [reader for reader in readers if reader.hurry and reader.hurry()]
-        with self._lock:
-            for reader in hurried:
-                if receiver := self._receiver_of(reader):
-                    receiver.fail(reader, errors.engine_lost(self._links.why_down()))
-
-    def _deliver(self, receivers: list[Receiver[Reader]]) -> None:
+    def _deliver(self, receivers: list[Receiver]) -> None:
         with one_round():
             for receiver in receivers:
                 arrived = receiver.arrived  # only this thread touches it, so it needs no lock
@@ -386,9 +370,9 @@ class Session:
     def _hang_up(self) -> None:
         with self._lock:
             # First, as the engine won't remove our file if we are killed after the goodbye.
-            self._links.close_inlet()
+            self._links.close_pull()
             for receiver in self._receivers.values():
-                receiver.say_goodbye()
+                receiver.send(wire.BYE)
         self._uplink.detach()
         with self._lock:
             self._links.close()

@@ -15,7 +15,6 @@ from typing import Any, Callable, List, NoReturn, Protocol
 
 from ...errors import Aborted, Closed, Error
 from ...messages import Output, is_last
-from .receiver import Reading
 from .timer import Timer
 
 logger = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ Callback = Callable[[List[Output]], object]
 
 
 class Source(Protocol):
-    """What a stream needs from the session that feeds it."""
+    """What a stream needs from whatever feeds it."""
 
     @property
     def is_forked(self) -> bool: ...
@@ -32,10 +31,11 @@ class Source(Protocol):
     def leave(self, reader: Reader) -> None: ...
 
 
-class Reader(Reading):
-    """A reading, and where its outputs go."""
+class Reader:
+    """The state of one stream: its place in the outputs, which the engine has a cursor to match.
 
-    __slots__ = ("callback", "closed", "paused", "timer")
+    The session holds this and not the `Stream`, so a `Stream` that its user drops can be noticed.
+    """
 
     def __init__(
         self,
@@ -46,7 +46,20 @@ class Reader(Reading):
         timer: Timer,
         callback: Callback | None,
     ) -> None:
-        super().__init__(request_id, window, start, submission)
+        self.request_id = request_id
+        self.key = ""
+        self.submission = submission  # held until the engine is known to have it
+        self.attaching = submission is None
+        self.meta: Any = None
+        self.state: dict[str, Any] = {}  # how far the request was when this attached
+
+        self.window = window
+        self.next = start  # the only output that will be accepted
+        self.consumed = start  # how far the user has read
+        self.limit = start + window  # the engine may send the outputs before this one
+        self.redo = False
+        self.asked_in = 0  # the `n` of the message that had its latest submit, attach or redo
+
         self.timer = timer
         self.callback = callback
         self.unread: deque[Output] = deque()  # a window at most
@@ -55,8 +68,19 @@ class Reader(Reading):
         self.bell.acquire()
         self.paused = False
         self.closed = False  # its user has gone
+        self.ended = False
+        self.failure: Error | None = None
         self.client: object = None  # kept alive while it is being read
-        self.hurry: Callable[[], bool] | None = None  # says not to wait for a link that is down
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the engine is known to have the request."""
+        return self.submission is None and not self.attaching
+
+    @property
+    def needs_room(self) -> bool:
+        """Half the window is used, so the engine should hear of it before it has to wait."""
+        return self.consumed + self.window // 2 >= self.limit and not self.ended
 
     def check_timer(self, seconds: float) -> Error | None:
         """The I/O thread calls it at each tick, with the seconds since the last."""

@@ -13,17 +13,13 @@ from ...errors import Timeout
 
 
 class Progress:
-    """Counts deliveries. The choices of one API call share it, as some may queue behind others."""
-
-    __slots__ = ("__weakref__", "deliveries")
+    """Counts deliveries. The requests of a group share it, as some may queue behind others."""
 
     def __init__(self) -> None:
         self.deliveries = 0
 
 
 class Timer:
-    __slots__ = ("_deliveries", "_ends_at", "_timeout", "_total_timeout", "_waited", "progress")
-
     def __init__(self, timeout: float, total_timeout: float = 0) -> None:
         self.progress = Progress()
         self._timeout = timeout
@@ -31,10 +27,6 @@ class Timer:
         self._ends_at = time.monotonic() + total_timeout if total_timeout else math.inf
         self._deliveries = -1  # when `_waited` was last set to zero
         self._waited = 0.0
-
-    def backdate(self, seconds: float) -> None:
-        """Count time that earlier runs of the request took, towards its total."""
-        self._ends_at -= seconds
 
     def add_wait(self, seconds: float) -> None:
         """Count a wait, unless something has been delivered since the last one."""

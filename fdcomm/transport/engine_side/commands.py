@@ -18,16 +18,14 @@ Reply = Callable[[Output], None]
 
 
 class Commands:
-    def __init__(self, built_in: dict[str, Handler], replaceable: dict[str, Handler]) -> None:
-        """The `replaceable` ones are built in too, but give way to a handler of the same name."""
-        self._reserved = set(built_in)
-        self._built_in = {**built_in, **replaceable}
+    def __init__(self, **built_in: Handler) -> None:
+        self._built_in = built_in
         self._handlers: dict[str, Handler] = {}
         self._threads: list[threading.Thread] = []
 
     def register(self, name: str, handler: Handler) -> None:
-        if name in self._reserved:
-            raise ConfigError(f"the command {name!r} is built in")
+        if name in self._built_in:
+            raise ConfigError(f"the command {name!r} is built in: choose another name")
         self._handlers[name] = handler
 
     def start(self, command_id: str, name: str, args: Any, reply: Reply) -> None:

@@ -15,7 +15,7 @@ import socket
 import zmq
 
 from ..channel import Channel, Monitor
-from ..sockets import SPARE_DESCRIPTORS, descriptor_limit
+from ..sockets import SPARE_DESCRIPTORS, count_descriptors, descriptor_limit
 
 MOST_RESERVED = 64  # descriptors that no connection may keep; a third of all, if that is fewer
 
@@ -25,9 +25,9 @@ def _first_reserved() -> int:
     return limit - min(limit // 3, MOST_RESERVED)
 
 
-def descriptors_for_clients() -> int:
-    """Those between this and the reserve are for clients that are being refused."""
-    return _first_reserved() - SPARE_DESCRIPTORS
+def has_descriptors_for_a_client() -> bool:
+    """A few before the reserve are left for clients that are being refused."""
+    return count_descriptors() < _first_reserved() - SPARE_DESCRIPTORS
 
 
 def watch_connections(listener: Channel) -> zmq.Socket[bytes]:

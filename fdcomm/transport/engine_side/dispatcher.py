@@ -1,6 +1,6 @@
-"""The engine's side of delivery: what each message from a client does, and where each output goes.
+"""The engine's side of delivery: what each message from a client does, and what is sent back.
 
-Replay happens in `_attach`, which opens a cursor in a kept log. `sender` then sends from there.
+Replay is `attach`. It gives a late client a cursor in a kept log, and `send_outputs` does the rest.
 
 Rules only. The caller passes the time in, and holds the Server's lock.
 """
@@ -11,16 +11,15 @@ from typing import Any, Callable, Iterable
 
 from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable, from_dict
 from ...limits import META_BYTES, REMEMBERED_IDS, Limits
-from ...messages import Output, call_of, is_integer, is_shallow, new_id
+from ...messages import Output, is_integer, is_shallow, new_id
 from ...metrics import Metrics
 from .. import wire
-from ..modes import Mode
+from ..modes import MODES, ResultSockets, Unsent
 from ..wire import Fields
 from .breaker import Breaker
-from .request_queue import RequestQueue
-from .result_cache import EVICTED, EXPIRED, Log, ResultCache
-from .roster import LAPSED, Roster, Routes
-from .sender import Sender
+from .cache import EVICTED, EXPIRED, Log, ResultCache
+from .leases import LAPSED, Leases
+from .peer import Peer
 
 SUBMITTED = "fdcomm_requests_submitted_total"
 ABORTED = "fdcomm_requests_aborted_total"
@@ -34,143 +33,255 @@ COUNTERS = (SUBMITTED, ABORTED, REFUSED, REPLAYS, REWINDS, UNKNOWN, LAPSED, EXPI
 class Dispatcher:
     def __init__(
         self,
-        mode: Mode,
+        mode: str,
         limits: Limits,
-        routes: Routes,
+        sockets: ResultSockets,
         step_age: Callable[[], float] = float,
         aggregate: bool = False,
     ) -> None:
+        self._mode = mode
         self._limits = limits
+        self._sockets = sockets
         self._step_age = step_age
-        self.epoch = new_id()[:16]  # tells this run of the engine from any other
+        self._aggregate = aggregate
+        self._breaker = Breaker()
+        self.epoch = new_id()[:16]  # tells this start of the engine from any other
         self.metrics = Metrics(*COUNTERS)
-        self.queue = RequestQueue(limits.cache_bytes)
-        self.cache = ResultCache(limits, self.metrics, self.queue, self._turn_readers_away)
-        self.roster = Roster(mode, limits, routes, aggregate, self.metrics, self._close_stream)
+        self.cache = ResultCache(limits, self.metrics, self._turn_readers_away)
+        self.queue = self.cache.queue
+        self._leases = Leases(mode, limits, sockets, self.metrics, self.drop)
+        self.peers = self._leases.peers
         self.commands: list[tuple[str, str, Fields]] = []  # id, name and arguments, still to run
         self.capabilities: list[str] = []
         self.draining = False
-        self._breaker = Breaker()
 
-    # From clients
+    # Outputs from the engine
 
-    def handle(self, message: Fields, size: int, now: float) -> None:
+    def publish(self, outputs: Iterable[Output], now: float) -> None:
+        """Add each output to its request's log, and mark that log's cursors as ready."""
+        cache = self.cache
+        peers = self.peers
+        failed_calls = self._breaker.failed
+        was_failing = self._breaker.is_open(now)
+        for output in outputs:
+            log = cache.logs.get(output.request_id)
+            if log is None or log.ending is not None:
+                continue  # the engine hasn't heard yet that it was given up
+            cache.append(log, output, now)
+            for cursor in log.cursors:
+                peers[cursor.peer_name].ready[cursor] = None
+            if log.ending is not None:
+                self._on_ending(log, log.ending, now)
+            elif failed_calls:
+                failed_calls.clear()
+        cache.make_room()
+        if self._breaker.is_open(now) != was_failing:
+            self.tell_everyone()
+
+    def _on_ending(self, log: Log, ending: Fields, now: float) -> None:
+        if log.is_command:
+            return
+        if "error" not in ending:
+            self._breaker.failed.clear()
+            return
+        if ending["error"]["type"] == "EngineError":
+            self._breaker.on_failure(log.group, now)
+        if log.keep:  # there may be no reader to stop the other choices of its call
+            self.stop(_choices_of_call(log), from_dict(ending["error"]), now)
+
+    # Sending
+
+    def flush(self, now: float) -> float | None:
+        """Send all that can be sent. Returns when to try again, if anything had to stay."""
+        owed = [peer for peer in self.peers.values() if peer.ready or peer.status_due]
+        due = [peer for peer in owed if now >= peer.retry_at]
+        for peer in due:
+            peer.is_blocked = False
+            if peer.status_due:
+                self.send_status(peer, now)
+        self.send_outputs(due)
+        for peer in due:
+            peer.plan_retry(now)
+        return min([peer.retry_at for peer in owed if peer.is_blocked], default=None)
+
+    def send_outputs(self, peers: list[Peer]) -> None:
+        """Send the rows past each cursor. Live outputs, replays and redos all leave from here."""
+        while True:
+            unsent: Unsent = {}
+            for peer in peers:
+                if peer.ready and not peer.is_blocked and (runs := peer.take_runs()):
+                    unsent[peer] = runs
+            if not unsent:
+                return
+            MODES[self._mode](self._sockets, unsent)
+
+    def send_status(self, peer: Peer, now: float) -> None:
+        """It takes the same socket as the outputs, so it arrives behind those that it counts."""
+        status = {
+            "to": peer.name,
+            "n": peer.n,
+            "epoch": self.epoch,
+            **peer.describe_streams(self.cache),
+            "load": len(self.queue) + len(self.queue.running),
+            "draining": self.draining,
+            "failing": self._breaker.is_open(now),
+            "step_age": self._step_age(),
+            "capabilities": self.capabilities,
+            "lease": self._limits.lease,
+            "message_bytes": self._limits.message_bytes,
+            "minor": wire.MINOR,
+        }
+        send = self._sockets.push if self._mode == "per-worker" else self._sockets.route
+        if send(peer.name, peer.frames_of(wire.encode("status", status))):
+            peer.on_status_sent()
+        else:
+            peer.is_blocked = True
+
+    def tell_everyone(self) -> None:
+        """Something that every status says has changed."""
+        for peer in self.peers.values():
+            peer.status_due = True
+
+    # Messages from clients
+
+    def handle(self, message: Fields, line: bytes, now: float) -> None:
+        """`line` is the message as it came."""
         name = message.get("from")
-        if isinstance(name, str):
-            try:
-                self._handle(name, message, size, now)
-            except Error as error:
-                self.roster.refuse(name, error)
-
-    def _handle(self, name: str, message: Fields, size: int, now: float) -> None:
-        if message["v"] != wire.VERSION:
-            raise ConfigError(f"the engine speaks only version {wire.VERSION} of the protocol")
-        kind = message["type"]
-        if kind == "bye" and name not in self.roster.senders:
+        if not isinstance(name, str):
             return
-        sender = self.roster.senders.get(name) or self.roster.admit(name, message)
-        if message["n"] <= sender.n:
+        try:
+            if message["v"] != wire.VERSION:
+                raise ConfigError(f"the engine speaks only version {wire.VERSION} of the protocol")
+            if name in self.peers:
+                self._handle_from(self.peers[name], message, line, now)
+            elif message["type"] != "bye":
+                self._handle_from(self._leases.admit(name, message), message, line, now)
+        except Error as error:
+            self._leases.refuse(name, error)
+
+    def _handle_from(self, peer: Peer, message: Fields, line: bytes, now: float) -> None:
+        if message["n"] <= peer.n:
             return  # late or repeated. Ignoring it makes every mishap a loss, which syncs repair
-        sender.n = message["n"]
-        sender.heard_at = now
+        peer.n = message["n"]
+        peer.heard_at = now
         for key in message.get("drop", ()):
-            self._close_stream(sender, key, None)
+            self.drop(peer, key, None)
+        kind = message["type"]
         if kind == "sync":
-            self.roster.note_sync(sender, message.get("reply_to"), now)
-            self._sync(sender, message)
-        elif kind in ("submit", "control"):
-            self._submit(sender, message, size, now)
-        elif kind == "bye":
-            self.roster.forget(sender, None)
+            self._leases.check_way_back(peer, message.get("reply_to"), now)
+            peer.joins_pieces = wire.joins_pieces(message)
 
-    def _submit(self, sender: Sender, message: Fields, size: int, now: float) -> None:
-        if message.get("epoch") != self.epoch:
-            sender.status_due = True  # which shows the client that the engine restarted
+        if kind == "drop":
             return
+        if kind == "bye":
+            self._leases.forget(peer, None)
+        elif message.get("epoch") != self.epoch:
+            peer.status_due = True  # the client is new, or meant this for an earlier engine
+        elif kind == "sync":
+            self.on_sync(peer, message)
+        elif kind == "attach":
+            self.attach(peer, message["stream"], message["start"], message["limit"])
+        else:
+            self.on_submit(peer, message, line, now)
+
+    def on_submit(self, peer: Peer, message: Fields, line: bytes, now: float) -> None:
+        """Put a new log in the cache, and give the peer a cursor at its start."""
         key = message["stream"]
-        sender.unknown.discard(key)
-        owner = (sender.name, key)
+        owner = (peer.name, key)
         log = self.cache.logs.get(wire.request_id_of(key))
-        is_repeat = log is not None and log.owner == owner
-        if log is None or not is_repeat:
+        if log is None or log.owner != owner:  # or else it is a repeat, which must not run twice
             log = Log(wire.request_id_of(key), owner)
             try:
-                self._open(log, message, size, now)
+                if message["type"] == "control":
+                    self.on_control(log, message, now)
+                else:
+                    self._enqueue(log, message, line, now)
             except Error as error:
                 self.metrics.add(REFUSED)
-                sender.refuse(key, error)
+                peer.refuse(key, error)
                 return
-        if key not in sender.cursors:
-            sender.open_cursor(key, log, 0, max(message["limit"], 0))
-        if log.kept:
-            sender.status_due = True  # its submitter waits to hear that it arrived
+        if key not in peer.cursors:
+            peer.open_cursor(key, log, 0, message["limit"])
+        if log.keep:
+            peer.ask_about(key)  # its submitter waits to hear that it arrived
         self.cache.make_room()
 
-    def _open(self, log: Log, message: Fields, size: int, now: float) -> None:
-        if message["type"] == "control":
-            log.is_command = True
-            self.cache.add(log, None, now)
-            self.commands.append((log.id, message["name"], message["args"]))
-            return
+    def _enqueue(self, log: Log, message: Fields, line: bytes, now: float) -> None:
         if self.draining:
             raise Unavailable("the engine is shutting down")
         largest = self._limits.message_bytes
-        if size > largest:
-            raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
+        if len(line) > largest:
+            raise InvalidRequest(f"the request has {len(line)} bytes: message_bytes is {largest}")
         request = wire.decode_request(log.id, message["request"])
-        log.kept = message.get("keep") is True
-        log.meta = message.get("meta")
+        request.check()
         log.group = request.group or log.id
-        self.cache.add(log, request, now, _size_of_meta(log.meta), size)
+        log.keep = message.get("keep") is True
+        log.meta = message.get("meta")
+        log.size += _size_of_meta(log.meta)
+        log.aggregates = self._aggregate and not log.note("fdcomm_unmerged")
+        self.cache.add(log, now, line)
         self.metrics.add(SUBMITTED)
 
-    def _sync(self, sender: Sender, message: Fields) -> None:
-        """A sync lists all that the client reads, so it makes up for any message that was lost."""
-        sender.status_due = True
-        sender.knows_additions = wire.knows_additions(message)
-        if message.get("epoch") != self.epoch:
-            return
-        want = message["want"]
-        redo = set(message.get("redo", ()))
-        sender.attached = set(message.get("attach", ()))
-        sender.unknown = set()
-        for key in sender.cursors.keys() - want.keys():
-            self._close_stream(sender, key, None)
-        for key, (received, limit) in want.items():
-            cursor = sender.cursors.get(key)
-            if cursor is not None:
-                self.cache.trim(cursor.log, received)
-                if key in redo:
-                    self.metrics.add(REWINDS)
-                    cursor.position = cursor.log.first
-                cursor.position = max(cursor.position, received)
-                cursor.limit = limit
-                sender.ready[cursor] = None
-            elif key in sender.attached:
-                self._attach(sender, key, received, limit)
-            else:
-                sender.unknown.add(key)
-        sender.attaching = set(sender.attached)
+    def on_control(self, log: Log, message: Fields, now: float) -> None:
+        """A command is a request with one output, so its reply travels like any other."""
+        log.is_command = True
+        self.cache.add(log, now, None)
+        self.commands.append((log.id, message["name"], message["args"]))
 
-    def _attach(self, sender: Sender, key: str, start: int, limit: int) -> None:
-        """Replay. With room for no output, it is only a question, which the status answers."""
+    def on_sync(self, peer: Peer, message: Fields) -> None:
+        """A sync lists all that the client reads, so it makes up for any message that was lost."""
+        want = message["want"]
+        attach = [key for key in message.get("attach", ()) if key in want]
+        for key in peer.cursors.keys() - want.keys():
+            self.drop(peer, key, None)
+        for key in attach:
+            self.attach(peer, key, *want[key])
+        self.redo(peer, message.get("redo", ()), want)
+        self.move_windows(peer, want)
+        peer.attaching = set(attach)
+        peer.asked = dict.fromkeys(want)
+        peer.status_due = True
+
+    def attach(self, peer: Peer, key: str, start: int, limit: int) -> None:
+        """Replay: give a late client a cursor at row `start` of a kept log, or else an error.
+
+        With room for no output it is only a question, which the status answers.
+        """
+        is_repeat = key in peer.attaching  # each sync asks again, until the answer is there
+        peer.attaching.add(key)
+        peer.ask_about(key)
+        if key in peer.cursors:
+            return
         request_id = wire.request_id_of(key)
         log = self.cache.logs.get(request_id)
-        if log is None or not log.kept:
-            if key not in sender.attaching:  # each sync asks again, until the answer is there
-                self.metrics.add(UNKNOWN)
-            sender.refuse(key, self.cache.why_missing(request_id))
-            return
-        if limit > start:
-            self.metrics.add(REPLAYS)
-        sender.open_cursor(key, log, start, limit)
+        if log is not None and log.keep:
+            peer.open_cursor(key, log, start, limit)
+            self.metrics.add(REPLAYS, int(limit > start))
+        else:
+            peer.refuse(key, self.cache.why_missing(request_id))
+            self.metrics.add(UNKNOWN, int(not is_repeat))
 
-    # Endings
+    def redo(self, peer: Peer, keys: Iterable[str], want: Fields) -> None:
+        """Move the cursors of these keys back to the first row that the client lacks."""
+        for key in peer.cursors.keys() & keys:
+            cursor = peer.cursors[key]
+            cursor.sent = max(want[key][0], cursor.log.first)
+            self.metrics.add(REWINDS)
 
-    def _close_stream(self, sender: Sender, key: str, reason: Error | None) -> None:
-        """An ordinary request has one reader, and ends when that one leaves."""
-        log = sender.close_cursor(key)
-        if log is None or log.kept:
+    def move_windows(self, peer: Peer, want: Fields) -> None:
+        """Give each cursor its new limit. `want` maps a key to [next, limit]."""
+        for key, cursor in peer.cursors.items():
+            received, cursor.limit = want[key]
+            cursor.sent = max(cursor.sent, received)  # rows may have come after a redo was asked
+            self.cache.trim(cursor.log, received)
+            peer.ready[cursor] = None
+
+    # Forgetting
+
+    def drop(self, peer: Peer, key: str, reason: Error | None) -> None:
+        """Close one stream. An ordinary request has one reader, and ends when that one leaves."""
+        log = peer.close_cursor(key)
+        if log is None or log.keep:
             return
         if log.ending is None:
             self.metrics.add(ABORTED)
@@ -179,8 +290,9 @@ class Dispatcher:
 
     def _turn_readers_away(self, log: Log, reason: Error) -> None:
         for cursor in list(log.cursors):
-            cursor.sender.close_cursor(cursor.key)
-            cursor.sender.refuse(cursor.key, reason)
+            peer = self.peers[cursor.peer_name]
+            peer.close_cursor(cursor.key)
+            peer.refuse(cursor.key, reason)
 
     def abort(self, request_id: str) -> bool:
         log = self.cache.logs.get(request_id)
@@ -201,84 +313,20 @@ class Dispatcher:
         if unfinished:
             self.publish([Output(request_id, error=error) for request_id in unfinished], now)
 
-    def expire(self, now: float) -> None:
+    def tidy(self, now: float) -> None:
+        self._sockets.tidy()
+        self._leases.expire_leases(now)
         self.cache.expire(now)
-        self.roster.expire(now)
-
-    # From the engine
-
-    def publish(self, outputs: Iterable[Output], now: float) -> None:
-        cache = self.cache
-        failed_calls = self._breaker.failed
-        was_failing = self._breaker.is_open(now)
-        for output in outputs:
-            log = cache.logs.get(output.request_id)
-            if log is None or log.ending is not None:
-                continue  # the engine hasn't heard yet that it was given up
-            cache.append(log, output, now)
-            for cursor in log.cursors:
-                cursor.sender.ready[cursor] = None
-            if log.ending is not None:
-                self._on_ending(log, log.ending, now)
-            elif failed_calls:
-                failed_calls.clear()
-        cache.make_room()
-        if self._breaker.is_open(now) != was_failing:
-            self.tell_everyone()
-
-    def _on_ending(self, log: Log, ending: Fields, now: float) -> None:
-        if log.is_command:
-            return
-        if "error" not in ending:
-            self._breaker.failed.clear()
-            return
-        if ending["error"]["type"] == "EngineError":
-            self._breaker.on_failure(log.group, now)
-        if log.kept:  # there may be no reader to stop the other choices of its call
-            self.stop(_fellow_choices(log), from_dict(ending["error"]), now)
-
-    # To clients
-
-    def tell_everyone(self) -> None:
-        """Something that every status says has changed."""
-        for sender in self.roster.senders.values():
-            sender.status_due = True
-
-    def flush(self, now: float) -> float | None:
-        """Send all that can be sent. Returns when to try again, if anything had to stay."""
-        retries = [
-            sender.flush(now, lambda sender: self._describe_engine(sender, now))
-            for sender in self.roster.senders.values()
-            if sender.ready or sender.status_due
-        ]
-        return min(filter(None, retries), default=None)
-
-    def _describe_engine(self, sender: Sender, now: float) -> Fields:
-        fields: Fields = {
-            "epoch": self.epoch,
-            "load": len(self.queue) + len(self.queue.running),
-            "draining": self.draining,
-            "lease": self._limits.lease,
-            "message_bytes": self._limits.message_bytes,
-            "step_age": self._step_age(),
-        }
-        if sender.knows_additions:
-            fields["minor"] = wire.MINOR
-            fields["failing"] = self._breaker.is_open(now)
-            fields["capabilities"] = self.capabilities
-            fields["states"] = {
-                key: {"state": self.cache.state_of(log), "outputs": log.end}
-                for key, log in sender.attached_logs().items()
-            }
-        return fields
+        self.cache.make_room()
 
 
-def _fellow_choices(log: Log) -> list[str]:
-    """The ids of all the choices of its call, if the endpoint has said how many there are."""
-    choices: Any = log.meta.get("fdcomm_choices") if isinstance(log.meta, dict) else None
+def _choices_of_call(log: Log) -> list[str]:
+    """The ids CALL-0, CALL-1 and so on, if the submitter has said how many there are."""
+    choices: Any = log.note("fdcomm_choices")
     if not is_integer(choices, 2, REMEMBERED_IDS):
         return []
-    return [f"{call_of(log.id)}-{number}" for number in range(choices)]
+    call = log.id.rpartition("-")[0]
+    return [f"{call}-{number}" for number in range(choices)]
 
 
 def _size_of_meta(meta: object) -> int:

@@ -1,38 +1,43 @@
-"""The engine's end of the transport. `base` has `receive`, `send` and `cancelled`.
+"""The engine's end of the transport: its methods, its one lock and its I/O thread.
 
 The I/O thread owns the request socket. `_lock` guards everything else: the result cache, the
-request queue, the rest of the dispatcher and the result sockets. Whoever holds the lock sends, so a
-step's outputs leave on the engine's own thread. No send blocks.
+request queue, the peers and the result sockets. Whoever holds the lock sends, so a step's outputs
+leave on the engine's own thread. No send blocks. `receive` waits on the lock's condition.
 """
 
 from __future__ import annotations
 
 import logging
 import os
-from typing import Any, Iterator
+import threading
+from typing import Any, Callable, Iterable, Iterator
 
 import zmq
 
 from ... import layers
-from ...errors import Aborted, ConfigError, from_dict
-from ...limits import LONGEST_TIME, Limits
-from ...messages import Output, is_list_of, is_number
+from ...errors import Aborted, Closed, ConfigError, from_dict
+from ...limits import HEADROOM_BYTES, LONGEST_TIME, Limits
+from ...messages import Output, Request, is_number
 from ...metrics import Samples
 from .. import wire
-from ..addresses import channel_of
-from ..modes import mode_named
+from ..addresses import channel_of, parse_endpoint
+from ..clock import PatientClock
+from ..io_thread import IoThread
+from ..modes import ResultSockets, check_mode
+from ..socket_files import remove_dead_reply_files
+from ..sockets import Sockets
 from ..trace import Trace, watcher
-from .base import BaseServer
+from .cache import Log, Store
 from .commands import Commands
 from .descriptors import cut_excess_connections, watch_connections
 from .dispatcher import Dispatcher
-from .result_cache import Log, Store
-from .result_sockets import ResultSockets
 
 logger = logging.getLogger(__name__)
 
+CLOSE_WAIT = 0.75  # seconds that close() gives readers to fetch finished results
 
-class Server(BaseServer):
+
+class Server:
     """Takes requests from clients and sends their outputs back. Any thread may call any method."""
 
     def __init__(
@@ -47,44 +52,116 @@ class Server(BaseServer):
         store: str | os.PathLike[str] | None = None,
         **limits: Any,
     ) -> None:
-        commands = Commands(
-            {"get_payload": self._payload, "get_metrics": self.metrics, "abort": self._abort},
-            replaceable={"list_requests": self._list_requests, "stop_request": self._stop_request},
+        self.address = address
+        self.mode = check_mode(mode)
+        self.limits = Limits.of(limits)
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._clock = PatientClock(longest_gap=2 * self.limits.sync_interval)
+        self._io = IoThread("fdcomm-server", self._receive_forever, self._clean_up, self.close)
+        self._commands = Commands(
+            get_payload=self._payload,
+            get_metrics=self.metrics,
+            list_requests=self._list_requests,
+            abort=self._abort,
+            stop_request=self._stop_request,
         )
-        super().__init__(address, mode, Limits.of(limits), secret, insecure, commands)
-        send_mode = mode_named(mode)
+        self._reported: dict[str, Any] = {}
+        self._waiting_threads = 0  # in receive()
+        self._engine_seen_at = 0.0
         self._wake_at = 0.0  # when the I/O thread's poll ends by itself
+        self._close_by: float | None = None
         self._store: Store | None = None
 
-        def bind() -> None:
-            self._requests = self._sockets.bind(zmq.PULL, channel_of(address, "requests"))
-            self._requests.watcher = watcher(trace, "engine")
-            self._results = ResultSockets(self._sockets, address, send_mode, self._requests.watcher)
-            is_ipc = bool(self._requests.endpoint.path)
-            listeners = (self._requests, self._results.router) if is_ipc else ()
-            self._listeners = {watch_connections(listener): listener for listener in listeners}
-            self._dispatcher = Dispatcher(
-                send_mode, self.limits, self._results, self._step_age, aggregate
-            )
+        largest = self.limits.message_bytes + HEADROOM_BYTES
+        self._sockets = Sockets("engine", largest, secret, insecure)
+        try:
+            results = self._open_sockets(trace)
+            self._dispatcher = Dispatcher(mode, self.limits, results, self._step_age, aggregate)
             self._cache = self._dispatcher.cache
+            self._queue = self._dispatcher.queue
             if store is not None:
                 self._store = _open_store(store, self.limits)
                 self._cache.store = self._store
+            self._io.start()
+        except BaseException:  # leave nothing behind
+            if self._io.has_started:
+                self.close()
+            else:
+                self._release()
+            raise
 
-        self._start(bind)
+    def _open_sockets(self, trace: Trace | None) -> ResultSockets:
+        self._pull = self._sockets.bind(zmq.PULL, channel_of(self.address, "requests"))
+        results = ResultSockets(self._sockets, self.address, self.mode)
+        self._pull.watcher = watcher(trace, "engine")
+        results.router.watcher = self._pull.watcher
+        listeners = (self._pull, results.router) if self._pull.endpoint.path else ()
+        self._listeners = {watch_connections(listener): listener for listener in listeners}
+        return results
+
+    def receive(self, timeout: float | None = None) -> Request | None:
+        """The next request, or None after `timeout` seconds. By default it waits until `close`."""
+        self._io.check_process("Server")
+        with self._lock:
+            if not self._queue and timeout != 0:
+                self._wait_for_a_request(timeout)
+            self._note_engine_call()
+            taken = self._queue.take()
+        if taken is None:
+            return None
+        request_id, line = taken
+        return wire.decode_request(request_id, wire.from_json(line.decode())["request"])
+
+    def send(self, outputs: Iterable[Output]) -> None:
+        """Hand over one step's outputs. Never blocks: what can't leave now waits in the cache."""
+        self._io.check_process("Server")
+        outputs = list(outputs)  # the caller's own code must not run under the lock
+        with self._lock:
+            now = self._note_engine_call()
+            self._dispatcher.publish(outputs, now)
+            self._flush(now)
+
+    def cancelled(self) -> list[str]:
+        """The ids given up since the last call. Further outputs for them are ignored."""
+        self._io.check_process("Server")
+        with self._lock:
+            self._note_engine_call()
+            request_ids = list(self._queue.cancelled)
+            self._queue.cancelled.clear()
+            return request_ids
+
+    def register(self, name: str, handler: Callable[..., Any]) -> None:
+        """Answer `client.control(name, **args)` with `handler(**args)`."""
+        with self._lock:
+            self._commands.register(name, handler)
 
     def report(self, **figures: Any) -> None:
         """Add to the reply of `get_payload`. Clients hear of `capabilities` and `stalled_for`."""
         with self._lock:
-            super().report(**figures)
-            if is_list_of(figures.get("capabilities"), str):
-                self._dispatcher.capabilities = list(figures["capabilities"])
+            self._reported.update(figures)
+            capabilities = figures.get("capabilities")
+            if isinstance(capabilities, (list, tuple, set, frozenset)):
+                names = [name for name in capabilities if isinstance(name, str)]
+                self._dispatcher.capabilities = names
+                self._reported["capabilities"] = names
                 self._dispatcher.tell_everyone()
+                self._io.wake()
 
     def metrics(self) -> Samples:
+        """A reported figure whose name ends in `_used` is a gauge too."""
         with self._lock:
+            reported = {
+                f"fdcomm_{name}": value
+                for name, value in self._reported.items()
+                if name.endswith("_used") and is_number(value, 0, 2**63)
+            }
             return {
-                **self._gauges(self._count_cached()),
+                **reported,
+                "fdcomm_requests_running": len(self._queue.running),
+                "fdcomm_requests_waiting": len(self._queue),
+                "fdcomm_cached_requests": self._count_cached(),
+                "fdcomm_cache_bytes": self._cache.size,
                 **self._dispatcher.metrics.samples(),
                 **self._sockets.samples(),
             }
@@ -100,11 +177,34 @@ class Server(BaseServer):
             logs = self._cache.logs.values()
             return all(log.ending is not None and not log.cursors for log in logs)
 
+    def close(self) -> None:
+        """Stop within two seconds. Threads waiting in `receive` get `Closed`."""
+        if self._io.is_forked:
+            return
+        with self._lock:
+            if self._close_by is None:
+                self._close_by = self._clock.now() + CLOSE_WAIT
+                self._dispatcher.draining = True
+                self._changed.notify_all()
+                self._io.wake()
+        self._io.join()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     # Under the lock
 
-    def _publish(self, outputs: list[Output], now: float) -> None:
-        self._dispatcher.publish(outputs, now)
-        self._flush(now)
+    def _wait_for_a_request(self, timeout: float | None) -> None:
+        if timeout is not None:
+            timeout = min(timeout, threading.TIMEOUT_MAX / 2)
+        self._waiting_threads += 1
+        try:
+            self._changed.wait_for(lambda: self._queue or self._close_by is not None, timeout)
+        finally:
+            self._waiting_threads -= 1
 
     def _flush(self, now: float) -> None:
         retry_at = self._dispatcher.flush(now)
@@ -112,12 +212,14 @@ class Server(BaseServer):
             self._wake_at = retry_at
             self._io.wake()
 
-    def _begin_closing(self) -> None:
-        self._dispatcher.draining = True
+    def _note_engine_call(self) -> float:
+        if self._close_by is not None:
+            raise Closed("the server is closed")
+        self._engine_seen_at = self._clock.now()
+        return self._engine_seen_at
 
     def _engine_owes_work(self) -> bool:
-        queue = self._cache.queue
-        has_work = bool(queue or queue.running or queue.cancelled)
+        has_work = bool(self._queue or self._queue.running or self._queue.cancelled)
         return has_work and not self._waiting_threads
 
     def _step_age(self) -> float:
@@ -129,17 +231,22 @@ class Server(BaseServer):
     def _count_cached(self) -> int:
         return sum(map(_holds_a_result, self._cache.logs.values()))
 
+    # The built-in commands, also under the lock
+
     def _payload(self) -> dict[str, Any]:
         return {
             "mode": self.mode,
-            "running": len(self._cache.queue.running),
-            "waiting": len(self._cache.queue),
+            "running": len(self._queue.running),
+            "waiting": len(self._queue),
             "cached_requests": self._count_cached(),
             "cache_bytes_used": self._cache.size,
             "cache_bytes": self.limits.cache_bytes,
-            "clients": len(self._dispatcher.roster.senders),
+            "clients": len(self._dispatcher.peers),
             **self._reported,
         }
+
+    def _list_requests(self) -> list[dict[str, Any]]:
+        return self._cache.list_requests(self._clock.now())
 
     def _abort(self, request_id: str) -> bool:
         return self._dispatcher.abort(request_id)
@@ -151,48 +258,53 @@ class Server(BaseServer):
     def _reply_to_command(self, reply: Output) -> None:
         with self._lock:  # a handler's own thread calls it too
             if self._close_by is None:
-                self._publish([reply], self._clock.now())
+                now = self._clock.now()
+                self._dispatcher.publish([reply], now)
+                self._flush(now)
 
     # The I/O thread
 
-    def _run(self) -> None:
-        for source in (self._requests.socket, *self._listeners):
+    def _receive_forever(self) -> None:
+        for source in (self._pull.socket, *self._listeners):
             self._io.watch(source)
         tidy_at = 0.0
         while True:
-            ready = self._io.poll(self._wake_at - self._clock.now())
+            ready = self._io.poll(self._wake_at - self._clock.now())  # blocks, without the lock
             for source in ready.keys() & self._listeners.keys():
                 cut_excess_connections(self._listeners[source])
-            messages = list(self._read()) if self._requests.socket in ready else []
+            messages = list(self._read()) if self._pull.socket in ready else []
             if self._store is not None:
                 self._restore_named_results(self._store, messages)
             with self._lock:
                 now = self._clock.tick()
                 self._handle(messages, now)
                 if now >= tidy_at:
-                    tidy_at = self._tidy(now)
+                    self._dispatcher.tidy(now)
+                    tidy_at = now + self.limits.sync_interval * (1 if self._cache.logs else 2)
                 retry_at = self._dispatcher.flush(now)
                 deadlines = [tidy_at, retry_at, self._close_by]
                 self._wake_at = min(at for at in deadlines if at is not None)
                 if self._may_stop(now):
                     return
 
-    def _read(self) -> Iterator[tuple[wire.Fields, int]]:
-        """Each message that is waiting, and its size."""
-        for pieces in self._requests.receive():
+    def _read(self) -> Iterator[tuple[wire.Fields, bytes]]:
+        """Each message that is waiting, parsed and as it came."""
+        for pieces in self._pull.receive():
             if sum(map(len, pieces)) > self._sockets.largest:  # libzmq limits only each piece
-                self._requests.reject(wire.BadMessage("its pieces exceed message_bytes"))
+                self._pull.reject(wire.BadMessage("its pieces exceed message_bytes"))
                 continue
             fault = None
             for line in wire.lines_of(b"".join(pieces)):
                 try:
-                    yield wire.decode(line, wire.UP), len(line)
+                    yield wire.decode(line, wire.UP), line
                 except wire.BadMessage as error:
                     fault = error
             if fault is not None:  # once, as the other counters count whole frames too
-                self._requests.reject(fault)
+                self._pull.reject(fault)
 
-    def _restore_named_results(self, store: Store, messages: list[tuple[wire.Fields, int]]) -> None:
+    def _restore_named_results(
+        self, store: Store, messages: list[tuple[wire.Fields, bytes]]
+    ) -> None:
         """A result that the cache lacks may be in the store. The disk is read outside the lock."""
         for message, _ in messages:
             for request_id in _kept_ids_in(message):
@@ -204,23 +316,15 @@ class Server(BaseServer):
                     with self._lock:
                         self._cache.restore(*found, self._clock.now())
 
-    def _handle(self, messages: list[tuple[wire.Fields, int]], now: float) -> None:
+    def _handle(self, messages: list[tuple[wire.Fields, bytes]], now: float) -> None:
         if not self._engine_owes_work():
             self._engine_seen_at = now  # an idle engine is not a stalled one
-        for message, size in messages:
-            self._dispatcher.handle(message, size, now)
+        for message, line in messages:
+            self._dispatcher.handle(message, line, now)
             while self._dispatcher.commands:
                 self._commands.start(*self._dispatcher.commands.pop(), self._reply_to_command)
-        if self._cache.queue:
-            self._changed.notify(len(self._cache.queue))
-
-    def _tidy(self, now: float) -> float:
-        """Returns when to do it again."""
-        self._dispatcher.expire(now)
-        self._cache.make_room()
-        self._results.tidy()
-        is_idle = not self._cache.logs
-        return now + self.limits.sync_interval * (2 if is_idle else 1)
+        if self._queue:
+            self._changed.notify(len(self._queue))
 
     def _may_stop(self, now: float) -> bool:
         if self._close_by is None:
@@ -230,28 +334,30 @@ class Server(BaseServer):
 
     def _clean_up(self) -> None:
         with self._lock:
-            self._results.remove_dead_clients_files()
+            self._close_by = self._clock.now()
+            self._changed.notify_all()
             unread = sum(map(_awaits_a_reader, self._cache.logs.values()))
         if unread and self._store is None:
             logger.warning("the engine stops, and loses %d unread results: see --store", unread)
-        super()._clean_up()
+        remove_dead_reply_files(parse_endpoint(self.address).file)
+        self._release()
 
     def _release(self) -> None:
         if self._store is not None:
             self._store.close()  # first, so that whoever binds the address next finds it all
-        super()._release()
+        self._sockets.close()
 
 
 def _holds_a_result(log: Log) -> bool:
     """An ordinary request stops counting once it is all sent, ahead of the acknowledgement."""
     if log.is_command:
         return False
-    return log.kept or log.ending is None or not all(cursor.is_at_end for cursor in log.cursors)
+    return log.keep or log.ending is None or not all(cursor.is_at_end for cursor in log.cursors)
 
 
 def _awaits_a_reader(log: Log) -> bool:
     was_read = log.was_read or any(cursor.is_at_end for cursor in log.cursors)
-    return log.kept and log.ending is not None and not was_read
+    return log.keep and log.ending is not None and not was_read
 
 
 def _kept_ids_in(message: wire.Fields) -> list[str]:
@@ -261,11 +367,11 @@ def _kept_ids_in(message: wire.Fields) -> list[str]:
     if message["type"] == "control" and message["name"] == "abort":
         request_id = message["args"].get("request_id")
         return [request_id] if isinstance(request_id, str) else []
-    return [wire.request_id_of(key) for key in message.get("attach", ())]
+    keys = [message["stream"]] if message["type"] == "attach" else message.get("attach", ())
+    return [wire.request_id_of(key) for key in keys]
 
 
 def _open_store(directory: str | os.PathLike[str], limits: Limits) -> Store:
-    """The store is in an optional layer, which loads only when it is asked for."""
     found = layers.find("store")
     if not found:
         raise ConfigError("this copy of fdcomm has no store: vendor it with all its parts")

@@ -1,6 +1,7 @@
-"""What replay reads from: a log of outputs for each request, all under one budget.
+"""A log of outputs for each request, a cursor in it for each reader, and one budget for them all.
 
-`dispatcher._attach` starts a replay, by opening a cursor in a log. `sender` sends from there.
+Delivery has one mechanism: a reader is sent `log[sent:limit]`. A live reader, a slow one and a late
+one are all just cursors. Replay is a cursor that starts behind the log's end.
 
 Rules only. The caller passes the time in, and holds `_lock` of the Server, which guards the cache.
 """
@@ -10,18 +11,15 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Callable, Protocol
+from typing import Any, Callable, Protocol, Tuple
 
 from ... import errors
 from ...errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest
-from ...limits import REMEMBERED_IDS, Limits
-from ...messages import Output, Request, count_tokens, is_last
+from ...limits import BATCH_BYTES, REMEMBERED_IDS, Limits
+from ...messages import Output, count_tokens, is_last, short_id
 from ...metrics import Metrics
 from .. import wire
 from .request_queue import RequestQueue
-
-if TYPE_CHECKING:
-    from .sender import Cursor
 
 # What Python spends beyond the text itself, in bytes.
 ROW_OVERHEAD = 64
@@ -34,34 +32,67 @@ EVICTED = "fdcomm_results_evicted_total"
 class Log:
     """The outputs of one request, each encoded as a row. `rows[0]` is output number `first`."""
 
-    # Slots are for what every token touches: see docs/performance.md.
-    __slots__ = ("__dict__", "cursors", "ending", "first", "rows", "size")
-
     def __init__(
-        self, request_id: str, owner: object = None, kept: bool = False, meta: Any = None
+        self, request_id: str, owner: object = None, keep: bool = False, meta: Any = None
     ) -> None:
         self.id = request_id
-        self.owner = owner  # who submitted it
-        self.kept = kept  # it stays whole for late readers. Otherwise it is trimmed as it is read
-        self.meta = meta
         self.group = request_id
+        self.owner = owner  # who submitted it
+        self.keep = keep  # it stays whole for late readers. Otherwise it is trimmed as it is read
+        self.meta = meta  # the submitter's note to whoever attaches
         self.is_command = False
+        self.aggregates = False  # rows that are sent together are merged
         self.began = 0.0
         self.rows: list[str] = []
         self.first = 0
-        self.size = 0
+        self.size = LOG_OVERHEAD
         self.ending: wire.Fields | None = None  # a finish reason and usage, or an error
-        self.cursors: list[Cursor] = []  # its readers' places
+        self.cursors: list[Cursor] = []
         self.was_read = False  # some reader has been sent all of it
 
     @property
     def end(self) -> int:
         return self.first + len(self.rows)
 
+    def note(self, name: str) -> Any:
+        """One of the two keys of `meta` that the protocol gives a meaning."""
+        return self.meta.get(name) if isinstance(self.meta, dict) else None
+
+
+# Consecutive outputs as JSON, the cursor that took them, and the number of the first.
+Run = Tuple[str, "Cursor", int]
+
+
+class Cursor:
+    """One reader's place in a log."""
+
+    def __init__(self, peer_name: str, key: str, log: Log, sent: int, limit: int) -> None:
+        self.peer_name = peer_name
+        self.key = key
+        self.quoted_key = wire.quote(key)
+        self.log = log
+        self.sent = sent  # the number of the next row to send
+        self.limit = limit  # the number of the first row that the reader has no room for
+
     @property
-    def may_aggregate(self) -> bool:
-        """A submitter whose every replay must be cut at the same places says so in the meta."""
-        return not (isinstance(self.meta, dict) and self.meta.get("fdcomm_unmerged"))
+    def is_at_end(self) -> bool:
+        return self.log.ending is not None and self.sent >= self.log.end
+
+    def take(self) -> Run | None:
+        """Move past the unsent rows that the window has room for, and return them."""
+        log = self.log
+        start = self.sent
+        if start >= self.limit:
+            return None
+        rows = log.rows[start - log.first : self.limit - log.first]
+        if not rows:
+            return None
+        while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
+            del rows[len(rows) // 2 :]
+        self.sent += len(rows)
+        if log.aggregates and len(rows) > 1:
+            rows = wire.merge_rows(rows)
+        return f"[{self.quoted_key},{start},{','.join(rows)}]", self, start
 
 
 class Store(Protocol):
@@ -75,16 +106,12 @@ class Store(Protocol):
 
 class ResultCache:
     def __init__(
-        self,
-        limits: Limits,
-        metrics: Metrics,
-        queue: RequestQueue,
-        on_remove: Callable[[Log, Error], None],
+        self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]
     ) -> None:
         self._limits = limits
         self._metrics = metrics
         self._on_remove = on_remove
-        self.queue = queue  # it shares the budget, and hears when a request is over
+        self.queue = RequestQueue(limits.cache_bytes)  # it shares the budget
         self.store: Store | None = None
         self.logs: dict[str, Log] = {}
         self._logs_size = 0
@@ -103,6 +130,18 @@ class ResultCache:
             return "failed" if "error" in log.ending else "finished"
         return "queued" if log.id in self.queue else "running"
 
+    def list_requests(self, now: float) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": short_id(log.id),
+                "state": self.state_of(log),
+                "age": round(now - log.began, 3),
+                "outputs": log.end,
+            }
+            for log in self.logs.values()
+            if not log.is_command
+        ]
+
     def why_missing(self, request_id: str) -> Error:
         if request_id in self._tombstones:
             return errors.copy_of(self._tombstones[request_id])
@@ -111,24 +150,17 @@ class ResultCache:
 
     # A log's life
 
-    def add(
-        self,
-        log: Log,
-        request: Request | None,
-        now: float,
-        meta_size: int = 0,
-        request_size: int | None = None,
-    ) -> None:
-        """Open a log and queue its request. A command has none, and is never refused room."""
+    def add(self, log: Log, now: float, message: bytes | None) -> None:
+        """Open a log and queue its request's message. A command has none, so it always has room."""
         if log.id in self._tombstones:
             raise self.why_missing(log.id)
         if log.id in self.logs:
-            message = f"request id {log.id!r} is already in use: an id serves once"
-            raise InvalidRequest(message, "id")
+            raise InvalidRequest(
+                f"request id {log.id!r} is already in use: an id serves once", "id"
+            )
+        if message is not None:
+            self.queue.put(log.id, log.group, message, log.size)
         log.began = now
-        log.size = LOG_OVERHEAD + meta_size
-        if request is not None:
-            self.queue.put(request, log.size, request_size)
         self.logs[log.id] = log
         self._logs_size += log.size
 
@@ -164,12 +196,12 @@ class ResultCache:
         self.queue.end(log.id, tell_engine=False)
         if log.is_command:
             return
-        if log.kept:
+        if log.keep:
             self.keep(log, now)
 
     def keep(self, log: Log, now: float) -> None:
         """Hold a finished result for late readers, until it expires."""
-        log.kept = True
+        log.keep = True
         self._expiries[log.id] = now + self._limits.result_ttl
         if self.store is not None:
             self.store.save(log)
@@ -177,7 +209,7 @@ class ResultCache:
     def restore(self, log: Log, seconds_left: float, now: float) -> None:
         """Take back a result from the store."""
         log.began = now
-        log.size = LOG_OVERHEAD + len(wire.to_json(log.meta)) + _size_of(log.rows)
+        log.size += len(wire.to_json(log.meta)) + _size_of(log.rows)
         self.logs[log.id] = log
         self._logs_size += log.size
         self._expiries[log.id] = now + seconds_left
@@ -185,7 +217,7 @@ class ResultCache:
 
     def trim(self, log: Log, received: int) -> None:
         """Forget what the only reader of an ordinary request says that it has."""
-        if not log.kept and received > log.first:
+        if not log.keep and received > log.first:
             rows = log.rows[: received - log.first]
             del log.rows[: len(rows)]
             log.first += len(rows)

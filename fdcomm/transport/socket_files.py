@@ -1,0 +1,110 @@
+"""The files of ipc sockets: who may bind one, whose one is trusted, and who removes it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import os
+import re
+import socket
+import stat
+from pathlib import Path
+from typing import Iterable
+
+from ..errors import ConfigError
+
+
+def check_owner(path: str) -> None:
+    """Where all may write, as in /tmp, any account could take an engine's address before it."""
+    trusted = (0, os.geteuid())
+    for each in (Path(path), *Path(path).parents):
+        with contextlib.suppress(OSError):  # it is not there yet
+            is_open_to_all = each.parent.stat().st_mode & stat.S_IWOTH
+            if is_open_to_all and each.lstat().st_uid not in trusted:
+                raise ConfigError(
+                    f"refusing to use ipc://{path}: another account owns {each}, in a directory "
+                    "that all may write. Use a private directory, or one that a group shares"
+                )
+
+
+def is_strangers(path: str) -> bool:
+    """Asked once a link is up. A stranger could hide by removing its file, so that counts too."""
+    try:
+        check_owner(path)
+    except ConfigError:
+        return True
+    return not os.path.lexists(path)
+
+
+class PathClaim:
+    """The sole right to a socket file. libzmq itself lets a second bind steal a live path.
+
+    It is a lock on a file beside the socket, so the kernel frees it however its holder dies, and a
+    forked child doesn't inherit it. Such locks don't tell threads apart, so `_held` does.
+    """
+
+    _held: dict[tuple[int, str], PathClaim] = {}
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lock_path = path + ".lock"
+        self._key = (os.getpid(), os.path.realpath(self._lock_path))
+        refusal = f"can't bind ipc://{path}"
+        if os.path.lexists(path) and not Path(path).is_socket():
+            raise ConfigError(f"{refusal}: a file that is not a socket is in the way")
+        if self._held.setdefault(self._key, self) is not self:
+            raise ConfigError(f"{refusal}: address already in use")
+        try:
+            self._lock = self._take_lock()
+        except OSError as error:
+            del self._held[self._key]
+            is_taken = isinstance(error, BlockingIOError)
+            reason = "address already in use" if is_taken else error.strerror
+            raise ConfigError(f"{refusal}: {reason}") from None
+
+    def _take_lock(self) -> int:
+        while True:
+            lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(lock)
+                raise
+            if os.fstat(lock).st_nlink:
+                return lock
+            os.close(lock)  # its last holder removed it between our open and our lock
+
+    def release(self) -> None:
+        for path in (self._path, self._lock_path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        os.close(self._lock)
+        del self._held[self._key]
+
+
+def reply_file(engine_path: str, tag: str) -> str:
+    """Where a per-worker client binds, beside the engine's own files. `tag` is 8 hex digits."""
+    return f"{engine_path}.r{tag}"
+
+
+def remove_dead_reply_files(engine_file: str, paths: Iterable[str] | None = None) -> None:
+    """A client that was killed leaves its file. With no `paths`, look at all that there are."""
+    if not engine_file:
+        return
+    if paths is None:
+        paths = glob.glob(reply_file(glob.escape(engine_file), "*"))
+    pattern = re.escape(reply_file(engine_file, "")) + "[0-9a-f]{8}"
+    for path in paths:
+        if re.fullmatch(pattern, path):
+            _remove_if_dead(path)
+
+
+def _remove_if_dead(path: str) -> None:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(path)
+        except ConnectionRefusedError:
+            if Path(path).is_socket():  # any other file refuses too
+                os.unlink(path)
