@@ -23,7 +23,7 @@ from typing import Iterator
 from ..errors import ConfigError
 from ..limits import REMEMBERED_IDS, Limits
 from ..messages import short_id
-from ..transport.engine_side.result_cache import Log
+from ..transport.engine_side.cache import Log
 
 logger = logging.getLogger(__name__)
 
@@ -245,7 +245,7 @@ def _pack(log: Log) -> bytes:
 def _unpack(request_id: str, body: bytes) -> Log:
     first_line, *rows = body.decode("utf-8", "surrogatepass").split("\n")
     head = json.loads(first_line)
-    log = Log(request_id, kept=True, meta=head["meta"])
+    log = Log(request_id, keep=True, meta=head["meta"])
     log.rows = rows
     log.ending = head["ending"]
     return log

@@ -23,7 +23,7 @@ from ..engine.base import BusyThread, Engine, blame_engine
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import LONGEST_TIME
 from ..messages import Output, Request, is_number
-from ..transport.engine_side.result_cache import LOG_OVERHEAD
+from ..transport.engine_side.cache import LOG_OVERHEAD
 from ..transport.engine_side.server import Server
 from .blocks import BlockPool
 from .connector import Connector

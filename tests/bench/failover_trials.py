@@ -21,7 +21,7 @@ STEP_MS = 20
 class Words(Engine):
     """Says what `work.words` says, and reads `said`."""
 
-    capabilities = ("retries",)
+    capabilities = ("retries", "ignore_eos")
 
     def __init__(self):
         self._said = {}  # by id: how many tokens its next step repeats

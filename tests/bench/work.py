@@ -14,6 +14,9 @@ def words(request):
     yield from itertools.cycle(WORDS)
 
 
+words.capabilities = ("ignore_eos",)  # it has no end token
+
+
 def check_texts(texts, streams, tokens):
     """Every stream must have every token, once and in order."""
     expected = "".join(itertools.islice(words(None), tokens))

@@ -31,7 +31,7 @@ from ..support import (
     wait_until,
 )
 from . import proc
-from .proxy import Proxy
+from .relay import Relay
 
 __all__ = ["total"]  # some tests take it from here
 
@@ -51,8 +51,8 @@ def one_mode(mode):
 
 
 def spread(name, values):
-    """Deal the values out among the modes. A soak runs every value in every mode."""
-    pairs = itertools.product(MODES, values) if SOAK else zip(MODES, itertools.cycle(values))
+    """Each value in a mode of its own. A soak runs every value in every mode."""
+    pairs = itertools.product(MODES, values) if SOAK else zip(reversed(MODES), values)
     return pytest.mark.parametrize(("mode", name), list(pairs))
 
 
@@ -139,8 +139,8 @@ class Rig:
         )
         return self._own(Process(opening + source, program=(sys.executable, "-c")))
 
-    def engine_behind_proxy(self, *flags, proxy=Proxy, **options):
-        """Returns the proxy, and what a client needs to have its replies pass through it too."""
+    def engine_behind_proxy(self, *flags, link=None, **options):
+        """Returns the relay, and what a client needs to have its replies pass through it too."""
         real = free_port()
         seen = free_port()
         self.address = f"tcp://127.0.0.1:{real}"
@@ -149,7 +149,7 @@ class Rig:
         channels = [REQUESTS, RESULTS]
         if self.mode == "per-worker":
             channels.append(REPLIES)
-        between = proxy({seen + channel: real + channel for channel in channels})
+        between = Relay({seen + channel: real + channel for channel in channels}, **(link or {}))
         self._stack.callback(between.close)
         replies = {
             "reply_bind": f"tcp://127.0.0.1:{real + REPLIES}",

@@ -57,6 +57,7 @@ close_under(
     assert rig.files() == []
 
 
+@one_mode("per-worker")
 def test_client_with_unsent_data_closes_and_wakes_its_readers(rig):
     rig.shrink(grace=60)
     engine = rig.engine()
@@ -75,6 +76,7 @@ close_under(client, stream.wait, send_much, send_much, send_much)
     assert rig.files() == files
 
 
+@one_mode("per-query")
 def test_server_with_unsent_data_closes_and_wakes_its_receivers(rig):
     source = f"""
 server = fdcomm.Server(client.address, {rig.mode!r})

@@ -6,7 +6,7 @@ import threading
 
 from ..engines import counted
 from ..support import PATIENCE, text_of, total, wait_until
-from .proxy import Cut
+from .relay import Cut
 from .rig import SOAK, Sse, one_mode
 
 READERS = 8

@@ -22,6 +22,7 @@ def assert_refuses_at_once(rig, web):
         assert web.complete(prompt="late", stream=True)[0] == 503
 
 
+@one_mode("per-worker")
 def test_frozen_or_killed_engine_fails_requests_and_health_until_it_is_back(rig):
     engine = rig.engine()
     rig.shrink(grace=0.5)
@@ -120,6 +121,7 @@ def test_long_step_fails_nothing(rig, trick):
     newcomer.result(PATIENCE)
 
 
+@one_mode("per-step")
 def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
     engine = rig.engine()
     client = rig.client()

@@ -14,7 +14,7 @@ from fdcomm.transport.addresses import channel_of
 
 from ..engines import counted
 from ..support import free_port, total, wait_until
-from .rig import Sse, assert_hung_up_on, assert_serves
+from .rig import Sse, assert_hung_up_on, assert_serves, one_mode
 
 SYNC = {"v": 1, "type": "sync", "from": "stranger", "n": 1, "want": {}}
 GARBAGE = [
@@ -53,6 +53,7 @@ def announce_frame(kind, size):
     return greeting + bytes([4, len(ready)]) + ready + b"\x02" + size.to_bytes(8, "big")
 
 
+@one_mode("per-worker")
 def test_garbage_on_any_socket_is_refused_and_counted_and_the_service_goes_on(rig):
     base = free_port()
     rig.address = f"tcp://127.0.0.1:{base}"

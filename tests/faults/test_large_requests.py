@@ -46,6 +46,7 @@ def test_queued_prompts_of_ids_hold_no_more_than_the_budget(rig):
     assert set(rig.journal("digest")) == {digest(prompt)}
 
 
+@one_mode("per-worker")
 def test_a_stalled_reader_is_evicted_before_a_resumable_one_that_keeps_up(rig):
     token = "x" * 4 * KIB
     with fdcomm.Server(rig.address, rig.mode, cache_bytes=8 * MIB) as server:

@@ -8,7 +8,7 @@ import fdcomm
 
 from ..engines import counted
 from ..support import PATIENCE, text_of, total, wait_until
-from .rig import Sse, assert_serves, spread
+from .rig import Sse, assert_serves, one_mode, spread
 
 
 @spread("trick", ["block", "block holding the GIL"])
@@ -30,6 +30,7 @@ def test_step_past_the_stall_timeout_fails_requests_and_health(rig, trick):
     assert_serves(web.wait_healthy())
 
 
+@one_mode("per-step")
 def test_unclaimed_results_and_unknown_subscriptions_expire_and_are_counted(rig):
     rig.shrink(result_ttl=1)
     rig.engine()

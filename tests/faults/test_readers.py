@@ -86,6 +86,7 @@ def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig,
     assert_serves(door.party)
 
 
+@one_mode("per-worker")
 def test_work_of_a_killed_reader_is_aborted_and_freed(rig):
     rig.shrink(lease=1.5)
     rig.engine()
@@ -151,6 +152,7 @@ def test_work_of_an_http_caller_that_left_is_aborted_and_freed(rig):
     wait_until(lambda: not any(map(web.metrics().get, gauges)), "the gauges to fall")
 
 
+@one_mode("per-query")
 def test_threads_that_submit_and_abort_at_once_each_get_their_own_tokens(rig):
     rig.engine("--step-ms", 0)
     client = rig.client()

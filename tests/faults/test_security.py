@@ -28,6 +28,7 @@ def test_serve_listens_on_loopback_and_keeps_its_sockets_in_a_private_directory(
     assert [address for pid in pids for address in proc.listeners(pid)] == [("127.0.0.1", web.port)]
 
 
+@one_mode("per-worker")
 def test_secret_encrypts_every_link_and_keeps_strangers_out(rig):
     proxy, replies = rig.engine_behind_proxy(env={"FDCOMM_SECRET": SECRET})
     proxy.seen = bytearray()

@@ -1,6 +1,5 @@
 """Links that are narrow or long, and host names that are slow to resolve."""
 
-import functools
 import queue
 import socket
 import threading
@@ -16,7 +15,6 @@ from fdcomm.transport.addresses import Lookup
 from ..engines import count, counted
 from ..support import PATIENCE, free_port, running, tcp_address, text_of, wait_until
 from .puppet import digest
-from .relay import Relay
 from .rig import SOAK, assert_serves, one_mode, steady_stream
 
 RATE = 10_000_000 / 8  # bytes a second
@@ -29,8 +27,7 @@ def texts_of(stream):
 
 def send_large_messages(rig, size):
     """A prompt, and then an output, each beside a stream that must survive it."""
-    narrow = functools.partial(Relay, bytes_per_second=RATE)
-    relay, replies = rig.engine_behind_proxy("--step-ms", 20, proxy=narrow)
+    relay, replies = rig.engine_behind_proxy("--step-ms", 20, link={"bytes_per_second": RATE})
     client = rig.client(**replies)
     assert_serves(client)
     link_time = size / RATE
@@ -53,6 +50,7 @@ def send_large_messages(rig, size):
     assert relay.hang_ups == 0
 
 
+@one_mode("per-worker")
 def test_a_large_prompt_and_a_large_output_cross_a_narrow_link(rig):
     send_large_messages(rig, rig.size(2_000_000, 3_000_000))  # either outlasts a heartbeat
 
@@ -66,8 +64,9 @@ def test_so_does_the_largest_message(rig):
 @one_mode("per-worker")
 def test_an_encrypted_link_with_a_long_round_trip_connects(rig):
     rig.shrink(connect_timeout=PATIENCE)
-    long = functools.partial(Relay, round_trip=0.4)
-    relay, replies = rig.engine_behind_proxy(proxy=long, env={"FDCOMM_SECRET": "open sesame"})
+    relay, replies = rig.engine_behind_proxy(
+        link={"round_trip": 0.4}, env={"FDCOMM_SECRET": "open sesame"}
+    )
     client = rig.client(secret="open sesame", **replies)
     with rig.within(5, "connecting with a secret over a round trip of 400 ms"):
         client.check()

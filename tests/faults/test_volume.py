@@ -76,6 +76,7 @@ def make_requests(web, caller, numbers):
                 assert json.loads(reply)["choices"][0]["text"] == counted(prompt, 3)
 
 
+@one_mode("per-worker")
 def test_memory_threads_and_descriptors_stay_flat(rig):
     engine = rig.engine("--step-ms", 0.5)
     web = rig.endpoint()

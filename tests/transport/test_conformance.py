@@ -18,6 +18,14 @@ from ..support import PATIENCE, Process, running, text_of, wait_until
 PATIENT = {"grace": PATIENCE, "connect_timeout": PATIENCE, "stall_timeout": PATIENCE}
 
 
+# Only per-worker mode makes its sockets in another way over tcp.
+pytestmark = pytest.mark.parametrize(
+    "mode, address",
+    [("per-query", "tcp"), ("per-step", "ipc"), ("per-worker", "ipc"), ("per-worker", "tcp")],
+    indirect=True,
+)
+
+
 @pytest.fixture
 def server(address, mode):
     with fdcomm.Server(address, mode) as server:

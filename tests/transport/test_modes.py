@@ -160,6 +160,7 @@ def test_an_oversized_request_or_output_fails_alone(ipc, mode):
     def engine(request):
         yield "x" * request.options["size"]
 
+    engine.capabilities = ["size"]
     with running(engine, ipc, mode, message_bytes=1000), fdcomm.Client(ipc) as client:
         with pytest.raises(fdcomm.InvalidRequest, match="message_bytes is 1000"):
             client.generate("x" * 10_000_000, size=1)
