@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import logging
-import traceback
 from typing import Any, Literal
 
 LONGEST_TEXT = 2000  # characters: an error must fit in any message
 BAD_OUTPUT = "bad_output"  # the code of an EngineError whose message fdcomm wrote
-MOST_CAUSES = 16  # in the log of one failure
 
 
 class Error(Exception):
@@ -23,14 +20,6 @@ class Error(Exception):
         self.message = message
         self.param = param
         self.code = code
-
-    @property
-    def fate(self) -> Literal["lost", "unstarted"] | None:
-        return self.request_state
-
-    @fate.setter
-    def fate(self, state: Literal["lost", "unstarted"] | None) -> None:
-        self.request_state = state
 
 
 class ConfigError(Error, ValueError):
@@ -131,30 +120,6 @@ def from_dict(parts: dict[str, Any]) -> Error:
 def copy_of(error: Error) -> Error:
     """A fresh instance: one that is raised again and again grows its traceback for ever."""
     return from_dict(to_dict(error))
-
-
-def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
-    """Log where an exception and each of its causes were raised.
-
-    Their messages may quote a prompt, so those go only in the record's `error_text`.
-    """
-    chain = _with_causes(error)
-    places = [
-        f"{type(each).__name__}\n{''.join(traceback.format_tb(each.__traceback__))}"
-        for each in chain
-    ]
-    messages = [f"{type(each).__name__}: {_message_of(each)!r:.{LONGEST_TEXT}}" for each in chain]
-    extra = {"error_text": "\n".join(messages)}
-    logger.error("%s %s", what, "caused by ".join(places).rstrip(), extra=extra)
-
-
-def _with_causes(error: BaseException) -> list[BaseException]:
-    chain: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and len(chain) < MOST_CAUSES:
-        chain.append(cause)
-        cause = cause.__cause__ if cause.__suppress_context__ else cause.__context__
-    return chain
 
 
 def _message_of(error: BaseException) -> str:

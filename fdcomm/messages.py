@@ -13,7 +13,6 @@ from .limits import ID_CHARS, JSON_DEPTH, STOP_CHARS, STOP_STRINGS
 
 # Ids
 
-_CHOICE_ID = re.compile(r"(.+[-_][0-9a-f]{32})[-_][0-9]+")
 _RANDOM_PART = re.compile(r"([0-9A-Fa-f]{8})(?:-?[0-9A-Fa-f]){24}")
 
 
@@ -29,12 +28,6 @@ def short_id(request_id: str) -> str:
         return shown
     # An id of the user's own making may be a name. If it is long enough to be a secret, it is cut.
     return request_id if len(request_id) <= 20 else request_id[:12]
-
-
-def call_of(request_id: str) -> str:
-    """The id of the API call that a request is one choice of. Any other request is its own call."""
-    choice = _CHOICE_ID.fullmatch(request_id)
-    return choice[1] if choice else request_id
 
 
 # Requests

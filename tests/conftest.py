@@ -1,3 +1,4 @@
+import os
 import signal
 import tempfile
 
@@ -45,3 +46,18 @@ def address(request):
 @pytest.fixture(params=MODES)
 def mode(request):
     return request.param
+
+
+@pytest.fixture
+def give_away(monkeypatch):
+    """Make files another account's. Only root can, so anybody else becomes another account."""
+    ours = os.geteuid()
+
+    def give(*paths):
+        if ours == 0:
+            for path in paths:
+                os.lchown(path, 65534, -1)
+        else:
+            monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
+
+    return give

@@ -5,7 +5,6 @@ Rules only. The caller passes the time in, and holds the Server's lock.
 
 from __future__ import annotations
 
-import base64
 import logging
 import pickle
 from copy import copy
@@ -18,8 +17,7 @@ from ..limits import BATCH_BYTES, REMEMBERED_IDS, Limits
 from ..messages import Output, Request, short_id
 from ..metrics import Metrics
 from ..transport import wire
-from ..transport.engine_side.request_queue import RequestQueue
-from ..transport.engine_side.result_cache import EVICTED, EXPIRED, Log, ResultCache
+from ..transport.engine_side.cache import EVICTED, EXPIRED, Log, ResultCache
 from .results import ReplyWriter, ResultWriter
 
 logger = logging.getLogger(__name__)
@@ -60,8 +58,7 @@ class Ledger:
     def __init__(self, limits: Limits, aggregate: bool) -> None:
         self._aggregate = aggregate
         self.metrics = Metrics(EXPIRED, EVICTED)
-        queue = RequestQueue(limits.cache_bytes)
-        self.cache = ResultCache(limits, self.metrics, queue, self._owe_error)
+        self.cache = ResultCache(limits, self.metrics, self._owe_error)
         self.owed: dict[Any, dict[Log, None]] = {}  # for each recipient, an ordered set
         self._just_ended: list[Log] = []
         self._full: set[Recipient] = set()  # those whose sockets refused the latest message
@@ -69,14 +66,14 @@ class Ledger:
     # To the engine
 
     def queue(self, log: Log, request: Request, now: float) -> None:
-        """The queue holds JSON, and a request may hold arrays. So it waits as our own pickle."""
-        pickled = base64.b64encode(pickle.dumps(request)).decode()
-        stand_in = Request(request.id, prompt=pickled, group=request.group)
-        self.cache.add(log, stand_in, now, meta_size=log.meta.writer.prompt_bytes)
+        """A request may hold arrays, so it waits as our own pickle."""
+        log.group = request.group or log.id
+        log.size += log.meta.writer.prompt_bytes
+        self.cache.add(log, now, pickle.dumps(request))
 
     def take(self) -> Request | None:
-        stand_in = self.cache.queue.take()
-        return None if stand_in is None else pickle.loads(base64.b64decode(stand_in.prompt))
+        taken = self.cache.queue.take()
+        return None if taken is None else pickle.loads(taken[1])
 
     # From the engine
 

@@ -32,10 +32,11 @@ from ..errors import (
 )
 from ..limits import BATCH_BYTES, HEADROOM_BYTES, REMEMBERED_IDS, Limits
 from ..metrics import Samples
-from ..transport.addresses import Endpoint, check_owner
+from ..transport.addresses import Endpoint
 from ..transport.channel import Channel, Monitor, Watcher
 from ..transport.clock import PatientClock
 from ..transport.io_thread import IoThread
+from ..transport.socket_files import check_owner
 from ..transport.sockets import ALWAYS_HEARTBEAT, Options, Sockets
 from ..transport.wire import Fields
 from . import frames, packing

@@ -19,8 +19,8 @@ from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..transport.channel import Channel
 from ..transport.clock import PatientClock
+from ..transport.engine_side.cache import Log
 from ..transport.engine_side.commands import Commands
-from ..transport.engine_side.result_cache import Log
 from ..transport.io_thread import IoThread
 from ..transport.sockets import Sockets
 from ..transport.trace import Trace, watcher
@@ -78,7 +78,7 @@ class Server:
             "list_requests": self._list_requests,
             "abort_requests": self._abort,
         }
-        self._commands = Commands(built_in, {})
+        self._commands = Commands(**built_in)
 
         if aggregate is None:  # FastDeploy reads the variable only in this mode
             aggregate = self.mode == "per-query" and bool(variable("FD_USE_AGGREGATE_SEND"))
@@ -263,7 +263,7 @@ class Server:
             refusal = error if isinstance(error, Error) else _unreadable(request_id, error)
             if recipient is None:  # it waits for its subscriber, like any result
                 log.meta.writer = writer.without_prompt()
-                self._cache.add(log, None, now)
+                self._cache.add(log, now, None)
                 self._ledger.append(log, Output(log.id, error=refusal), now)
             else:
                 self._ledger.refuse(recipient, writer, refusal)
@@ -287,7 +287,7 @@ class Server:
                 self._io.wake()
 
         log.is_command = True
-        self._cache.add(log, None, self._clock.now())
+        self._cache.add(log, self._clock.now(), None)
         self._commands.start(log.id, str(name), args, reply)
 
     # The I/O thread

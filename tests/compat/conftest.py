@@ -7,7 +7,6 @@ from fdcomm.messages import new_id
 
 pytest.register_assert_rewrite("tests.compat.contract")
 
-from ..faults.test_security import give_away  # noqa: E402, F401
 from ..support import tcp_address  # noqa: E402
 from .support import Bytes, HandEngine, PlainSockets, files_of  # noqa: E402
 

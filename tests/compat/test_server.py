@@ -14,7 +14,7 @@ from fdcomm.compat.outlets import Outlet
 from fdcomm.compat.results import ResultWriter
 from fdcomm.engine.ngram import NgramEngine
 from fdcomm.limits import BATCH_BYTES, Limits
-from fdcomm.transport.engine_side.result_cache import Log
+from fdcomm.transport.engine_side.cache import Log
 
 from ..support import PATIENCE, total, wait_until
 from .contract import check_result
@@ -287,7 +287,7 @@ def test_a_full_socket_is_tried_with_one_result_and_not_its_whole_backlog():
     ledger = Ledger(Limits(), aggregate=False)
     for request_id in map(str, range(40)):
         log = Log(request_id, Recipient(outlet, None), meta=Account(ResultWriter(request_id)))
-        ledger.cache.add(log, None, 0)
+        ledger.cache.add(log, 0, None)
         for _ in range(50):
             ledger.append(log, Output(request_id, "A"), 0)
     assert not ledger.flush()

@@ -73,21 +73,6 @@ def test_client_refuses_to_bind_beyond_loopback_without_a_secret(tcp):
         fdcomm.Client(tcp, reply_bind="tcp://0.0.0.0:*").close()
 
 
-@pytest.fixture
-def give_away(monkeypatch):
-    """Make files another account's. Only root can, so anybody else becomes another account."""
-    ours = os.geteuid()
-
-    def give(*paths):
-        if ours == 0:
-            for path in paths:
-                os.lchown(path, 65534, -1)
-        else:
-            monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
-
-    return give
-
-
 @pytest.mark.parametrize("taken", ["engine.requests", "engine.results", "."])
 def test_another_accounts_socket_or_folder_is_refused_where_all_may_write(
     ipc_directory, ipc, give_away, taken
