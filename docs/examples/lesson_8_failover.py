@@ -69,11 +69,11 @@ lab.say(f"The ids match, but the text differs. The caller keeps {words}, and is 
 
 lab.finish(
     read={
-        "failover/moving.py:MovingRequest._move": "a lost request waits for a live engine",
+        "failover/retry.py:Retry._move": "a lost request waits for a live engine",
         "failover/progress.py:Progress._skip": "the outputs that the caller has are dropped",
         "failover/progress.py:Transcript.add": "all that is remembered of them",
     },
-    exercise="Make Progress._check do nothing, and run this again. What sentence does the second "
-    "caller get, and which engine said it? Then undo that, and make the second sentence 'The cat "
-    "barked twice'. Why is that one no mismatch?",
+    exercise="Take the comparison out of Progress._skip, and run this again. What sentence does "
+    "the second caller get, and which engine said it? Then undo that, and make the second sentence "
+    "'The cat barked twice'. Why is that one no mismatch?",
 )

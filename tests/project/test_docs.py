@@ -165,21 +165,27 @@ def test_places_in_the_code_that_lessons_and_pages_point_to_exist():
     ] == []
 
 
-# Flags and limits
+# Flags and addresses
 
 
-@pytest.fixture(scope="module")
-def commands():
-    """The flags of each command, as its help gives them."""
-    found = {}
+def test_each_flag_stands_in_one_table():
+    """Limits are flags too. tests/faults/test_stated_limits.py checks their table."""
+    flags = set()
     for command in ("serve", "engine", "http", "complete", "status"):
-        text = python("-m", "fdcomm", command, "--help").stdout
-        found[command] = set(re.findall(r"^  (--[a-z-]+)", text, re.M))
-    return found
+        flags.update(re.findall(r"^  (--[a-z-]+)", help_of(command), re.M))
+    flags -= {"--" + limit.name.replace("_", "-") for limit in dataclasses.fields(Limits)}
+
+    text = "".join(prose(path) for path in PAGES.values())
+    tables = re.findall(r"^\| Flag \|.*\n(?:\|.*\n)+", text, re.M)
+    first_cells = re.findall(r"^\|([^|]*)", "".join(tables), re.M)
+    documented = re.findall(r"`(--[a-z-]+)", "".join(first_cells))
+    assert sorted(documented) == sorted(flags - {"--version"})
 
 
-def test_the_reference_has_every_flag_and_no_others(commands):
-    of_limits = {"--" + limit.name.replace("_", "-") for limit in dataclasses.fields(Limits)}
-    flags = set().union(*commands.values()) | {"--help"}
-    documented = re.findall(r"`(--[a-z-]+)", PAGES["docs/api.md"].read_text("utf-8"))
-    assert set(documented) - of_limits == flags - of_limits
+def help_of(command):
+    return python("-m", "fdcomm", command, "--help").stdout
+
+
+def test_no_page_or_example_has_an_address_that_another_account_could_take():
+    paths = [ROOT / "README.md", *DOCS.rglob("*.md"), *DOCS.rglob("*.py")]
+    assert [path for path in paths if "ipc:///tmp/" in path.read_text("utf-8")] == []

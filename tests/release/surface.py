@@ -62,7 +62,7 @@ def flags():
             [sys.executable, "-m", "fdcomm", command, "--help"], cwd=TREE, text=True
         )
         for flag in re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE):
-            yield f"{command} {flag}", True
+            yield f"{flag} of {command}", True
 
 
 def limits():

@@ -4,15 +4,33 @@ import re
 from ..support import ROOT
 
 # How each key of `surface.py` that the changelog lets go begins, and the changelog's word for it.
-BREAKS = {}
+BREAKS = {
+    "Pipeline.handle(visit)": "`visit`",
+    "Pipeline.resume(visit)": "`visit`",
+    "Pipeline.resume(once) is at": "`once`",
+    "Pipeline.replay(": "`Pipeline.replay`",
+    "splitwise.Nodes": "`fdcomm.splitwise.Nodes`",
+    "--log-error-text": "`--log-error-text`",
+}
 # Their other members are internal, and share a documented name by chance.
 DOCUMENTED_MEMBERS = {"splitwise.Prefill": ["close"], "splitwise.Decode": ["close"]}
 
 
 def is_documented(key, words):
+    if key.startswith("--"):
+        return True
     path = re.split(r"[( ]", key)[0]
     owner, _, name = path.rpartition(".")
     return name in DOCUMENTED_MEMBERS.get(owner, words)
+
+
+def holds(key, old, new):
+    if key in new:
+        return new[key] == old[key]
+    # An argument that could only be given by name may have moved into `**settings`.
+    function, is_argument, _ = key.partition("(")
+    is_keyword = is_argument and f"{key} is at" not in old and not key.endswith(" is at")
+    return is_keyword and f"{function}(**)" in new
 
 
 def test_documented_names_flags_and_limits_hold_but_for_the_changelogs_breaks(versions):
@@ -22,9 +40,9 @@ def test_documented_names_flags_and_limits_hold_but_for_the_changelogs_breaks(ve
     old = json.loads(versions.script("old", "surface.py"))
     new = json.loads(versions.script("new", "surface.py"))
     promised = [key for key in old if is_documented(key, words)]
-    assert {"Client.generate(timeout)", "serve --workers", "limits.window"} < set(promised)
+    assert {"Client.generate(timeout)", "--workers of serve", "limits.window"} < set(promised)
 
-    changed = [key for key in promised if new.get(key, "gone") != old[key]]
+    changed = [key for key in promised if not holds(key, old, new)]
     assert [key for key in changed if not key.startswith(tuple(BREAKS))] == []
     for start, word in BREAKS.items():
         assert any(key.startswith(start) for key in changed), f"{start} is no break"
