@@ -30,7 +30,7 @@ from ..messages import is_number, require
 from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
 
-LOOK_INTERVAL = 0.01  # seconds between looks at the nodes, while a request may be waiting for one
+LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
 BLOCKED_AFTER = 0.5  # seconds of silence, after which a node is the last to be chosen or asked
 
 _GONE = {"up": 0, "linked": False, "capabilities": [], "load": math.inf}

@@ -16,6 +16,7 @@ RETRIES = "fdcomm_retries_total"
 MISMATCHES = "fdcomm_retry_mismatches_total"
 
 IDLE_INTERVAL = 0.25  # seconds between looks at every request, when nothing has happened
+LINK_INTERVAL = 0.005  # seconds between looks at the links, which adds to the gap after a kill
 CLOSE_WAIT = 0.1  # seconds that close() waits for the thread
 
 
@@ -75,7 +76,7 @@ class Watcher:
         if not self._retries or len(self._pool.clients) == 1:
             self._woken.wait(seconds)
             return
-        for _ in range(round(seconds / LOOK_INTERVAL)):
-            is_woken = self._woken.wait(LOOK_INTERVAL)
+        for _ in range(round(seconds / LINK_INTERVAL)):
+            is_woken = self._woken.wait(LINK_INTERVAL)
             if self._pool.look_at_links() or is_woken:
                 return
