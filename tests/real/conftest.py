@@ -16,7 +16,8 @@ os.environ.update(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # several processes share the cores
 
-from .models import CHAT, SMALL, Reference, serve  # noqa: E402
+from ..engine.rig import over_http  # noqa: E402
+from .models import CHAT, SMALL, Reference, load  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +32,11 @@ def chat_reference():
 
 @pytest.fixture(scope="session")
 def small_server():
-    with serve(SMALL) as (http, _):
+    with over_http(load(SMALL)) as http:
         yield http
 
 
 @pytest.fixture(scope="session")
 def chat_server():
-    with serve(CHAT, "--trust-request-chat-template") as (http, _):
+    with over_http(load(CHAT)) as http:
         yield http

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..support import Process, streamed_text
+from fdcomm.commands.loading import load_engine
+
+from ..support import ROOT, Process, streamed_text
 
 SMALL = "distilbert/distilgpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,8 +31,13 @@ PROMPTS = [
 ]
 
 
+def load(model, example=EXAMPLE, **arguments):
+    return load_engine(f"{ROOT}/{example}", {"model": str(model), **arguments})
+
+
 @contextlib.contextmanager
 def serve(model, *flags, engine=EXAMPLE):
+    """Each process takes seconds to import torch, so most tests use `over_http` instead."""
     engine_flags = ["--engine", engine, "--engine-arg", f"model={model}"]
     with Process("serve", "--port", 0, *engine_flags, *flags) as process:
         yield process.http(LOAD_TIME), process

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import fdcomm
-from fdcomm.commands.loading import load_engine
 
-from ..support import PATIENCE, ROOT, running, text_of, until_error
-from .models import CHAT, EMIT_EXAMPLE, PROMPTS, SMALL, complete_at_once, serve
+from ..support import PATIENCE, running, text_of, until_error
+from .models import EMIT_EXAMPLE, PROMPTS, SMALL, load
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def client(ipc):
 
 @pytest.fixture(scope="module")
 def engine():
-    return load_engine(f"{ROOT}/{EMIT_EXAMPLE}", {"model": SMALL})
+    return load(SMALL, EMIT_EXAMPLE)
 
 
 def on_each_pass(hook):
@@ -29,15 +28,6 @@ def on_each_pass(hook):
             hook()
 
     return torch.nn.modules.module.register_module_forward_hook(select)
-
-
-def test_concurrent_prompts_equal_generate(chat_reference):
-    asked = chat_reference.chat_prompt([{"role": "user", "content": "What is 2 + 2?"}])
-    cases = [(asked, 40), *[(prompt, 8) for prompt in PROMPTS[:3]]]
-    bodies = [{"prompt": prompt, "max_tokens": max_tokens} for prompt, max_tokens in cases]
-    with serve(CHAT, "--threads", 2, engine=EMIT_EXAMPLE) as (http, _):
-        got = complete_at_once(http, bodies)
-    assert got == [chat_reference.greedy(*case) for case in cases]
 
 
 def test_an_error_in_generate_fails_its_request_and_the_next_works(

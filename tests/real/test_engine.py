@@ -11,14 +11,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from fdcomm import ConfigError, InvalidRequest, Request
-from fdcomm.commands.loading import load_engine
 
-from ..support import ROOT, text_of
-from .models import EXAMPLE, PROMPTS, SMALL
-
-
-def load(model, **arguments):
-    return load_engine(f"{ROOT}/{EXAMPLE}", {"model": str(model), **arguments})
+from ..support import text_of
+from .models import PROMPTS, SMALL, load
 
 
 @pytest.fixture(scope="module")
