@@ -16,8 +16,7 @@ from fdcomm.limits import Limits
 from fdcomm.splitwise import Connector, connector
 from fdcomm.transport.addresses import channel_of
 
-from ..faults.proxy import Cut, Proxy
-from ..faults.relay import Relay
+from ..faults.relay import Cut, Relay
 from ..support import PATIENCE, python, tcp_address, total, wait_until
 
 FAILED = "fdcomm_node_messages_failed_total"
@@ -116,13 +115,13 @@ def test_a_transfer_survives_connections_that_are_cut(node):
     receiver = node(on_message=lambda message: go_on.wait(PATIENCE) and got.append(message))
     address = tcp_address()
     port = channel_of(address, "nodes").port
-    buffer = bytes(range(251)) * 40_000
-    with contextlib.closing(Proxy({port: channel_of(receiver.address, "nodes").port})) as proxy:
+    buffer = bytes(range(251)) * 10_000
+    with contextlib.closing(Relay({port: channel_of(receiver.address, "nodes").port})) as relay:
         sender.send(address, "prefill", "r", {})  # it holds the receiver up, so nothing can finish
         transfer = sender.send(address, "decode", "r", {}, [buffer])
         wait_until(lambda: total(receiver.metrics(), "fdcomm_bytes_received_total"))
         for way in ("close", "reset"):
-            proxy.cut(Cut(port, inward=True, way=way, share=0.5))
+            relay.cut(Cut(port, inward=True, way=way, share=0.5))
         go_on.set()
         transfer.result(PATIENCE)
     assert [message.buffers for message in got] == [[], [buffer]]

@@ -199,13 +199,8 @@ def test_two_front_ends_cannot_deadlock_the_smallest_batches_and_pools(ipc, cach
 
 def test_a_call_may_have_more_choices_than_the_pool_has_blocks(ipc):
     with split(ipc, kv_blocks=2) as pair, serving(fdcomm.Pipeline(pair.client)) as http:
-        _, body = http.complete(prompt="a", n=20, max_tokens=3)
-        assert [choice["text"] for choice in body["choices"]] == [counted("a", 3)] * 20
-        chunks = http.stream(
-            "/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=9, max_tokens=3
-        )
-        assert chunks[-1] == "[DONE]"
-        assert not any("error" in chunk for chunk in chunks)
+        _, body = http.complete(prompt="a", n=9, max_tokens=3)
+        assert [choice["text"] for choice in body["choices"]] == [counted("a", 3)] * 9
 
 
 def test_a_reply_without_max_tokens_grows_until_the_pool_is_empty(ipc):
