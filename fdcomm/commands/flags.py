@@ -33,8 +33,7 @@ class Flag(NamedTuple):
 
 REQUIRED = object()  # in place of a default
 
-# By the heading in --help, and the commands that have them. A flag's name is that of the keyword
-# argument that it sets.
+# By their heading in --help, and the commands that have them.
 FLAGS = {
     ("links", "engine"): [
         Flag("--bind ADDRESS", address, "ipc://PATH or tcp://HOST:PORT", REQUIRED),
@@ -138,7 +137,8 @@ def _add_table(command: argparse.ArgumentParser, name: str) -> None:
             attribute = flag.usage.split()[0][2:].replace("-", "_")
             command.set_defaults(**{attribute: None if flag.default is REQUIRED else flag.default})
     command.set_defaults(retries=0, store=None)  # a copy may lack the layer that has these
-    groups = {heading: command.add_argument_group(heading) for heading in dict(FLAGS.keys())}
+    headings = dict.fromkeys(heading for heading, _ in FLAGS)
+    groups = {heading: command.add_argument_group(heading) for heading in headings}
     for (heading, commands), flags in FLAGS.items():
         if name in commands.split():
             for flag in flags:

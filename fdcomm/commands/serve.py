@@ -119,8 +119,8 @@ class Supervisor:
         if self._endpoint is not None:
             return [self._endpoint.health()]
         children = [place.child for place in self._workers]
-        awake = [child for child in children if child.is_ready and not child.is_frozen]
-        return [child.said["health"] for child in awake]
+        awake = [child for child in children if child.status is None and not child.is_frozen]
+        return [child.said.get("health", {}) for child in awake]
 
     def _watch_health(self, now: float) -> None:
         by_worker = self._health_by_worker()
