@@ -51,10 +51,10 @@ one_step("per-step", {"a": "client1", "b": "client1", "c": "client1"})
 
 lab.finish(
     read={
-        "transport/modes.py:PerQuery": "a run is a message, on the ROUTER",
-        "transport/modes.py:PerStep": "a step is a message, and a second client is a rival",
-        "transport/modes.py:PerWorker": "each client has a PUSH of its own",
-        "transport/engine_side/sender.py:Sender._send_outputs": "asks the mode to group the runs",
+        "transport/modes.py:send_per_query": "a run is a message, on the ROUTER",
+        "transport/modes.py:send_per_step": "a step is a message",
+        "transport/modes.py:send_per_worker": "each client has a PUSH of its own",
+        "transport/engine_side/dispatcher.py:Dispatcher.send_outputs": "hands the runs to the mode",
     },
     exercise="A step has 256 requests. They come from 4 clients, or in per-step mode from one. "
     "Predict each mode's number of messages, then try it.",

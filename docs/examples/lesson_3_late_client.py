@@ -27,9 +27,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 
 lab.finish(
     read={
-        "transport/engine_side/dispatcher.py:Dispatcher._attach": "a late reader is a new cursor",
-        "transport/engine_side/result_cache.py:ResultCache.trim": "a kept log is never trimmed",
-        "transport/engine_side/result_cache.py:ResultCache.expire": "it goes after result_ttl",
+        "transport/engine_side/dispatcher.py:Dispatcher.attach": "a late reader is a new cursor",
+        "transport/engine_side/cache.py:ResultCache.trim": "a kept log is never trimmed",
+        "transport/engine_side/cache.py:ResultCache.expire": "it goes after result_ttl",
     },
     exercise="Give the Server result_ttl=0.5, and sleep two seconds before the last attach. "
     "Compare the error with that for an id which never existed. What does the engine remember, to "

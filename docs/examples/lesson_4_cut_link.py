@@ -62,8 +62,8 @@ with lab.address() as address, fdcomm.Server(address, "per-step", trace=lab.trac
 lab.finish(
     read={
         "transport/caller_side/session.py:Session._on_new_links": "a new link causes a sync",
-        "transport/caller_side/receiver.py:Receiver._compare": "sent > next calls for a redo",
-        "transport/engine_side/dispatcher.py:Dispatcher._sync": "the engine moves the cursor back",
+        "transport/caller_side/receiver.py:Receiver.repair": "sent > next calls for a redo",
+        "transport/engine_side/dispatcher.py:Dispatcher.redo": "the engine moves the cursor back",
     },
     exercise="Make the cable lose the submit, by setting CUT_AT to the prompt. Which field of the "
     "status repairs that, and why can't the request run twice?",

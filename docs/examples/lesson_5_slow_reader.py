@@ -32,9 +32,9 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 
 lab.finish(
     read={
-        "transport/caller_side/receiver.py:Reading.move_limit": "what is consumed, plus the window",
-        "transport/engine_side/sender.py:Sender._cut_runs": "nothing at or past the limit is sent",
-        "transport/engine_side/result_cache.py:ResultCache.make_room": "who fails, over the budget",
+        "transport/caller_side/stream.py:Reader.needs_room": "when to move the limit",
+        "transport/engine_side/cache.py:Cursor.take": "nothing at or past the limit is sent",
+        "transport/engine_side/cache.py:ResultCache.make_room": "who fails, over the budget",
     },
     exercise="Give the Server cache_bytes=20000, and send the slow request 1,000 outputs with no "
     "finish reason. Who gets which error, and how does the engine learn that it can stop?",

@@ -63,7 +63,7 @@ lab.finish(
     read={
         "transport/channel.py:Monitor.update": "libzmq reports that the link is down",
         "transport/caller_side/health.py:Health.outage": "after the grace, that is an error",
-        "transport/caller_side/receiver.py:Receiver.on_status": "a new epoch fails what is open",
+        "transport/caller_side/receiver.py:Receiver.check_epoch": "a new epoch fails what is open",
     },
     exercise="Set grace=10, and start the new engine before reading on. How soon does the stream "
     "fail now, and with what message? Then freeze the engine with SIGSTOP: its socket stays open, "

@@ -114,7 +114,8 @@ def test_the_protocols_exchange_is_what_an_engine_does(ipc):
                 else:
                     message = down.recv_json()
                     epoch = message.get("epoch", epoch)
-                    assert message == json.loads(line[2:].replace(shown_epoch, epoch))
+                    shown = json.loads(line[2:].replace(shown_epoch, epoch))
+                    assert {name: message[name] for name in shown} == shown
         assert server.metrics()["fdcomm_requests_submitted_total"] == 1
 
 

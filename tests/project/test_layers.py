@@ -5,6 +5,7 @@ Those in a function or under TYPE_CHECKING count like any other.
 
 import ast
 import importlib.util
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -91,3 +92,63 @@ def test_every_import_of_the_package_keeps_the_rules():
 )
 def test_the_check_notices_a_broken_rule(module, line, fault):
     assert list(faults(module, line)) == [fault]
+
+
+def imported_by(module, sources):
+    """The modules of the package that this one imports."""
+    for node in ast.walk(ast.parse(sources[module])):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = module.split("/")[: -node.level]
+            if node.module:
+                base += node.module.split(".")
+            for alias in node.names:
+                # `from . import name` takes a submodule if there is one, and else an attribute.
+                files = []
+                for parts in ([*base, alias.name], base):
+                    files += ["/".join(parts) + ".py", "/".join([*parts, "__init__.py"])]
+                yield next(file for file in files if file in sources)
+
+
+def in_circles(sources):
+    """The modules that lead back to themselves."""
+    imports = {module: set(imported_by(module, sources)) for module in sources}
+    found = []
+    for module in sources:
+        reached = set()
+        newest = imports[module]
+        while newest:
+            reached |= newest
+            newest = set().union(*(imports[each] for each in newest)) - reached
+        if module in reached:
+            found.append(module)
+    return found
+
+
+def test_there_is_no_import_circle():
+    assert in_circles(SOURCES) == []
+
+
+@pytest.mark.parametrize(
+    "way_back",
+    ["if TYPE_CHECKING:\n from ..a import A", "def late():\n from .. import a"],
+)
+def test_the_check_notices_a_circle(way_back):
+    sources = {
+        "a.py": "from .b import B",
+        "b/__init__.py": "from .c import B",
+        "b/c.py": way_back,
+        "d.py": "from . import a",
+    }
+    assert in_circles(sources) == ["a.py", "b/__init__.py", "b/c.py"]
+
+
+def test_the_core_names_no_layer():
+    # "responses" is also a plain word, so it counts only as a path or a name.
+    layer = re.compile(r"""\b(?:compat|failover|splitwise)\b|[/`"]\.*responses\b""", re.IGNORECASE)
+    found = {}
+    for module, source in SOURCES.items():
+        top = Path(module.split("/")[0]).stem
+        is_core = RANK[top] <= RANK["web"] or top == "__init__"
+        if is_core and layer.search(source):
+            found[module] = layer.findall(source)
+    assert found == {}

@@ -4,6 +4,8 @@ import fdcomm
 
 
 class Counter(fdcomm.Engine):
+    capabilities = ["token_ids"]
+
     def __init__(self):
         self.requests = {}
         self.numbers = {}

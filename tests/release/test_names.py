@@ -5,6 +5,7 @@ from ..support import ROOT
 
 # How each key of `surface.py` that the changelog lets go begins, and the changelog's word for it.
 BREAKS = {
+    "Client.rerun": "`Client.rerun`",
     "Pipeline.handle(visit)": "`visit`",
     "Pipeline.resume(visit)": "`visit`",
     "Pipeline.resume(once) is at": "`once`",

@@ -25,11 +25,10 @@ def assert_replies_are_whole(web):
     assert chunks[-1] == "[DONE]"
 
     prompt = 'привет 🌍 "\n' * 100_000  # it travels in pieces
-    status, body = web.complete(prompt=prompt, max_tokens=2, return_token_ids=True)
+    status, body = web.complete(prompt=prompt, max_tokens=2)
     assert status == 200, body
     is_whole = body["choices"][0]["text"] == counted(prompt, 2)  # too long to show
     assert is_whole
-    assert body["choices"][0]["completion_token_ids"] == [0, 1]
     assert body["usage"]["completion_tokens"] == 2
 
 
@@ -61,8 +60,9 @@ def assert_all_works(web):
     assert_replies_are_whole(web)
     assert_errors_keep_their_kind(web)
     assert_a_disconnect_aborts(web)
-    assert_a_stream_resumes(web, web)
+    # Not after the resume: an old engine rejects `attach`, and answers the next sync instead.
     assert total(web.metrics(), "fdcomm_messages_rejected_total") == 0
+    assert_a_stream_resumes(web, web)
 
 
 @MIXED
@@ -109,3 +109,10 @@ def test_an_old_endpoint_goes_on_when_its_engine_is_upgraded(versions, ipc):
         *_, (_, last) = events(response)
     assert last["error"]["code"] == "unavailable"
     assert_all_works(web.wait_healthy())
+
+    # The old endpoint sends the ids as an option too.
+    status, body = web.complete(
+        prompt="", prompt_token_ids=[5], return_token_ids=True, max_tokens=2
+    )
+    assert status == 200, body
+    assert body["choices"][0]["token_ids"] == [5, 0, 1]
