@@ -21,7 +21,7 @@ def read_json(pieces: Iterable[bytes], share: Share, limits: Limits) -> dict[str
     try:
         text = _read_text(pieces, share)
         if len(text) > min(SHORT_CHARS, limits.body_values):
-            _make_room_for_values(text, share, limits.body_values)
+            _make_room_for_parsing(text, share, limits.body_values)
         body = from_json(text)
     except (ValueError, RecursionError) as error:
         message = f"the body is not valid JSON: {error}. Send one object, uncompressed, in UTF-8"
@@ -41,13 +41,16 @@ def _read_text(pieces: Iterable[bytes], share: Share) -> str:
     return text.lstrip("\ufeff")  # converting a file can double its BOM
 
 
-def _make_room_for_values(text: str, share: Share, most: int) -> None:
-    """Before parsing: millions of values take seconds, in which no other thread runs."""
+def _make_room_for_parsing(text: str, share: Share, most: int) -> None:
+    """Count first: parsing millions of values takes seconds, in which no other thread runs."""
     values = count_values(text, most)
     if values > most:
         reason = f"the body has more than {most} JSON values, which is body_values"
         raise Refused(413, reason, "body_too_large")
     share.grow(values * VALUE_BYTES)
+    if not text.isascii() or "\\u" in text:
+        # One emoji makes Python spend four bytes on each character of its string, not one.
+        share.grow(3 * len(text))
 
 
 def count_values(text: str, most: int) -> int:

@@ -130,9 +130,11 @@ class Handler(BaseHTTPRequestHandler):
         keep_alive = head.keep_alive and not self._input_unread and not self.server.draining
         if isinstance(response.body, bytes):
             self.send_whole(response, keep_alive)
-        else:
-            with contextlib.closing(response.body):
-                self.send_events(response, keep_alive)
+            return
+        try:
+            self.send_events(response, keep_alive)
+        finally:
+            response.body.close()
 
     def _read_body(self) -> Iterator[bytes]:
         head = self.head
@@ -201,14 +203,10 @@ class Handler(BaseHTTPRequestHandler):
         """For an unknown method, or a request line above 64 KiB."""
         self.refuse(Refused(int(code), self.responses[code][1].lower()))
 
-    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """The app logs each call."""
-
-    def version_string(self) -> str:
-        return "fdcomm"
-
-    def date_time_string(self, timestamp: float | None = None) -> str:
-        return _date(int(time.time()))
+    def send_response(self, code: int, message: str | None = None) -> None:
+        """Without its line on standard error: the app logs each call."""
+        self.send_response_only(code, message)
+        self.send_header("Date", _date(int(time.time())))
 
 
 class TurnAway(Handler):
@@ -219,7 +217,7 @@ class TurnAway(Handler):
         self.refuse(Refused(503, message, "overloaded"))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=1)  # formatting it costs more than the rest of a head
 def _date(second: int) -> str:
     return formatdate(second, usegmt=True)
 
@@ -272,7 +270,8 @@ class WebServer(ThreadingHTTPServer):
         self._accepting = False
         self._idle: IdleConnections | None = None  # not yet, as the process may still fork
         self._turned_away: deque[tuple[float, socket.socket]] = deque()
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
+        self._one_closed = threading.Condition(self._lock)
         self._addresses: dict[socket.socket, Any] = {}  # of every open connection
 
         listener = listener or listen(host, port)
@@ -298,7 +297,7 @@ class WebServer(ThreadingHTTPServer):
             self.shutdown()  # it would wait for ever for a loop that never began
         self.server_close()
         with self._lock:
-            return self._lock.wait_for(lambda: not self._addresses, timeout)
+            return self._one_closed.wait_for(lambda: not self._addresses, timeout)
 
     # The hooks of http.server, in the order that a connection meets them
 
@@ -357,7 +356,7 @@ class WebServer(ThreadingHTTPServer):
         with self._lock:  # first, so that a caller who sees the close finds its place free
             self._addresses.pop(request, None)
             if self.draining:
-                self._lock.notify_all()
+                self._one_closed.notify_all()
         super().shutdown_request(request)
 
     def service_actions(self) -> None:

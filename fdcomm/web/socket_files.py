@@ -82,6 +82,8 @@ class SocketWriter:
         return not self._unsent
 
     def flush(self) -> None:
+        if not self._unsent:
+            return
         rest = memoryview(self._unsent)
         self._unsent = b""
         try:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -16,7 +17,7 @@ from fdcomm.web.budget import SMALL_BYTES
 from ..engines import counted
 from ..support import HAS_GIL, PATIENCE, allow_descriptors, raw_post, wait_until
 from . import proc
-from .rig import Sse, assert_serves, cap_memory, steady_stream
+from .rig import ENDLESS, Sse, assert_serves, cap_memory, steady_stream
 
 pytestmark = pytest.mark.parametrize("mode", ["per-worker"])
 
@@ -70,8 +71,8 @@ def test_callers_that_come_straight_back_stall_no_stream_either(rig):
 
 
 def test_many_large_bodies_at_once_stay_within_one_budget(rig):
-    rig.shrink(bodies_bytes=4 * MIB)
-    size = rig.size(1_000_000, 15_000_000)
+    rig.shrink(bodies_bytes=2 * MIB)
+    size = rig.size(300_000, 15_000_000)
     body = json.dumps({"prompt": "p", "max_tokens": 3, "user": "x" * size}).encode()
     web = rig.serve("--max-concurrency", 2)
     # The cap counts each thread's stack too, though little of that is ever touched.
@@ -87,6 +88,52 @@ def test_many_large_bodies_at_once_stay_within_one_budget(rig):
     rig.record("endpoint's peak with 60 large bodies at once, MiB (at most 512)", peak / MIB)
     if HAS_GIL:  # without it, Python gives each thread a heap of several MiB
         assert peak < 512 * MIB
+
+
+def test_the_endpoint_keeps_no_prompt_that_it_has_sent_or_refused(rig):
+    prompt = "x" * MIB
+    endless = {"label": "long", "max_tokens": ENDLESS}
+    completion = {**endless, "prompt": prompt}
+    chat = {**endless, "messages": [{"role": "user", "content": prompt}]}
+    half = prompt[: MIB // 2]
+    response = {"label": "long", "input": half, "instructions": half, "stream": True}
+    accepted = {
+        "streams": raw_post({**completion, "stream": True}),
+        "whole replies": raw_post(completion),
+        "chats": raw_post({**chat, "stream": True}, "/v1/chat/completions"),
+        "responses": raw_post(response, "/v1/responses"),
+    }
+    refused = {
+        "bad JSON": json.dumps(completion).encode()[:-1],
+        "a bad field": {**completion, "n": 0},
+        "a failure": {**completion, "trick": "raise in add"},
+    }
+    count = rig.size(16, 64)
+    web = rig.serve("--bodies-bytes", 4 * MIB, "--step-ms", 10)
+
+    def assert_grows_little(what, call):
+        call()  # the heap grows once, to what reading one such body takes
+        before = proc.memory(web.process.pid)
+        for _ in range(count):
+            call()
+        grown = (proc.memory(web.process.pid) - before) / MIB
+        rig.record(f"endpoint's growth with {count} prompts of 1 MiB: {what}, MiB", grown)
+        if HAS_GIL:  # without it, Python gives each thread a heap of several MiB
+            assert grown < count / 2, what
+
+    def leave_open(stack, data):
+        added = len(rig.journal("added"))
+        stack.enter_context(connect(web)).sendall(data)
+        wait_until(lambda: len(rig.journal("added")) > added, "the engine to have it")
+
+    def be_refused(body):
+        assert web.call("POST", COMPLETIONS, body)[0] >= 400
+
+    for what, data in accepted.items():
+        with contextlib.ExitStack() as stack:
+            assert_grows_little(what, partial(leave_open, stack, data))
+    for what, body in refused.items():
+        assert_grows_little(what, partial(be_refused, body))
 
 
 def test_millions_of_values_are_refused_quickly_but_a_million_token_ids_are_not(rig):

@@ -69,6 +69,9 @@ try {
   seen.chunks = await firstTokens(endless);
   seen.refusal = await (await complete(keyed, "wrong")).json();
   seen.foreign = await complete(foreign, "key").then(() => "read", error => error.name);
+  // A browser sends this one without asking first.
+  const blind = {method: "POST", mode: "no-cors", body: JSON.stringify({prompt: "blind"})};
+  await fetch(`${foreign}/v1/completions`, blind);
   const kept = await complete(open, "none", {resumable: true});
   await kept.text();
   seen.messages = await listen(`${open}/v1/streams/${kept.headers.get("X-Request-Id")}?once=true`);
@@ -129,8 +132,14 @@ def browsing(url):
 
 @pytest.mark.parametrize("serve", [serving, under_wsgi])
 def test_a_page_streams_from_another_origin(ipc, serve):
+    prompts = []
+
+    def noting(request):
+        prompts.append(request.prompt)
+        yield from count(request)
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(running(count, ipc, step_ms=10))
+        stack.enter_context(running(noting, ipc, step_ms=10))
         pipeline = fdcomm.Pipeline(stack.enter_context(fdcomm.Client(ipc)))
         home = stack.enter_context(site())
         origin = f"http://127.0.0.1:{home.server_port}"
@@ -149,6 +158,7 @@ def test_a_page_streams_from_another_origin(ipc, serve):
     assert seen["id"] == seen["chunks"][0]["id"]
     assert seen["refusal"]["error"]["code"] == "invalid_api_key"
     assert seen["foreign"] == "TypeError"
+    assert "blind" not in prompts
     *chunks, last = seen["messages"]
     assert "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks) == counted("p", 5)
     assert last == "[DONE]"

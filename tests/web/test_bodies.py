@@ -140,13 +140,23 @@ def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, puppet):
         assert running.answer()[0] == 200
 
 
-def test_a_waiting_body_counts_for_its_parsed_values_too(start, puppet):
+@pytest.mark.parametrize(
+    ("prompt", "escaped", "least"),
+    [
+        ([300] * 10_000, True, 10_000 * 36),  # a pointer and an int for each
+        ("🙂" + "x" * 10_000, True, 10_000 * 4),
+        ("🙂" + "x" * 10_000, False, 10_000 * 4),
+    ],
+    ids=["ids", "an escaped emoji", "an emoji"],
+)
+def test_a_waiting_body_counts_for_what_it_takes_once_parsed(start, puppet, prompt, escaped, least):
+    data = json.dumps({"prompt": prompt, "script": ["a"]}, ensure_ascii=escaped).encode()
     web = start(max_concurrency=1)
     with Raw(web, raw_post(HELD)) as first:
         puppet.wait_running(1)
-        call = in_background(web.complete, prompt=[300] * 10_000, max_tokens=1)
+        call = in_background(web.call, "POST", COMPLETIONS, data)
         wait_until(lambda: gauge(web, "waiting_calls") == 1)
-        assert held(web) > 10_000 * 36  # a pointer and an int for each
+        assert held(web) > least
         puppet.gates.add("go")
         assert first.answer()[0] == 200
     assert call.result()[0] == 200

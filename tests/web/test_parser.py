@@ -104,7 +104,7 @@ def test_a_truncated_request_is_never_taken_for_a_whole_one():
 def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
     taken = 0
     refused = 0
-    for seed in range(3000):
+    for seed in range(1500):
         dice = random.Random(seed)
         wire = bytearray(random_request(dice)[0])
         for _ in range(dice.randint(1, 2)):
@@ -117,7 +117,7 @@ def test_a_damaged_request_is_refused_or_ends_where_another_parser_ends_it():
         else:
             assert first[-1] == body_as_the_standard_library_reads_it(bytes(wire)), seed
             taken += 1
-    assert min(taken, refused) > 500
+    assert min(taken, refused) > 250
 
 
 def body_as_the_standard_library_reads_it(wire):

@@ -93,7 +93,7 @@ def test_openai_raises_the_right_errors(client, openai):
 def test_openai_raises_on_an_error_event_after_giving_the_text(web, openai):
     texts = []
     script = {"script": ["a", "b", {"raise": "boom"}]}
-    with client_of(openai, web) as client, pytest.raises(openai.APIError, match="boom"):
+    with client_of(openai, web) as client, pytest.raises(openai.APIError, match="EngineError"):
         chunks = client.completions.create(model="m", prompt="p", stream=True, extra_body=script)
         for chunk in chunks:
             texts.append(chunk.choices[0].text)

@@ -39,7 +39,6 @@ def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
     with Raw(web, post(STREAM)) as caller:
         response = caller.response()
         assert dict(response.headers) == {
-            "Server": "fdcomm",
             "Date": response.headers["Date"],
             "Content-Type": "text/event-stream",
             "Cache-Control": "no-cache",
