@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Collection, Iterable, NamedTuple, Sequence
+from typing import Collection, Iterable, NamedTuple
 
 from ..errors import Aborted, Error, InvalidRequest, Overloaded, Timeout, Unavailable, as_error
 from ..messages import Output, Prompt, Request, is_integer, require, short_id
@@ -71,15 +71,6 @@ class Engine:
 
     def close(self) -> None:
         """Called when the runner stops, after the last `remove`."""
-
-    def export(self, request_id: str) -> tuple[Any, Sequence[Any]]:
-        raise NotImplementedError
-
-    def adopt(self, request: Request, state: Any, buffers: Sequence[memoryview]) -> None:
-        raise NotImplementedError
-
-    def on_blocks(self, request_id: str, source: Sequence[int], destination: Sequence[int]) -> None:
-        """For either node: the request's blocks in the prefill and the decode node's pools."""
 
 
 def prepare(request: Request, capabilities: Collection[str]) -> None:

@@ -21,11 +21,8 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
-def as_engine(
-    given: Engine | Function, threads: int | None = None, max_batch: int = 1024
-) -> Engine:
+def as_engine(given: Engine | Function, threads: int | None, max_batch: int) -> Engine:
     """An `Engine` as it is, or the one that runs this function."""
-    given = vars(given).get("_fdcomm_function", given) if isinstance(given, Engine) else given
     is_batched = getattr(given, "_fdcomm_batched", None) is True
     if threads is not None and not is_integer(threads, 1):
         raise ConfigError(f"threads must be 1 or more, not {threads!r}")
@@ -48,7 +45,6 @@ def as_engine(
     else:
         engine = GeneratorEngine(given)
     engine.capabilities = getattr(given, "capabilities", ())
-    vars(engine)["_fdcomm_function"] = given
     return engine
 
 

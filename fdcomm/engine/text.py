@@ -43,9 +43,3 @@ def _plain_turn(message: dict[str, Any]) -> str:
 
 def _as_text(part: Any) -> str:
     return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "TextFilter":
-        raise AttributeError(name)
-    return __import__("importlib").import_module(".job", __package__).TextFilter

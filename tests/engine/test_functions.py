@@ -159,7 +159,7 @@ def test_an_abort_reaches_the_thread_and_a_queued_call_never_starts(ipc, client)
 
 def test_a_thread_runs_only_so_far_ahead_of_the_runner():
     made = itertools.count()
-    engine = as_engine(lambda request: map(str, made), threads=1)
+    engine = as_engine(lambda request: map(str, made), threads=1, max_batch=1)
     engine.add(fdcomm.Request("r"))
     wait_until(lambda: len(engine._outputs) == OUTPUTS_AHEAD)
     engine.remove("r")
