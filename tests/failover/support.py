@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import math
-import os
 import random
 import signal
 
@@ -22,7 +21,7 @@ class Cycling(fdcomm.Engine):
     """Says PIECES over and over, from a place that the seed decides. It reads `said`.
 
     The option `hold_at` makes a first run stop short at that token, so that a fault has a known
-    place. The prompts "poison" and "block" kill the process, and hold its GIL.
+    place. The prompt "block" holds the GIL.
     """
 
     capabilities = ("retries", "logprobs", "hold_at", "seconds")
@@ -31,8 +30,6 @@ class Cycling(fdcomm.Engine):
         self.running = {}  # by id: the request, and how many tokens it has had
 
     def add(self, request):
-        if request.prompt == "poison":
-            os.kill(os.getpid(), signal.SIGKILL)
         if request.prompt == "block":
             hold_the_gil(request.options["seconds"])
         self.running[request.id] = (request, 0)

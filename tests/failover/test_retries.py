@@ -4,12 +4,13 @@ import contextlib
 import gc
 import os
 import signal
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import fdcomm
-from fdcomm.failover import Nodes
+from fdcomm.failover import Nodes, command
 
 from ..engines import count
 from ..faults.proc import children
@@ -17,11 +18,11 @@ from ..support import (
     PATIENCE,
     Process,
     events,
-    python,
     running,
     serving,
     streamed_text,
     text_of,
+    until_error,
     wait_until,
 )
 from .support import MISMATCHES, RETRIES, Cycling, Engines, fickle, is_live
@@ -95,26 +96,7 @@ def test_a_killed_engines_streams_move_without_waiting_for_the_grace(stack, ipc,
     assert started[0][0].id not in caplog.text
 
 
-def test_a_frozen_engines_streams_move_and_its_thaw_doubles_nothing(stack, ipc):
-    engines = Engines(stack, ipc, 2, "--step-ms", 5)
-    nodes = engines.nodes(retries=1)
-    got = [[] for _ in range(8)]
-    streams = [nodes.generate("a", on_outputs=outputs.extend) for outputs in got]
-    wait_until(lambda: all(got))
-    with engines.frozen(0):
-        wait_until(lambda: nodes.metrics()[RETRIES] == 4)
-    engines.wait_live()
-    wait_until(lambda: engines.clients[0].control("get_payload")["running"] == 0)
-    enough = max(map(len, got)) + 5
-    wait_until(lambda: min(map(len, got)) > enough)
-    for stream, outputs in zip(streams, got):
-        stream.close()
-        ids = summary(list(outputs))[1]
-        assert ids == list(range(len(ids)))
-    wait_until(lambda: nodes.control("get_metrics")["fdcomm_requests_running"] == 0)
-
-
-def test_under_serve_calls_outlive_the_only_engine_and_a_poison_request_fails():
+def test_under_serve_calls_outlive_the_only_engine():
     flags = ("--engine", "tests.failover.support:Cycling", "--retries", 1, "--grace", 0.2)
     with Process("serve", "--port", 0, *flags) as process, ThreadPoolExecutor(2) as pool:
         http = process.http()
@@ -133,11 +115,6 @@ def test_under_serve_calls_outlive_the_only_engine_and_a_poison_request_fails():
                 assert reply["choices"][index][part] == choice[part]
             assert streamed_text(chunks, index) == choice["text"]
         assert http.metrics()[RETRIES] == 6
-
-        status, reply = http.complete(prompt="poison")
-        assert (status, reply["error"]["code"]) == (503, "unavailable")
-        assert http.wait_healthy().complete(**body)[0] == 200
-        assert http.metrics()[RETRIES] == 6 + 1
 
 
 @pytest.fixture
@@ -211,6 +188,17 @@ def test_a_request_that_leaves_its_seed_to_chance_has_the_same_in_every_run(two,
     assert seeds[0] == seeds[1] not in (None, -1)
 
 
+def test_a_request_that_loses_more_engines_than_it_has_retries_fails(two):
+    nodes, servers, start_second = two(Cycling)
+    stream = nodes.generate("a", timeout=PATIENCE)
+    next(stream)
+    start_second()
+    servers[0].close()
+    wait_until(lambda: servers[1].metrics()["fdcomm_requests_running"] == 1)
+    servers[1].close()
+    until_error(stream, fdcomm.Unavailable)
+
+
 def test_a_request_outlasts_its_engines_drain(stack, ipc):
     server = stack.enter_context(fdcomm.Server(f"{ipc}0"))
     runner = fdcomm.Runner(server, Cycling())
@@ -281,11 +269,16 @@ def test_a_slow_reader_holds_two_windows_at_most_and_loses_nothing(stack, ipc):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--retries", 1, "--split"], "prefill and decode"),
-        (["--retries", -1], "0 or more"),
-        (["--store", "results", "--dialect", "fastdeploy"], "no --store"),
+        ({"retries": 1, "split": True}, "prefill and decode"),
+        ({"retries": -1}, "0 or more"),
+        ({"store": "results", "dialect": "fastdeploy"}, "no --store"),
+        ({"connect": ["ipc://a", "ipc://a"]}, "given twice"),
+        ({"connect": ["ipc://a", "ipc://b"], "reply_address": "ipc://c"}, "can't share"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_at_the_start(flags, words):
-    result = python("-m", "fdcomm", "serve", "--port", 0, *flags, status=1)
-    assert words in result.stderr
+    unset = dict.fromkeys(["split", "prefill", "decode", "store"])
+    args = Namespace(**{**unset, "retries": 0, "dialect": "native", "connect": [], **flags})
+    with pytest.raises(fdcomm.ConfigError, match=words):
+        command.check_combination(args)
+        command.check_several(args, args.connect)

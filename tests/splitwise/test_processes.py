@@ -1,11 +1,8 @@
 """The commands, with real processes to kill and to measure."""
 
 import contextlib
-import itertools
 import os
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -54,109 +51,11 @@ def test_serve_split_streams_resumes_and_traces():
         assert process.wait() == 0
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["serve", "--split", "--port", 0, "--engine", "tests.engines:count"], "can't be a"),
-        (["http", "--port", 0, "--prefill", "ipc://IPC", "--decode", "ipc://IPC"], "given twice"),
-        (
-            [
-                "complete",
-                "a",
-                "--connect",
-                "ipc://IPC1",
-                "--connect",
-                "ipc://IPC2",
-                "--reply-address",
-                "ipc://IPC",
-            ],
-            "share",
-        ),
-    ],
-)
-def test_a_split_that_cannot_work_is_a_start_up_error(arguments, words, ipc):
-    with Process(*(str(argument).replace("ipc://IPC", ipc) for argument in arguments)) as process:
+def test_a_function_cannot_be_split_and_that_is_a_start_up_error():
+    with Process("serve", "--split", "--port", 0, "--engine", "tests.engines:count") as process:
         assert process.wait() == 1
-        assert words in process.output
+        assert "can't be a" in process.output
         assert "Traceback" not in process.output
-
-
-class Recording(fdcomm.Client):
-    """Knows which requests it has sent."""
-
-    def __init__(self, address):
-        super().__init__(address)
-        self.sent = set()
-
-    def generate(self, request, **arguments):
-        stream = super().generate(request, **arguments)
-        self.sent.add(request.prompt)
-        return stream
-
-
-def test_killing_a_node_of_either_role_under_load_fails_only_its_own_requests(ipc):
-    names = ["prefill0", "decode0", "prefill1", "decode1"]
-    with contextlib.ExitStack() as stack:
-
-        def start(name):
-            role = name[:-1]
-            return stack.enter_context(node(role, ipc + name, "--step-ms", 20, "--kv-blocks", 6))
-
-        processes = {name: start(name) for name in names}
-        clients = {name: Recording(ipc + name) for name in names}
-        prefill = [clients["prefill0"], clients["prefill1"]]
-        decode = [clients["decode0"], clients["decode1"]]
-        nodes = stack.enter_context(SplitNodes(prefill, decode))
-        numbers = itertools.count()
-        stop = threading.Event()
-        failed = set()
-
-        def work():
-            while not stop.is_set():
-                prompt = f"{next(numbers)}:"
-                try:
-                    stream = nodes.generate(prompt, max_tokens=5, timeout=PATIENCE)
-                    assert text_of(stream) == counted(prompt, 5)
-                except fdcomm.Unavailable:
-                    failed.add(prompt)
-
-        def load_until(condition):
-            """Returns once every request has ended, so that each failure belongs to one kill."""
-            stop.clear()
-            with ThreadPoolExecutor(16) as pool:
-                workers = [pool.submit(work) for _ in range(16)]
-                try:
-                    condition()
-                finally:
-                    stop.set()
-            for worker in workers:
-                worker.result()
-
-        def gets_more_work(name):
-            enough = len(clients[name].sent) + 10
-            wait_until(lambda: len(clients[name].sent) > enough, f"{name} to get requests")
-
-        def kill_and_replace(name):
-            gets_more_work(name)
-            processes[name].signal(signal.SIGKILL)
-            processes[name].wait()
-            processes[name] = start(name).ready()
-            gets_more_work(name)
-
-        wait_until(lambda: max(client.load() for client in clients.values()) == 0)
-        failures = 0
-        for name in ("prefill0", "decode1"):
-            load_until(lambda name=name: kill_and_replace(name))
-            assert failed <= clients[name].sent
-            failures += len(failed)
-            failed.clear()
-            wait_until(
-                lambda: nodes.control("get_metrics")["fdcomm_kv_blocks_used"] == 0,
-                "the blocks to be free",
-            )
-        assert failures, "no kill hit a request"
-        for one, other in (prefill, decode):
-            assert not one.sent & other.sent
 
 
 @pytest.mark.parametrize(("victim", "survivor"), [(Prefill, Decode), (Decode, Prefill)])

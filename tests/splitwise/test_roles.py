@@ -1,7 +1,9 @@
 """A prefill node and a decode node on threads, with real sockets between them."""
 
+import contextlib
 import copy
 import functools
+import math
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,7 @@ from fdcomm.splitwise import Decode, Message, Prefill, SplitNodes
 
 from ..engines import count, counted
 from ..support import MODES, PATIENCE, running, serving, text_of, until_error, wait_until
-from .support import Counting, front_end, split
+from .support import Counting, Node, front_end, split
 
 trained = functools.lru_cache(None)(NgramEngine)
 
@@ -378,41 +380,79 @@ def test_an_engine_is_never_given_a_prompt_to_count_while_it_has_no_room(ipc):
         assert (text_of(hog), text_of(waiting)) == (counted("hog", 2), counted("a", 2))
 
 
-@pytest.mark.parametrize(
-    ("kind", "damage"),
-    [
-        ("prefill", {"prompt_tokens": 1.5}),
-        ("prefill", {"prompt_tokens": -1}),
-        ("prefill", {"blocks": "many"}),
-        ("prefill", {"from": None}),
-        ("cache_sync", {"blocks": [None]}),
-        ("cache_sync", {"error": 7}),
-        ("decode", {"outputs": None}),
-        ("decode", {"outputs": [{"row": ["a", 7]}]}),
-        ("decode", {"prompt": 7}),
-        ("decode", {"state": ...}),
-    ],
-)
-def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc, kind, damage):
+DAMAGES = [
+    ("prefill", {"prompt_tokens": 1.5}),
+    ("prefill", {"prompt_tokens": -1}),
+    ("prefill", {"blocks": "many"}),
+    ("prefill", {"from": None}),
+    ("cache_sync", {"blocks": [None]}),
+    ("cache_sync", {"error": 7}),
+    ("decode", {"outputs": None}),
+    ("decode", {"outputs": [{"row": ["a", 7]}]}),
+    ("decode", {"prompt": 7}),
+    ("decode", {"state": ...}),
+]
+
+
+@contextlib.contextmanager
+def damaging(connector, kind, damage):
+    """A value of `...` leaves that field out."""
+    send = connector.send
+
+    def send_damaged(peer, sent_kind, request_id, body, buffers=()):
+        if sent_kind == kind and "error" not in body:
+            body = {name: value for name, value in {**body, **damage}.items() if value is not ...}
+        return send(peer, sent_kind, request_id, body, buffers)
+
+    connector.send = send_damaged
+    yield
+    connector.send = send
+
+
+def test_a_damaged_message_fails_its_own_request_at_once_and_no_other(ipc):
     with split(ipc, step_ms=1) as pair, pair.client.generate("good", max_tokens=10**5) as good:
         wait_until(lambda: pair.decode.engine.adopted)
-        connector = (pair.decode if kind == "cache_sync" else pair.prefill).role._connector
-        send = connector.send
-
-        def send_damaged(peer, sent_kind, request_id, body, buffers=()):
-            if sent_kind == kind and "error" not in body:
-                body = {
-                    name: value for name, value in {**body, **damage}.items() if value is not ...
-                }
-            return send(peer, sent_kind, request_id, body, buffers)
-
-        connector.send = send_damaged
-        until_error(
-            pair.client.generate("bad", timeout=5), fdcomm.Unavailable, f"damaged {kind} message"
-        )
-        connector.send = send
-        assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
+        for kind, damage in DAMAGES:
+            sender = pair.decode if kind == "cache_sync" else pair.prefill
+            with damaging(sender.role._connector, kind, damage):
+                bad = pair.client.generate("bad", timeout=5)
+                until_error(bad, fdcomm.Unavailable, f"damaged {kind} message")
+            assert text_of(pair.client.generate("a", max_tokens=2)) == counted("a", 2)
         assert good.failure is None
+
+
+def test_nodes_of_a_role_share_the_work_and_a_loss_ends_only_that_nodes_requests(ipc):
+    with contextlib.ExitStack() as stack:
+
+        def start(role):
+            nodes = [Node(role, Counting(), f"{ipc}{role.name}{n}", "per-worker") for n in range(2)]
+            for node in nodes:
+                stack.callback(node.close)
+            return nodes, [fdcomm.Client(node.address, grace=0.1) for node in nodes]
+
+        prefills, to_prefill = start(Prefill)
+        decodes, to_decode = start(Decode)
+        nodes = stack.enter_context(SplitNodes(to_prefill, to_decode))
+        wait_until(lambda: max(client.load() for client in to_prefill + to_decode) == 0)
+        for node in prefills:
+            node.engine.held.add("a")
+        streams = [nodes.generate("a", max_tokens=2) for _ in range(8)]
+        wait_until(lambda: sum(len(node.engine.running) for node in prefills) == 8)
+        wait_until(lambda: sum(len(node.engine.blocks) for node in prefills + decodes) == 16)
+        shares = [{entry[0] for entry in node.engine.blocks} for node in prefills + decodes]
+        assert all(shares)
+        doomed = shares[0] | shares[2]
+        prefills[0].close()
+        decodes[0].close()
+        for stream in streams:
+            if stream.id in doomed:
+                until_error(stream, fdcomm.Unavailable)
+        prefills[1].engine.held.clear()
+        wait_until(lambda: to_prefill[0].load() == to_decode[0].load() == math.inf)
+        streams += [nodes.generate("a", max_tokens=2) for _ in range(2)]
+        for stream in streams:
+            assert stream.id in doomed or text_of(stream) == counted("a", 2)
+        wait_until(lambda: prefills[1].is_idle() and decodes[1].is_idle())
 
 
 def test_the_runner_hears_of_an_end_before_it_gets_the_next_owner_of_those_blocks(ipc):
