@@ -219,7 +219,7 @@ def test_a_malformed_query_is_a_400_that_names_it(first, query):
 
 
 def test_every_route_needs_the_key(first):
-    path = begin(first, script=["a"])
+    path = f"{RESPONSES}/resp_{'0' * 32}"
     routes = [("POST", RESPONSES), ("GET", path), ("DELETE", path), ("POST", path + "/cancel")]
     with endpoint(first.address, api_key="key") as guarded:
         assert [guarded.call(*route)[0] for route in routes] == [401] * 4

@@ -317,15 +317,9 @@ def test_no_prompt_is_logged_or_put_in_a_header_or_a_metric(start, caplog):
     secret = "secret\r\nX-Evil: 1"
     caplog.set_level(logging.DEBUG)
     seen = []
-    for extra in (
-        {},
-        {"stream": True},
-        {"model": secret},
-        {"n": 0},
-    ):
-        with web.open(
-            "POST", "/v1/completions", {**SHORT, "prompt": secret, "user": secret, **extra}
-        ) as response:
+    for extra in ({}, {"stream": True}, {"model": secret}, {"n": 0}, {secret: 1}):
+        body = {**SHORT, "prompt": secret, "user": secret, **extra}
+        with web.open("POST", "/v1/completions", body) as response:
             seen.append(str(response.headers))
     assert "secret" not in "".join([*seen, caplog.text, *web.metrics()])
 

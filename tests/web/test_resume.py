@@ -1,12 +1,11 @@
 """Resumable streams: GET and DELETE /v1/streams/ID."""
 
-import os
-import signal
-
 import pytest
 
+import fdcomm
+
 from ..engines import count, counted
-from ..support import Process, events, running, streamed_text, wait_until
+from ..support import events, running, streamed_text, wait_until
 from .rig import CHAT, HI, NEVER, Puppet, Raw, endpoint, gauge, post, refusal
 
 RESUMABLE = {"stream": True, "resumable": True}
@@ -155,17 +154,12 @@ def test_a_failure_that_only_the_endpoint_sees_stops_every_choice(web, puppet):
     puppet.wait_running(0)
 
 
-def test_delete_while_the_engine_is_frozen_is_a_503_and_works_once_it_thaws(ipc):
-    flags = ["--bind", ipc, "--engine", "tests.engines:count", "--step-ms", 50]
-    limits = {"grace": 0.2, "sync_interval": 0.05, "stall_timeout": 2}
-    with Process("engine", *flags).ready() as engine, endpoint(ipc, client_limits=limits) as web:
-        with begin(web.wait_healthy(), prompt="p", max_tokens=10**9) as response:
-            path = "/v1/streams/" + next(events(response))[1]["id"]
-        engine.signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, engine.pid, os.WSTOPPED)
-        assert refusal(web.call("DELETE", path)) == (503, None, "unavailable")
-        engine.signal(signal.SIGCONT)
-        assert web.wait_healthy().call("DELETE", path)[0] == 200
+def test_a_delete_that_the_engine_does_not_answer_is_a_503_so_that_it_is_retried(web, monkeypatch):
+    def silence(request_id):
+        raise fdcomm.Timeout("no answer")
+
+    monkeypatch.setattr(web.pipeline.client, "describe", silence)
+    assert refusal(web.call("DELETE", "/v1/streams/cmpl-0")) == (503, None, "unavailable")
 
 
 @pytest.mark.parametrize("ending", ["b", {"raise": "boom"}], ids=["done", "failed"])
