@@ -38,7 +38,7 @@ STAY_SECONDS = 0.02  # a thread waits so long for the next request, before it le
 CROWD = 64  # with more threads at work it leaves at once, or they could all wake together
 LINGER_SECONDS = 2.0  # closing on unread input would reset the caller before it has read our reply
 MOST_TURNED_AWAY = 64  # connections beyond max_connections that linger
-SHORTAGE_SECONDS = 0.05  # between tries, while the system has no descriptor or thread to give
+DESCRIPTOR_WAIT = 0.05  # seconds between tries to accept, while the process has no descriptor
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -307,7 +307,7 @@ class WebServer(ThreadingHTTPServer):
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 # The connection stays in the backlog, so trying again at once would spin.
-                time.sleep(SHORTAGE_SECONDS)
+                time.sleep(DESCRIPTOR_WAIT)
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -327,15 +327,7 @@ class WebServer(ThreadingHTTPServer):
         self._give_a_thread(request)
 
     def _give_a_thread(self, connection: socket.socket) -> None:
-        job = partial(self._serve, connection)
-        if self.threads.run(job):
-            return
-        logger.warning("requests are waiting for a thread: the system has none to give")
-        while not self.draining:
-            time.sleep(SHORTAGE_SECONDS)
-            if self.threads.run(job):
-                return
-        self.shutdown_request(connection)
+        self.threads.submit(partial(self._serve, connection))
 
     def _serve(self, connection: socket.socket) -> None:
         assert self._idle is not None
@@ -360,6 +352,7 @@ class WebServer(ThreadingHTTPServer):
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
+        self.threads.wake_one()
         while self._turned_away:
             close_at, connection = self._turned_away[0]
             if len(self._turned_away) <= MOST_TURNED_AWAY and time.monotonic() < close_at:

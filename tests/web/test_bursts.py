@@ -12,7 +12,7 @@ from fdcomm.web.errors import Disconnected
 from fdcomm.web.threads import Threads
 
 from ..engines import counted
-from ..support import PATIENCE, in_background, raw_post, wait_until
+from ..support import PATIENCE, raw_post, wait_until
 from .rig import GET_HEALTH, Raw
 
 SHORT = {"prompt": "p", "max_tokens": 5}
@@ -66,13 +66,13 @@ def test_in_a_crowd_each_request_queues_again_and_pipelined_ones_are_kept(start,
     monkeypatch.setattr("fdcomm.web.server.CROWD", 0)
     monkeypatch.setattr("fdcomm.web.server.STAY_SECONDS", PATIENCE)
     jobs = []
-    run = Threads.run
+    submit = Threads.submit
 
     def noting(pool, job):
         jobs.append(job)
-        return run(pool, job)
+        submit(pool, job)
 
-    monkeypatch.setattr(Threads, "run", noting)
+    monkeypatch.setattr(Threads, "submit", noting)
     with Raw(start()) as caller:
         for _ in range(5):
             caller.send(GET_HEALTH * 2)
@@ -98,7 +98,7 @@ def test_one_thread_serves_job_after_job():
     threads = Threads()
     ran_on = []
     for count in range(1, 6):
-        threads.run(lambda: ran_on.append(threading.current_thread()))
+        threads.submit(lambda: ran_on.append(threading.current_thread()))
         wait_until(lambda count=count: len(ran_on) == count and not threads.working)
     assert len(set(ran_on)) == 1
 
@@ -106,17 +106,14 @@ def test_one_thread_serves_job_after_job():
 def test_no_second_thread_is_woken_until_the_first_has_arrived(monkeypatch):
     threads = Threads()
     on_their_way = []
-    first_ran = threading.Event()
-    second_ran = threading.Event()
+    done = []
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", lambda thread: on_their_way.append(thread))
-        threads.run(first_ran.set)
-    second = in_background(threads.run, second_ran.set)
-    assert not second_ran.wait(0.05)
+        for number in range(100):
+            threads.submit(lambda number=number: done.append(number))
+    assert len(on_their_way) == 1
     on_their_way[0].start()
-    assert second.result(PATIENCE)
-    assert first_ran.wait(PATIENCE)
-    assert second_ran.wait(PATIENCE)
+    wait_until(lambda: sorted(done) == list(range(100)))
 
 
 def test_no_job_is_lost_to_a_thread_that_is_just_ending(monkeypatch):
@@ -124,7 +121,7 @@ def test_no_job_is_lost_to_a_thread_that_is_just_ending(monkeypatch):
     threads = Threads()
     done = threading.Semaphore(0)
     for _ in range(500):
-        threads.run(done.release)
+        threads.submit(done.release)
         assert done.acquire(timeout=PATIENCE)
 
 
