@@ -22,9 +22,10 @@ from typing import Any, NamedTuple, Sequence
 from ..engine.runner import Runner
 from ..errors import Closed, ConfigError, InvalidRequest
 from ..limits import Limits
-from ..messages import Request, is_integer, is_number, new_id, require
+from ..messages import Request, is_integer, new_id, require
 from ..metrics import Samples
 from ..transport.caller_side.client import Client as NativeClient
+from ..transport.caller_side.client import seconds_of
 from ..transport.caller_side.stream import Callback, Stream
 from ..transport.engine_side.server import Server as NativeServer
 from ..transport.io_thread import IoThread
@@ -162,7 +163,8 @@ class Client:
             raise InvalidRequest("FastDeploy gives its metrics only in per-step mode", "name")
         else:
             message = {"request_id": command_id, "method": name, "args": args}
-        reply = bridge.link.ask(command_id, {**message, OURS: {}}, self._seconds(timeout))
+        message[OURS] = {}  # so that an engine of fdcomm's sends an error in full
+        reply = bridge.link.ask(command_id, message, seconds_of(timeout, self.limits))
         error = error_in(reply)
         if error is not None:
             raise error
@@ -209,7 +211,7 @@ class Client:
 
     def _when_up(self, timeout: float | None) -> NativeClient:
         bridge = self._bridge()
-        bridge.link.wait_until_up(self._seconds(timeout))
+        bridge.link.wait_until_up(seconds_of(timeout, self.limits))
         return bridge.client
 
     def _bridge(self) -> Bridge:
@@ -220,12 +222,6 @@ class Client:
             if pid not in self._bridges:
                 self._bridges[pid] = _start_bridge(self._settings, self._writer)
             return self._bridges[pid]
-
-    def _seconds(self, timeout: float | None) -> float:
-        if timeout is None:
-            return self.limits.stall_timeout
-        require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
-        return min(timeout, threading.TIMEOUT_MAX / 2)
 
 
 def _start_bridge(settings: Settings, writer: RequestWriter) -> Bridge:

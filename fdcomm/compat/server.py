@@ -15,12 +15,13 @@ import zmq
 
 from ..errors import Aborted, Closed, EngineError, Error, InvalidRequest, Unavailable
 from ..limits import BATCH_BYTES, HEADROOM_BYTES, ID_CHARS, Limits
-from ..messages import Output, Request, new_id, short_id
+from ..messages import Output, Request, is_number, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..transport.channel import Channel
 from ..transport.clock import PatientClock
 from ..transport.engine_side.cache import Log
 from ..transport.engine_side.commands import Commands
+from ..transport.engine_side.server import CLOSE_WAIT
 from ..transport.io_thread import IoThread
 from ..transport.sockets import Sockets
 from ..transport.trace import Trace, watcher
@@ -35,8 +36,6 @@ from .settings import ABORT_STATUS, variable
 from .tokens import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-CLOSE_WAIT = 0.75  # seconds that close() gives the last results to leave
 
 Handler = Callable[..., None]  # takes a message's frames
 
@@ -72,13 +71,12 @@ class Server:
         self._changed = threading.Condition(self._lock)
         self._clock = PatientClock(longest_gap=2 * self.limits.sync_interval)
         self._io = IoThread("fdcomm-server", self._run, self._clean_up, self.close)
-        built_in: dict[str, Callable[..., Any]] = {
-            "get_payload": self._payload,
-            "get_metrics": lambda: prometheus_text(self.metrics()),
-            "list_requests": self._list_requests,
-            "abort_requests": self._abort,
-        }
-        self._commands = Commands(**built_in)
+        self._commands = Commands(
+            get_payload=self._payload,
+            get_metrics=lambda: prometheus_text(self.metrics()),
+            list_requests=lambda: self._cache.list_requests(self._clock.now()),
+            abort_requests=self._abort,
+        )
 
         if aggregate is None:  # FastDeploy reads the variable only in this mode
             aggregate = self.mode == "per-query" and bool(variable("FD_USE_AGGREGATE_SEND"))
@@ -145,13 +143,17 @@ class Server:
 
     def metrics(self) -> Samples:
         with self._lock:
-            used = [name for name in self._reported if name.endswith("_used")]
+            gauges = {
+                f"fdcomm_{name}": value
+                for name, value in self._reported.items()
+                if name.endswith("_used") and is_number(value, 0, 2**63)
+            }
             return {
+                **gauges,
                 "fdcomm_requests_running": len(self._cache.queue.running),
                 "fdcomm_requests_waiting": len(self._cache.queue),
                 "fdcomm_cached_requests": len(self._requests()),
                 "fdcomm_cache_bytes": self._cache.size,
-                **{f"fdcomm_{name}": self._reported[name] for name in used},
                 **self._ledger.metrics.samples(),
                 **self._sockets.samples(),
             }
@@ -192,19 +194,8 @@ class Server:
 
     # Under the lock
 
-    def _requests(self) -> dict[str, Log]:
-        return {log.id: log for log in self._cache.logs.values() if not log.is_command}
-
-    def _list_requests(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "id": short_id(log.id),
-                "state": self._cache.state_of(log),
-                "age": round(self._clock.now() - log.began, 3),
-                "outputs": log.end,
-            }
-            for log in self._requests().values()
-        ]
+    def _requests(self) -> list[str]:
+        return [log.id for log in self._cache.logs.values() if not log.is_command]
 
     def _payload(self) -> dict[str, Any]:
         running = len(self._cache.queue.running)
