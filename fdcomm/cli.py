@@ -8,10 +8,10 @@ import sys
 from argparse import Namespace
 from typing import Sequence
 
+from . import layers
 from .commands import logs
 from .commands.checks import check_flags
 from .commands.complete import run_complete
-from .commands.ends import LAYERS
 from .commands.flags import make_parser
 from .commands.parent import Parent
 from .commands.signals import Signals
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = parent.said["args"]
             logs.set_up(args.log_level or "info", parent.said["name"])
         else:
-            args = make_parser(list(LAYERS.values())).parse_args(words)
+            args = make_parser(layers.find("command")).parse_args(words)
             is_one_call = args.command in ("complete", "status")  # which needs no commentary
             logs.set_up(args.log_level or ("warning" if is_one_call else "info"))
             check_flags(args)

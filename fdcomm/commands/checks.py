@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..errors import ConfigError
 from ..limits import LONGEST_TIME, Limits
-from .ends import LAYERS, layer
+from .ends import layer, present_layers
 from .flags import flag_of, limits_in
 
 # The least and the most of each flag that no class checks.
@@ -67,8 +67,8 @@ def _check_layers(args: Namespace) -> None:
 def _refuse_flags_of(name: str, args: Namespace, switch: str) -> None:
     """The layer is not in use, so they would be ignored."""
     its_flags = ArgumentParser()
-    if name in LAYERS:
-        LAYERS[name].add_flags(its_flags, args.command)
+    if name in present_layers():
+        layer(name).add_flags(its_flags, args.command)
     for flag, default in vars(its_flags.parse_args([])).items():
         if getattr(args, flag, default) != default:
             raise ConfigError(f"{flag_of(flag)} needs {switch}: add that, or leave it out")

@@ -83,7 +83,7 @@ ENGINE = f"engine --engine {COUNT} --bind"
     ("line", "cause"),
     [
         ("serve --port {taken}", "already in use"),
-        ("serve --port 0 --workers 2 --engine {tmp}/raises.py:e", "ValueError: no weights here"),
+        ("serve --port 0 --engine {tmp}/raises.py:e", "ValueError: no weights here"),
         ("serve --port 0 --engine {tmp}/exits.py:e", "exited with status 3 before it was ready"),
         (ENGINE + " localhost:5555", "ipc://PATH or tcp://HOST:PORT"),
         ("http --port 0 --workers 2 --connect nonsense", "bad address 'nonsense'"),

@@ -41,6 +41,14 @@ def served(tmp_path_factory):
         yield process, process.http()
 
 
+@pytest.fixture(scope="module")
+def with_workers(tmp_path_factory):
+    engine = write_engine(tmp_path_factory.mktemp("engine"), OBEDIENT)
+    flags = ["--restart-unhealthy", "100ms", "--workers", 2, "--threads", 2, "--grace", 2]
+    with serve(engine, *flags) as process:
+        yield process, process.http()
+
+
 def test_a_crash_logs_its_stack(served):
     process, web = served
     pid = engine_pids(process)[-1]
@@ -108,21 +116,19 @@ def test_an_unhealthy_engine_is_replaced(served, illness):
     assert not proc.is_alive(pid)
 
 
-def test_a_failing_engine_finishes_a_slow_request_before_it_is_replaced(tmp_path):
+def test_a_failing_engine_finishes_a_slow_request_before_it_is_replaced(with_workers, tmp_path):
+    process, web = with_workers
+    pid = engine_pids(process)[-1]
     gate = tmp_path / "gate"
-    flags = ["--restart-unhealthy", "100ms", "--workers", 2, "--threads", 2, "--grace", 2]
-    with serve(write_engine(tmp_path, OBEDIENT), *flags) as process:
-        web = process.http()
-        (pid,) = engine_pids(process)
-        slow = in_background(answer, web, f"wait for {gate}")
-        wait_until(lambda: web.metrics()["fdcomm_requests_running"], "the engine to have it")
-        for _ in range(20):
-            assert answer(web, "raise") is None
-        process.wait_for("has been failing")
-        wait_until(lambda: web.complete(prompt="raise")[0] == 503, "the engine to drain")
-        gate.touch()
-        assert slow.result(PATIENCE).endswith(f" {pid}")
-        wait_for_new_engine(process, web, after=pid)
+    slow = in_background(answer, web, f"wait for {gate}")
+    wait_until(lambda: web.metrics()["fdcomm_requests_running"], "the engine to have it")
+    for _ in range(20):
+        assert answer(web, "raise") is None
+    process.wait_for("has been failing")
+    wait_until(lambda: web.complete(prompt="raise")[0] == 503, "the engine to drain")
+    gate.touch()
+    assert slow.result(PATIENCE).endswith(f" {pid}")
+    wait_for_new_engine(process, web, after=pid)
 
 
 def remove_its_sockets(directory):
@@ -174,9 +180,8 @@ def test_a_restart_works_with_a_file_in_the_way_of_the_socket(served):
     damage_and_restart(*served, put_a_file_in_the_way)
 
 
-def test_workers_follow_to_a_new_private_directory(tmp_path):
-    with serve(write_engine(tmp_path, OBEDIENT), "--workers", 2) as process:
-        damage_and_restart(process, process.http(), shutil.rmtree)
+def test_workers_follow_to_a_new_private_directory(with_workers):
+    damage_and_restart(*with_workers, shutil.rmtree)
 
 
 def test_a_failure_to_load_is_seen_though_a_thread_lives_on(tmp_path, ipc):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ..faults import proc
-from ..support import HAS_GIL, wait_until
+from ..support import HAS_GIL, Process, wait_until
 from .support import serve
 
 CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
@@ -40,8 +40,8 @@ def test_a_restarted_engine_does_not_inherit_the_endpoints_core():
         assert os.sched_getscheduler(second) == os.SCHED_OTHER
 
 
-def test_no_pin_leaves_every_thread_free():
-    with serve("tests.engines:count", "--no-pin") as process:
+def test_no_pin_leaves_every_thread_free(ipc):
+    with Process("http", "--port", 0, "--connect", ipc, "--no-pin") as process:
         process.http()
         assert confined(process.pid) == []
         assert policies(process.pid) == {os.SCHED_OTHER}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -31,7 +32,9 @@ def test_many_deploys_under_load_fail_no_call_and_leak_nothing(
     flags = ["--replicas", replicas, "--workers", workers, "--mode", mode, "--grace", 2]
     with serve(write_engine(tmp_path, OBEDIENT), *flags) as process:
         web = process.http()
-        deploy(process)
+        # What the endpoint opens once, for its first idle connection, is no leak.
+        with socket.create_connection((web.host, web.port)):
+            deploy(process)
         descriptors = len(proc.descriptors(process.pid))
         with callers(web, count=8, pause=0.005):
             for _ in range(deploys):
