@@ -2,6 +2,8 @@
 
 import contextlib
 
+import pytest
+
 import fdcomm
 from fdcomm.failover import Nodes
 
@@ -10,6 +12,7 @@ from .rig import CHAT, HI, endpoint
 from .tooling import CHAT_TOOLS, FLAT_TOOLS, TWO_CALLS, ToolPuppet, typed_events
 
 RESPONSES = "/v1/responses"
+EVENTS = RESPONSES + "/%s?stream=true"
 
 
 def read(web, method, path, body=None):
@@ -18,19 +21,23 @@ def read(web, method, path, body=None):
         return response.headers["X-Request-Id"], response.read()
 
 
-def test_calls_replay_from_the_store_after_a_restart(ipc, tmp_path):
-    streamed = {"script": TWO_CALLS, "stream": True}
-    chat = {**streamed, "messages": HI, "tools": CHAT_TOOLS, "resumable": True}
-    response = {**streamed, "input": "hi", "tools": FLAT_TOOLS, "background": True}
-    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=True), endpoint(ipc) as web:
-        chat_id, _ = read(web, "POST", CHAT, chat)
-        chat_replay = read(web, "GET", f"/v1/streams/{chat_id}")
-        response_id, response_events = read(web, "POST", RESPONSES, response)
-    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=True), endpoint(ipc) as web:
-        assert read(web, "GET", f"/v1/streams/{chat_id}") == chat_replay
-        assert read(web, "GET", f"{RESPONSES}/{response_id}?stream=true")[1] == response_events
-    assert b"Oslo" in chat_replay[1]
-    assert b"Oslo" in response_events
+@pytest.mark.parametrize(
+    ("route", "fields", "replay", "aggregate"),
+    [
+        (CHAT, {"messages": HI, "tools": CHAT_TOOLS, "resumable": True}, "/v1/streams/%s", False),
+        # Only a response has the same events however an engine would merge its outputs.
+        (RESPONSES, {"input": "hi", "tools": FLAT_TOOLS, "background": True}, EVENTS, True),
+    ],
+    ids=["chat", "response"],
+)
+def test_a_call_replays_from_the_store_after_a_restart(
+    ipc, tmp_path, route, fields, replay, aggregate
+):
+    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
+        call_id, live = read(web, "POST", route, {"script": TWO_CALLS, "stream": True, **fields})
+    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
+        assert read(web, "GET", replay % call_id) == (call_id, live)
+    assert b"Oslo" in live
 
 
 def test_a_call_cut_by_the_loss_of_its_engine_goes_on_at_the_next(ipc):
