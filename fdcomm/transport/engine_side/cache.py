@@ -41,7 +41,6 @@ class Log:
         self.keep = keep  # it stays whole for late readers. Otherwise it is trimmed as it is read
         self.meta = meta  # the submitter's note to whoever attaches
         self.is_command = False
-        self.aggregates = False  # rows that are sent together are merged
         self.began = 0.0
         self.rows: list[str] = []
         self.first = 0
@@ -78,7 +77,7 @@ class Cursor:
     def is_at_end(self) -> bool:
         return self.log.ending is not None and self.sent >= self.log.end
 
-    def take(self) -> Run | None:
+    def take(self, aggregate: bool) -> Run | None:
         """Move past the unsent rows that the window has room for, and return them."""
         log = self.log
         start = self.sent
@@ -90,7 +89,7 @@ class Cursor:
         while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
             del rows[len(rows) // 2 :]
         self.sent += len(rows)
-        if log.aggregates and len(rows) > 1:
+        if aggregate and len(rows) > 1 and not log.note("fdcomm_unmerged"):
             rows = wire.merge_rows(rows)
         return f"[{self.quoted_key},{start},{','.join(rows)}]", self, start
 

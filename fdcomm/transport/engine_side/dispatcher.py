@@ -109,7 +109,7 @@ class Dispatcher:
         while True:
             unsent: Unsent = {}
             for peer in peers:
-                if peer.ready and not peer.is_blocked and (runs := peer.take_runs()):
+                if peer.ready and not peer.is_blocked and (runs := peer.take_runs(self._aggregate)):
                     unsent[peer] = runs
             if not unsent:
                 return
@@ -218,7 +218,6 @@ class Dispatcher:
         log.keep = message.get("keep") is True
         log.meta = message.get("meta")
         log.size += _size_of_meta(log.meta)
-        log.aggregates = self._aggregate and not log.note("fdcomm_unmerged")
         self.cache.add(log, now, line)
         self.metrics.add(SUBMITTED)
 

@@ -55,13 +55,13 @@ class Peer:
 
     # Outputs
 
-    def take_runs(self) -> list[Run]:
+    def take_runs(self, aggregate: bool) -> list[Run]:
         """A run from each cursor in turn, but not so many as to hold up the next step's."""
         runs = []
         size = 0
         for cursor in list(self.ready):
             del self.ready[cursor]
-            run = cursor.take()
+            run = cursor.take(aggregate)
             if run is None:
                 continue
             runs.append(run)
