@@ -34,7 +34,7 @@ with lab.address() as address, fdcomm.Server(address, trace=lab.trace) as server
 lab.finish(
     read={
         "transport/caller_side/receiver.py:Receiver.open": "names the stream and sends the submit",
-        "transport/engine_side/dispatcher.py:Dispatcher.on_submit": "opens a log, and a cursor in it",
+        "transport/engine_side/dispatcher.py:Dispatcher.on_submit": "opens a log and a cursor",
         "transport/engine_side/dispatcher.py:Dispatcher.publish": "appends a step to the logs",
         "transport/caller_side/receiver.py:Receiver.on_out": "accepts only the next output",
     },
