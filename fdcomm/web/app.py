@@ -5,6 +5,7 @@ Each request has its own thread. What the requests share locks itself.
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import re
@@ -16,10 +17,9 @@ from urllib.parse import parse_qsl
 from .. import layers
 from ..errors import ConfigError, Error
 from ..limits import LONGEST_TIME
-from ..messages import Usage, is_number, new_id, short_id
+from ..messages import is_number, new_id, short_id
 from ..metrics import Metrics, Samples, prometheus_text, total
 from ..transport.wire import to_json
-from . import call_log
 from .access import PREFLIGHT_HEADERS, Access, Headers
 from .body import Json
 from .budget import Budget
@@ -30,11 +30,11 @@ from .probes import Probes
 from .reply import Reply
 
 logger = logging.getLogger(__name__)
+call_log = logging.getLogger(f"{__package__}.call_log")
 
-CALLER_LEFT = 499  # nginx's status for it: logged, and never sent
+CALLER_ID_CHARS = 128  # in the log
 
 _CALL_IN_PATH = re.compile(r"/v1/\w+/([a-z]{1,16}[-_][0-9a-f]{32})")
-_NO_TOKENS: Usage = {"prompt_tokens": 0, "completion_tokens": 0}
 _JSON = ("Content-Type", "application/json")
 _PROMETHEUS = ("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 _EVENTS = (
@@ -128,11 +128,10 @@ class App:
         error = raised if isinstance(raised, Error) else _server_failure(call_id, raised)
         # A reply keeps its error, whose frames hold the reply and the body: a cycle to be broken.
         error.__traceback__ = error.__context__ = error.__cause__ = None
-        if isinstance(error, Disconnected):
-            self._log(request, CALLER_LEFT, call_id, reply, began, error)
-            raise Disconnected(error.message) from None
         response = error_response(error, call_id)
         self._log(request, response.status, call_id, reply, began, error)
+        if isinstance(error, Disconnected):
+            raise Disconnected(error.message) from None
         return self._finish(response, request.headers, call_id)
 
     def refuse(self, error: Error, headers: Mapping[str, str]) -> Response:
@@ -159,20 +158,29 @@ class App:
         began: float,
         error: Error | None = None,
     ) -> None:
+        """One line for each API call, with neither its prompt nor its whole id."""
         if error is None and reply is not None:
             error = reply.error
         if error is not None and is_private(error):  # an engine's own loop may have logged nothing
             logger.error("the call %s failed: %r", short_id(call_id), str(error))
-        if not call_log.logger.isEnabledFor(logging.INFO) or not request.path.startswith("/v1/"):
+        if not call_log.isEnabledFor(logging.INFO) or not request.path.startswith("/v1/"):
             return
         # Only the route's name: the rest of a path is the caller's text, and may be a whole id.
         names = (*self.pipeline.routes, "streams", "models")
         path = request.path + "/"
         route = next((name for name in names if path.startswith(f"/v1/{name}/")), "-")
         method = request.method if request.method in ("GET", "HEAD", "POST", "DELETE") else "-"
-        caller_id = request.headers.get("x-request-id")
-        usage = _NO_TOKENS if reply is None else reply.tokens_so_far()
-        call_log.log_call(f"{method} {route}", status, call_id, caller_id, usage, began, error)
+        fields = [method, route, str(status), f"id={short_id(call_id)}"]
+        if "x-request-id" in request.headers:
+            caller_id = request.headers["x-request-id"][:CALLER_ID_CHARS]
+            fields.append(f"caller_id={json.dumps(caller_id)}")
+        usage = reply.tokens_so_far() if reply else {"prompt_tokens": 0, "completion_tokens": 0}
+        fields += [f"{name}={count}" for name, count in usage.items()]
+        fields.append(f"seconds={time.monotonic() - began:.3f}")
+        if error is not None and status != 204:  # that one only stops an EventSource
+            code = str(describe(error)[1]["error"]["code"])  # an engine may have written it
+            fields.append(f"error={code if code.isidentifier() else json.dumps(code)}")
+        call_log.info("%s", " ".join(fields))
 
     # Routing
 

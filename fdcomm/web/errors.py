@@ -44,6 +44,7 @@ _STATUSES = (
     (Aborted, 410, "aborted"),
     (NotMaster, 421, "not_master"),
     (Overloaded, 429, "overloaded"),
+    (Disconnected, 499, "disconnected"),  # nginx's status for it: logged, and never sent
     (Unavailable, 503, "unavailable"),
     (Closed, 503, "unavailable"),
     (Timeout, 504, "timeout"),
@@ -69,7 +70,7 @@ def describe(error: Error, call_id: str = "") -> tuple[int, dict[str, Any]]:
 
 def is_private(error: Error) -> bool:
     """Whether its text is for the log alone. It may hold a password, or another caller's prompt."""
-    if isinstance(error, (Refused, Disconnected)) or error.code == BAD_OUTPUT:
+    if isinstance(error, Refused) or error.code == BAD_OUTPUT:
         return False
     status, _ = _status_and_code(error)
     return status == 500

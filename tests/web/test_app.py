@@ -7,11 +7,11 @@ import pytest
 
 import fdcomm
 from fdcomm.messages import short_id
-from fdcomm.web import call_log
 
 from ..support import events, raw_post, streamed_text, wait_until
 from .rig import NEVER, Raw, refusal
 
+CALL_LOG = "fdcomm.web.call_log"
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "secret words", "max_tokens": 3}
 PAGE = "https://app.example.com"
@@ -64,7 +64,7 @@ def lines(caplog):
     caplog.set_level(logging.INFO, "fdcomm")
 
     def logged():
-        records = [record for record in caplog.records if record.name == call_log.logger.name]
+        records = [record for record in caplog.records if record.name == CALL_LOG]
         return [re.sub(r" seconds=\d+\.\d{3}", "", record.getMessage()) for record in records]
 
     def wait_for(count):
@@ -130,7 +130,7 @@ def test_the_log_has_no_prompt_no_whole_id_and_no_forged_line(start, lines, capl
 def test_no_line_is_built_while_the_log_is_off(web, monkeypatch, caplog):
     caplog.set_level(logging.WARNING, "fdcomm")
     built = []
-    monkeypatch.setattr(call_log, "log_call", lambda *arguments: built.append(arguments))
+    monkeypatch.setattr(logging.getLogger(CALL_LOG), "info", lambda *line: built.append(line))
     assert web.complete(**SHORT)[0] == 200
     assert built == []
 
@@ -148,7 +148,7 @@ def test_the_engine_gets_the_tracing_headers_and_never_the_key(start_either, pup
 
 
 def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either, caplog):
-    caplog.set_level(logging.INFO, "fdcomm.web.call_log")
+    caplog.set_level(logging.INFO, CALL_LOG)
     web = start_either(allow_origin=PAGE)
     path = "/v1/streams/" + web.stream(**SHORT, resumable=True)[0]["id"]
     with web.open("GET", path + "?once=true") as response:
