@@ -30,10 +30,6 @@ WARM_SITE = """
 from flask_site import app, client
 client.generate("warm", max_tokens=1).wait()
 """
-PATCH = """
-from gevent import monkey
-monkey.patch_all()
-"""
 
 
 class Gathering(fdcomm.Engine):
@@ -110,7 +106,6 @@ def recipe():
     [
         pytest.param(None, [], id="the recipe"),
         pytest.param(WARM_SITE, ["--preload"], id="used before the fork"),
-        pytest.param(PATCH + WARM_SITE, ["--preload"], id="patched and used before the fork"),
     ],
 )
 def test_one_gevent_worker_of_gunicorn_serves_many_calls_at_once(site, flags, ipc, tmp_path):

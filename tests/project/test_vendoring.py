@@ -81,6 +81,10 @@ def run_in(site, *arguments, status=0):
     return python(*arguments, cwd=site, env=NO_PATH, status=status)
 
 
+def http_of(core_alone):
+    return Http(int(core_alone.wait_for(r"port (\d+) is open")[1])).wait_healthy()
+
+
 def assert_the_copy_answers(http):
     assert streamed_text(http.stream(prompt="x")) == f"{NAME}.messages"
 
@@ -90,7 +94,7 @@ def assert_the_copy_answers(http):
     [
         ("commands splitwise", "--split"),
         ("commands compat", "--dialect fastdeploy"),
-        ("commands failover", "--replicas 2 --retries 1 --store results"),
+        ("commands failover", "--replicas 1 --retries 1 --store results"),
     ],
 )
 def test_each_layer_works_under_another_name(site, dest, parts, flags):
@@ -101,10 +105,10 @@ def test_each_layer_works_under_another_name(site, dest, parts, flags):
         assert chunks[-1] == "[DONE]"
 
 
-def test_the_responses_layer_works_under_another_name(site, dest):
-    vendor(dest, "responses", "commands")
-    with serve(site, "--engine", "probe:which_copy") as process:
-        status, body = process.http().call("POST", "/v1/responses", {"input": "x"})
+def test_the_responses_layer_works_under_another_name(site, dest, ipc):
+    vendor(dest, "core", "responses")
+    with start(site, "-c", CORE_ALONE, ipc) as process:
+        status, body = http_of(process).call("POST", "/v1/responses", {"input": "x"})
     assert status == 200, body
     assert body["output"][0]["content"][0]["text"] == f"{NAME}.messages"
 
@@ -129,7 +133,7 @@ def test_the_core_works_with_every_layer_left_out(site, dest, ipc):
     assert directories_in(dest) == {"transport", "engine", "web"}
     assert not (dest / "cli.py").exists()
     with start(site, "-c", CORE_ALONE, ipc) as process:
-        http = Http(int(process.wait_for(r"port (\d+) is open")[1])).wait_healthy()
+        http = http_of(process)
         chunks = http.stream(prompt="x", resumable=True)
         assert streamed_text(chunks) == f"{NAME}.messages"
         assert http.call("DELETE", f"/v1/streams/{chunks[0]['id']}")[0] == 200

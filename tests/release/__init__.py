@@ -1,1 +1,1 @@
-"""Release 1.1, taken from git, beside today's tree. `make test-release` runs these."""
+"""What `make test-release` checks: the installed package, and release 1.1 from git as a peer."""

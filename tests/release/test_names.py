@@ -5,6 +5,9 @@ from ..support import ROOT
 
 # How each key of `surface.py` that the changelog lets go begins, and the changelog's word for it.
 BREAKS = {
+    "Engine.export": "`export`",
+    "Engine.adopt": "`adopt`",
+    "Engine.on_blocks": "`on_blocks`",
     "Client.rerun": "`Client.rerun`",
     "Pipeline.handle(visit)": "`visit`",
     "Pipeline.resume(visit)": "`visit`",

@@ -9,8 +9,9 @@ import pytest
 
 import fdcomm
 
+from ..project.common import commit_all
 from ..support import ROOT, Process, run, streamed_text
-from .common import commit_all
+
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 PIP += ["--retries=1", "--timeout=10"]
