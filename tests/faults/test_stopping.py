@@ -36,7 +36,7 @@ def assert_nothing_is_left(rig, pids):
     [
         ("per-step", 1, "SIGINT"),
         *in_soak(("per-query", 1, "SIGTERM"), ("per-worker", 1, "SIGTERM")),
-        *[(mode, 2, "SIGTERM") for mode in SHARED_MODES],
+        *in_soak(("per-query", 2, "SIGTERM"), ("per-worker", 2, "SIGTERM")),
     ],
 )
 def test_serve_drains_up_to_its_deadline_and_exits_clean(rig, workers, number):
