@@ -12,7 +12,6 @@ import fdcomm
 from ..project.common import commit_all
 from ..support import ROOT, Process, run, streamed_text
 
-
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 PIP += ["--retries=1", "--timeout=10"]
 WHICH_COPY = "import fdcomm\ndef which_copy(request):\n    yield fdcomm.__file__\n"
