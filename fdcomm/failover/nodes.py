@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from typing import Any, Sequence
 
 from ..errors import ConfigError, UnknownRequest
-from ..messages import Request, is_integer
+from ..messages import Output, Request, is_integer
 from ..metrics import Samples, total
 from ..transport.caller_side.client import Client
 from ..transport.caller_side.stream import Callback, Stream
@@ -53,19 +52,10 @@ class Nodes:
     ) -> Stream:
         """As `Client.generate`."""
         request = Request.of(prompt, fields)
-        if not resumable:
-            watcher = self._watcher()
-            retry = Retry(request, meta, timeout, on_outputs, self._retries, self._pool, watcher)
-            return retry.begin(time.monotonic())
-
-        # A kept request never runs again: a later reader couldn't tell which run it had read.
-        def start(client: Client) -> Stream:
-            return client.generate(
-                request, timeout=timeout, resumable=True, meta=meta, on_outputs=on_outputs
-            )
-
-        _, stream = self._pool.start(start, timeout, kept=True)
-        return stream
+        if resumable:  # it never runs again: a later reader couldn't tell which run it had read
+            _, stream = self._start_once(request, timeout, resumable, meta, on_outputs)
+            return stream
+        return Retry(request, meta, timeout, on_outputs, self._watcher()).begin(timeout)
 
     def submit(self, prompt: str | Sequence[int] | Request = "", **arguments: Any) -> str:
         timeout = arguments.get("timeout")
@@ -124,7 +114,7 @@ class Nodes:
 
     def check(self, timeout: float | None = None) -> None:
         """Raise unless some node can take a request."""
-        self._pool.check(timeout)
+        self._pool.wait_for_best(timeout)
 
     def vitals(self) -> dict[str, Any]:
         """`up` counts the live nodes. Each of the rest is what holds for all of those."""
@@ -159,9 +149,35 @@ class Nodes:
             self._watchers.setdefault(pid, Watcher(self._pool, self._retries))
         return self._watchers[pid]
 
+    def _start_once(
+        self,
+        request: Request,
+        timeout: float | None,
+        kept: bool,
+        meta: Any,
+        on_outputs: Callback | None,
+    ) -> tuple[Client, Stream]:
+        def unless_refused(outputs: list[Output]) -> None:
+            if on_outputs is not None and not is_refusal(outputs[0]):
+                on_outputs(outputs)
+
+        def start(client: Client) -> Stream:
+            callback = unless_refused if kept and on_outputs else on_outputs
+            return client.generate(
+                request, timeout=timeout, resumable=kept, meta=meta, on_outputs=callback
+            )
+
+        return self._pool.start(start, timeout, kept)
+
     def _holder_of(self, request_id: str, timeout: float | None) -> Client:
         client, _ = self._pool.search(lambda client: client.describe(request_id, timeout))
         return client
+
+
+def is_refusal(output: Output) -> bool:
+    """For a kept request, `generate` raises this too, and then the next node is tried."""
+    error = output.error
+    return output.count == 0 and error is not None and error.request_state == "unstarted"
 
 
 def common_capabilities(nodes: list[dict[str, Any]]) -> list[str]:

@@ -26,9 +26,8 @@ from ..errors import (
     Unavailable,
     UnknownRequest,
 )
-from ..messages import is_number, require
 from ..metrics import Samples, total
-from ..transport.caller_side.client import Client
+from ..transport.caller_side.client import Client, seconds_of
 
 LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
 BLOCKED_AFTER = 0.5  # seconds of silence, after which a node is the last to be chosen or asked
@@ -95,27 +94,47 @@ class Pool:
             is_capable = capability is None or capability in node["capabilities"]
             if node["load"] < math.inf and is_capable:
                 ranks[client] = (not _is_prompt(node), node["load"])
-        if clients[turn] not in ranks:
-            with contextlib.suppress(Error):
-                clients[turn].check(0)  # a node that refused us is asked again only by a call
         return min(ranks, key=ranks.__getitem__, default=None)
+
+    def wait_for_best(self, timeout: float | None) -> Client:
+        """Waits only while some node may yet come up."""
+        deadline = time.monotonic() + seconds_of(timeout, self.limits)
+        while (client := self.best()) is None:
+            left = max(deadline - time.monotonic(), 0)
+            failures = []
+            clients = self.clients
+            for each in clients:
+                try:
+                    each.check(min(left, LOOK_INTERVAL))
+                except Timeout:
+                    pass
+                except Error as error:
+                    failures.append(error)
+            if len(failures) == len(clients):
+                raise failures[0]
+            if not left:
+                raise Timeout("no node could take the request in time")
+            time.sleep(LOOK_INTERVAL)
+        return client
 
     def start(
         self, start: Callable[[Client], T], timeout: float | None, kept: bool = False
     ) -> tuple[Client, T]:
         """Start a request on the best node, or on the next if that one has gone just now."""
-        refused: list[Client] = []
+        refusals = 0
         while True:
-            client = self._wait_for_best(timeout)
+            clients = self.clients
+            is_alone = len(clients) == 1 and timeout is None  # so it can do its own waiting
+            client = clients[0] if is_alone else self.wait_for_best(timeout)
             try:
                 return client, start(client)
             except Error as error:
                 # Only a kept request waits for an answer, so only it can fail after it was sent.
                 may_have_started = kept and error.request_state != "unstarted"
-                if may_have_started or not self.has_gone(client, error):
-                    raise
-                refused = [each for each in [*refused, client] if each in self.clients]
-                if len(refused) >= len(self.clients):
+                if client in self.clients:
+                    refusals += 1
+                is_last = refusals >= len(self.clients)
+                if may_have_started or is_last or not self.has_gone(client, error):
                     raise
 
     def has_gone(self, client: Client, error: Error) -> bool:
@@ -124,37 +143,6 @@ class Pool:
 
     def was_removed(self, client: Client | None, error: Error) -> bool:
         return isinstance(error, Closed) and client not in self.clients
-
-    def check(self, timeout: float | None) -> None:
-        """Raise unless some node can take a request."""
-        deadline = time.monotonic() + self.seconds(timeout)
-        while not sum(self.look_at(client)["up"] for client in self.clients):
-            failures = []
-            for client in self.clients:
-                try:
-                    return client.check(min(_left_until(deadline), LOOK_INTERVAL))
-                except Error as error:
-                    failures.append(error)
-            one_may_come = any(isinstance(failure, Timeout) for failure in failures)
-            if not one_may_come or not _left_until(deadline):
-                raise failures[0]
-
-    def _wait_for_best(self, timeout: float | None) -> Client:
-        if len(self.clients) == 1 and timeout is None:
-            return self.clients[0]  # it does its own waiting
-        deadline = time.monotonic() + self.seconds(timeout)
-        while (client := self.best()) is None:
-            self.check(_left_until(deadline))
-            if not _left_until(deadline):
-                raise Timeout("no node could take the request in time")
-            time.sleep(LOOK_INTERVAL)
-        return client
-
-    def seconds(self, timeout: float | None) -> float:
-        if timeout is None:
-            return self.limits.stall_timeout
-        require(is_number(timeout, 0, math.inf), "timeout", "a number of seconds, 0 or more")
-        return min(timeout, threading.TIMEOUT_MAX / 2)
 
     # Asking
 
@@ -230,7 +218,3 @@ def _doubt(answer: Future[Any]) -> int:
 def _is_prompt(node: dict[str, Any]) -> bool:
     """A link alone doesn't show it: libzmq answers heartbeats while something holds the GIL."""
     return bool(node["linked"] and node["silent_for"] <= BLOCKED_AFTER)
-
-
-def _left_until(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0)

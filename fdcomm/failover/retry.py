@@ -1,9 +1,9 @@
 """One request that may go from engine to engine, behind one `Stream`.
 
-Each run is a stream of some Client, whose thread passes its outputs on. When a run fails in a way
-that another engine might mend, that thread only makes a note, and the watcher's thread calls
-`tend`. `_lock` is held for every delivery, so the two never deliver at once. The caller's thread
-never takes it, as its callback may be waiting for that thread. The time is passed in.
+Each run is a stream of some Client, whose thread passes its outputs on. When a run is refused or
+lost, that thread only makes a note, and the watcher's thread calls `tend`. `_lock` is held for
+every delivery, so the two never deliver at once. The caller's thread never takes it, as its
+callback may be waiting for that thread. The time is passed in.
 """
 
 from __future__ import annotations
@@ -17,13 +17,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..errors import Aborted, Closed, Error, Timeout, Unavailable, as_error, engine_lost
+from ..errors import Aborted, Closed, Error, Unavailable, as_error, engine_lost
 from ..limits import ID_CHARS
-from ..messages import Output, Request, new_id, short_id
-from ..transport.caller_side.client import Client
+from ..messages import NUMBER_BYTES, Output, Request, new_id, short_id
+from ..transport.caller_side.client import Client, seconds_of
 from ..transport.caller_side.stream import Callback, Reader, Stream
 from ..transport.caller_side.timer import Timer
-from .pool import Pool
 from .progress import Progress
 from .watcher import MISMATCHES, RETRIES, Watcher
 
@@ -39,38 +38,37 @@ class Retry:
         meta: Any,
         timeout: float | None,
         on_outputs: Callback | None,
-        retries: int,
-        pool: Pool,
         watcher: Watcher,
     ) -> None:
-        if retries and request.seed in (None, -1):  # a random seed, but the same for every run
-            request = replace(request, seed=int.from_bytes(os.urandom(4), "big") // 2)
+        self._watcher = watcher
+        self._pool = watcher.pool
+        self._progress = None
+        if watcher.retries:
+            self._progress = Progress()
+            self._size = len(repr(request)) + NUMBER_BYTES * len(request.prompt_token_ids or ())
+            if request.seed is None:  # a random seed, but the same for every run
+                request = replace(request, seed=int.from_bytes(os.urandom(4), "big") // 2)
         self.id = request.id
         self._request: Request | None = request  # until it is sure not to be sent again
         self._meta = meta
-        self._timeout = timeout
-        # As with a Client, an iterator times its own waits. A callback's are timed by each run.
-        self._run_timeout = math.inf if on_outputs is None else timeout
-        timer = Timer(pool.seconds(timeout), pool.limits.total_timeout)
-        self._reader = Reader(request.id, pool.limits.window, 0, None, timer, on_outputs)
-        self._pool = pool
-        self._watcher = watcher
+        limits = self._pool.limits
+        self._timeout = seconds_of(timeout, limits)
+        timer = Timer(self._timeout, limits.total_timeout)
+        self._reader = Reader(request.id, limits.window, 0, None, timer, on_outputs)
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._progress = Progress() if retries else None
-        self._retries_left = retries
-        self._refusals_left = len(pool.clients)
-        self._was_lost = False  # so it may have run, and any further run is a retry
+        self._losses = 0  # after one, it may have run, and any further run is a retry
+        self._refusals = 0
+        self._has_begun = False
         self._is_aborted = False
-        self._ends_at = math.inf
-        self._wait_until: float | None = None  # while it waits for an engine
 
         # The present run
         self._number = 0
         self._client: Client | None = None
         self._run: Stream | None = None
         self._is_repeatable = False  # its engine has the capability
-        self._failure: Error | None = None  # for `tend` to deal with
+        self._failure: Error | None = None  # from then until the next run
+        self._wait_until: float | None = None
 
     # For the caller's thread
 
@@ -78,16 +76,16 @@ class Retry:
     def is_forked(self) -> bool:
         return self._pid != os.getpid()
 
-    def begin(self, now: float) -> Stream:
-        self._ends_at = now + (self._pool.limits.total_timeout or math.inf)
+    def begin(self, timeout: float | None) -> Stream:
         try:
-            self._pool.start(self._start, self._timeout)
-            self._watcher.add(self)
+            # Any other needs no watching, unless it is refused. An iterator may just be dropped.
+            if self._watcher.retries or self._reader.callback is None:
+                self._watcher.add(self)
+            self._pool.start(self._start, timeout)
         except BaseException:
             self.leave(self._reader)
             raise
-        if self._failure is not None or self._reader.ended:  # before the watcher knew of it
-            self._watcher.wake()
+        self._has_begun = True
         return Stream(self._reader, self)
 
     def abort(self) -> bool:
@@ -102,6 +100,7 @@ class Retry:
         if self.is_forked:
             return
         reader.ended = True  # first: `_start` looks at it after it has set the run
+        self._request = None
         run = self._run
         self._run = None
         if run is not None:
@@ -125,22 +124,21 @@ class Retry:
             error = outputs[-1].error
             if error is None:
                 if outputs[0].seq == 0:
-                    self._on_first_output()
+                    self._keep_or_drop_prompt()
                 self._pass_on(outputs)
                 return
             self._pass_on(outputs[:-1])
             if self._pool.was_removed(self._client, error):
                 error = engine_lost("the engine was removed")
-            if isinstance(error, Unavailable) and error.request_state is not None:
-                self._give_up_run(error)
-                self._watcher.wake()
-            else:
-                self._fail(error)
+            self._give_up_run(error)
 
-    def _on_first_output(self) -> None:
+    def _keep_or_drop_prompt(self) -> None:
         self._note_capability()  # an engine that had just started may not have said
         if not self._may_retry():
-            self._request = None  # a prompt can be large
+            self._request = None
+        elif not self._watcher.hold(self, self._size):
+            logger.warning("request %r has no retries: bodies_bytes is full", short_id(self.id))
+            self._request = None
 
     def _pass_on(self, outputs: list[Output]) -> None:
         if self._progress is not None:
@@ -153,7 +151,7 @@ class Retry:
                 return
         if not outputs:
             return
-        if self._was_lost:  # so this run has an id of its own
+        if self._losses:  # so this run has an id of its own
             for output in outputs:
                 output.request_id = self.id
         reader = self._reader
@@ -173,8 +171,25 @@ class Retry:
             self.make_room(self._reader)  # the caller may have caught up just now
 
     def _give_up_run(self, failure: Error) -> None:
+        """The request ends too, unless another engine may have it."""
+        can_move = isinstance(failure, Unavailable) and self._request is not None
+        state = failure.request_state if can_move else None
+        if state == "lost" and self._may_retry():
+            self._losses += 1
+            self._refusals = 0
+        elif state == "unstarted" and self._refusals < len(self._pool.clients):
+            self._refusals += 1
+        else:
+            self._fail(failure)
+            return
         self._number += 1  # whatever the run still delivers is dropped
+        self._wait_until = None
         self._failure = failure
+        try:
+            self._watcher.add(self)
+            self._watcher.wake()
+        except Error:  # its thread can't start
+            self._fail(failure)
 
     def _fail(self, error: Error) -> None:
         reader = self._reader
@@ -190,12 +205,13 @@ class Retry:
         if self._reader.closed or self._reader.ended:  # a dropped stream only leaves a mark
             self.leave(self._reader)
             return False
+        if not self._has_begun:
+            return self._failure is not None
         try:
             if self._is_aborted:
                 raise Aborted("the request was aborted")
-            if now >= self._ends_at:  # each run counts only its own time
-                seconds = self._pool.limits.total_timeout
-                raise Timeout(f"the request took too long: total_timeout is {seconds} s")
+            if expiry := self._reader.timer.total_expiry():  # each run counts only its own time
+                raise expiry
             if self._client in self._pool.unlinked:
                 self._leave_the_engine(self._client)
             return self._failure is not None and not self._move(self._failure, now)
@@ -218,9 +234,11 @@ class Retry:
 
     def _move(self, failure: Error, now: float) -> bool:
         """Returns whether a new run has started. Raises if none ever will."""
-        if self._wait_until is None:
-            self._wait_until = now + self._patience_after(failure)
-        client = self._pool.best(CAPABILITY if self._was_lost else None)
+        # One that never ran is like any new request, which needs an engine that is live now.
+        wait_until = self._wait_until or now + (self._timeout if self._losses else 0)
+        self._wait_until = wait_until
+        is_a_retry = self._losses > 0
+        client = self._pool.best(CAPABILITY if is_a_retry else None)
         if client is not None:
             self._failure = None
             try:
@@ -230,46 +248,32 @@ class Retry:
                     raise
                 self._failure = failure  # nothing was sent, so it waits on
             else:
-                self._wait_until = None
-                if self._was_lost:
+                if is_a_retry:
                     self._watcher.metrics.add(RETRIES)
                     name = short_id(self.id)
                     logger.warning("request %r runs again at %s: %s", name, client.address, failure)
                 return True
-        if now >= self._wait_until:
+        if now >= wait_until:
             raise failure
         return False
-
-    def _patience_after(self, failure: Error) -> float:
-        """How long it may wait for another engine. Raises the failure if it may not move at all."""
-        if self._request is None:
-            raise failure
-        if failure.request_state == "lost" and self._may_retry():
-            self._was_lost = True
-            self._retries_left -= 1
-            self._refusals_left = len(self._pool.clients)
-        elif failure.request_state == "unstarted" and self._refusals_left:
-            self._refusals_left -= 1
-        else:
-            raise failure
-        # One that never ran is like any new request, which needs an engine that is live now.
-        return self._pool.seconds(self._timeout) if self._was_lost else 0
 
     # For whichever thread starts a run
 
     def _start(self, client: Client) -> None:
         request = self._request
-        assert request is not None
+        if request is None:
+            raise Aborted("the stream was closed")
         meta = self._meta
-        if self._was_lost and self._progress is not None:
+        if self._losses and self._progress is not None:
             said = self._progress.start_again()
             request = replace(request, id=_id_of_run(self.id, self._number), said=said)
             meta = {"fdcomm_unmerged": True}  # so that it can skip exactly what the caller has
         self._client = client
         self._is_repeatable = False
+        # As with a Client, an iterator times its own waits. A callback's are timed by each run.
+        timeout = math.inf if self._reader.callback is None else self._timeout
         on_outputs = partial(self._on_outputs, self._number)
-        run = client.generate(request, timeout=self._run_timeout, meta=meta, on_outputs=on_outputs)
-        self._run = run
+        self._run = client.generate(request, timeout=timeout, meta=meta, on_outputs=on_outputs)
         # The run's outputs, and even its end, may have come already.
         self._note_capability()
         if self._reader.ended:
@@ -278,13 +282,14 @@ class Retry:
             self._pause()
 
     def _note_capability(self) -> None:
-        if self._retries_left and self._client is not None:
+        if self._watcher.retries and self._client is not None:
             with contextlib.suppress(Closed):  # then the run is about to end with that error
                 if CAPABILITY in self._client.vitals()["capabilities"]:
                     self._is_repeatable = True
 
     def _may_retry(self) -> bool:
-        return self._is_repeatable and self._retries_left > 0
+        has_retries = self._losses < self._watcher.retries
+        return has_retries and self._is_repeatable and self._request is not None
 
 
 def _id_of_run(request_id: str, number: int) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 
 from .. import errors
 from ..errors import Closed, ConfigError, Error
-from ..failover.nodes import Nodes, common_capabilities
+from ..failover.nodes import Nodes, common_capabilities, is_refusal
 from ..failover.pool import BLOCKED_AFTER, Pool
 from ..failover.watcher import Watcher
 from ..messages import Output, Request, new_id
@@ -49,13 +49,7 @@ class SplitNodes(Nodes):
         request = Request.of(prompt, fields)
         ticket = new_id()
         for_decode = replace(request, handoff={"role": "decode", "ticket": ticket})
-
-        def start_decode(client: Client) -> Stream:
-            return client.generate(
-                for_decode, timeout=timeout, resumable=resumable, meta=meta, on_outputs=on_outputs
-            )
-
-        decode, stream = self._pool.start(start_decode, timeout, resumable)
+        decode, stream = self._start_once(for_decode, timeout, resumable, meta, on_outputs)
         try:
             pair = _Pair(ticket, resumable, decode, stream, self._watcher())
             pair.start_prefill(request, self._prefill._pool, timeout)
@@ -107,8 +101,8 @@ class SplitNodes(Nodes):
         return total([super().metrics(), self._prefill.metrics()])
 
     def close(self) -> None:
-        self._all.close()
-        self._watcher().close()
+        self._prefill.close()
+        super().close()
 
 
 class _Pair:
@@ -145,7 +139,7 @@ class _Pair:
 
     def _on_prefill(self, outputs: list[Output]) -> None:
         """A prefill node answers with an ending alone. Tokens or usage show an ordinary engine."""
-        if self._is_done:
+        if self._is_done or (self._kept and is_refusal(outputs[0])):
             return
         last = outputs[-1]
         self._error = last.error

@@ -4,6 +4,7 @@ The real `Retry`, `Pool` and `Progress` run against make-believe Clients. One se
 everything, so a failure can be repeated.
 """
 
+import copy
 import math
 import random
 from collections import Counter
@@ -121,12 +122,7 @@ class Node:
             "capabilities": capabilities,
         }
 
-    def check(self, timeout):
-        if not self.is_up:
-            raise fdcomm.Unavailable("no engine")
-
     def generate(self, request, timeout, meta, on_outputs):
-        self.check(0)
         caller = self.world.callers[request.prompt]
         may_merge = not (meta and meta["fdcomm_unmerged"])
         if self.world.dice.random() < 0.1:
@@ -170,7 +166,9 @@ class Caller:
         self.run_ids = set()
         self.got = []
         request = fdcomm.Request(id=name, prompt=name)
-        self.retry = Retry(request, None, None, self.take, self.retries, world.pool, world)
+        watcher = copy.copy(world)
+        watcher.retries = self.retries
+        self.retry = Retry(request, None, None, self.take, watcher)
 
     def run_on(self, node, request):
         assert request.id not in self.run_ids, "an id served twice"
@@ -223,29 +221,32 @@ class World:
         self.metrics = Metrics()
         self.nodes = [Node(self, number) for number in range(self.dice.randint(1, 3))]
         self.pool = Pool(self.nodes)
+        self.open = {}
         self.callers = {name: Caller(self, name) for name in "abcdef"}
-        self.open = []
 
     def add(self, retry):
-        self.open.append(retry)
+        self.open[retry] = None
+
+    def hold(self, retry, size):
+        return True
 
     def wake(self):
         pass
 
     def forget(self, retry):
-        self.open = [each for each in self.open if each is not retry]
+        self.open.pop(retry, None)
 
 
 def simulate(seed):
     """Returns how many requests had each outcome."""
     world = World(seed)
     for caller in world.callers.values():
-        caller.stream = caller.retry.begin(0)
+        caller.stream = caller.retry.begin(None)
     for now in range(2000):
         for node in world.nodes:
             node.tick(world.dice)
         world.pool.look_at_links()
-        for retry in world.open:
+        for retry in list(world.open):
             retry.tend(now)
         for caller in world.callers.values():
             if world.dice.random() < 0.3:

@@ -174,7 +174,10 @@ def test_a_request_that_a_draining_engine_refuses_goes_to_another(three, resumab
 
     clients[0].load = lambda: -1
     clients[0].generate = start_to_drain
-    assert text_of(nodes.generate("a", max_tokens=2, resumable=resumable)) == counted("a", 2)
+    outputs = []
+    nodes.generate("a", max_tokens=2, resumable=resumable, on_outputs=outputs.extend).wait()
+    assert [output.error for output in outputs if output.error] == []
+    assert text_of(outputs) == counted("a", 2)
     assert submitted(servers)[0] == 0
     assert sum(submitted(servers)) == 1
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import threading
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
@@ -264,6 +265,51 @@ def test_a_slow_reader_holds_two_windows_at_most_and_loses_nothing(stack, ipc):
     nodes.control("get_payload")  # by now, all that could come has come
     assert stream._reader.next <= 2 * 8
     assert summary(list(stream))[1] == list(range(500))
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_callback_that_is_many_windows_on_gets_the_rest_of_a_new_run(two, is_paused):
+    nodes, servers, start_second = two(Cycling, window=4)
+    got = []
+    stream = nodes.generate("a", max_tokens=60, hold_at=40, on_outputs=got.extend)
+    wait_until(lambda: len(got) == 40)
+    if is_paused:
+        stream.pause()
+    start_second()
+    servers[0].close()
+    wait_until(lambda: servers[1].metrics()[SUBMITTED])
+    stream.resume()
+    stream.wait()
+    assert summary(got)[1] == list(range(60))
+
+
+def test_the_prompts_that_are_held_for_retries_fit_in_bodies_bytes(two, caplog):
+    nodes, servers, start_second = two(Cycling, bodies_bytes=15_000)
+
+    def start():
+        stream = nodes.generate("a" * 10_000, seed=0, max_tokens=2, hold_at=1)
+        next(stream)
+        return stream
+
+    start().close()
+    start()  # dropped, which gives its room back too
+    wait_until(lambda: servers[0].metrics()["fdcomm_requests_aborted_total"] == 2)
+    held = start()
+    assert "bodies_bytes" not in caplog.text
+    beyond = start()
+    assert "bodies_bytes" in caplog.text
+    start_second()
+    servers[0].close()
+    assert text_of(held) == "bc "
+    until_error(beyond, fdcomm.Unavailable)
+
+
+def test_without_retries_a_callback_needs_no_further_thread(two):
+    nodes, _, start_second = two(Cycling, retries=0)
+    start_second()
+    before = set(threading.enumerate())
+    with nodes.generate("a", on_outputs=lambda outputs: None):
+        assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(
