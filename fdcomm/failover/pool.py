@@ -187,10 +187,7 @@ def _ask(clients: list[Client], question: Question) -> dict[Future[Any], Client]
 
     asked: dict[Future[Any], Client] = {Future(): client for client in clients}
     for answer, client in asked.items():
-        if len(clients) == 1:
-            ask(answer, client)
-        else:
-            start_thread("fdcomm-ask", partial(ask, answer, client))
+        start_thread("fdcomm-ask", partial(ask, answer, client))
     return asked
 
 

@@ -74,7 +74,7 @@ class Transfer:
         self.request_id = request_id
         self.future: Future[None] = Future()
         self.deadline = 0.0
-        self.begun = False
+        self._has_begun = False
         views = [memoryview(buffer) for buffer in buffers]
         self._buffers = [view.cast("B") if view.nbytes else memoryview(b"") for view in views]
         sizes = [len(buffer) for buffer in self._buffers]
@@ -84,11 +84,11 @@ class Transfer:
 
     def cut(self) -> Packet:
         """The next packet."""
-        if self.future.done():  # given up half way, so the receiver can free its part
+        if self.future.done():  # given up, so the receiver can free whatever it has of it
             cancel = wire.to_json({"type": "cancel", "id": self.request_id})
             return Packet(self, cancel, None, last=True)
-        if not self.begun:
-            self.begun = True
+        if not self._has_begun:
+            self._has_begun = True
             return Packet(self, self.head, None, last=not self._chunks)
         index, offset = self._chunks.popleft()
         fields = {"type": "chunk", "id": self.request_id, "buffer": index, "offset": offset}
@@ -182,9 +182,8 @@ class Outbox:
                 self._held_back.append(request_id)
                 return None
             self._large.add(request_id)
-        given_up_unsent = transfer.future.done() and not transfer.begun
-        packet = None if given_up_unsent else transfer.cut()
-        if packet is None or packet.last:
+        packet = transfer.cut()
+        if packet.last:
             queue.popleft()
             self._large.discard(request_id)
             if transfer.is_large and self._held_back:

@@ -251,7 +251,7 @@ def simulate(seed):
         for caller in world.callers.values():
             if world.dice.random() < 0.3:
                 caller.stream.resume()
-        if not world.open:
+        if all(caller.stream.ended for caller in world.callers.values()):
             break
     assert not any(run.is_open for node in world.nodes for run in node.runs), "a run was left"
     return Counter(caller.outcome() for caller in world.callers.values())

@@ -153,7 +153,7 @@ def test_cancelling_frees_the_receivers_part_and_sends_no_more():
     assert begun.cancel()
     assert add(outbox, "unsent").cancel()
     packets = drain(outbox)
-    assert [packet["type"] for packet, _ in packets] == ["cancel"]
+    assert [packet["type"] for packet, _ in packets] == ["cancel", "cancel"]
     assert deliver(outbox, inbox, packets) == []
     assert not inbox.partial
     assert not outbox.transfers()

@@ -322,6 +322,23 @@ def test_a_submitted_request_outlives_its_front_end(ipc):
         until_error(pair.client.attach(refused), fdcomm.InvalidRequest)
 
 
+def test_a_kept_request_that_a_draining_prefill_node_refuses_goes_to_another(ipc):
+    with split(ipc) as pair, fdcomm.Server(ipc) as draining:
+        first, second = [fdcomm.Client(each) for each in (ipc, pair.prefill.address)]
+
+        def start_to_drain(request, **arguments):
+            with draining._lock:
+                draining._dispatcher.draining = True
+            del first.load
+            return fdcomm.Client.generate(first, request, **arguments)
+
+        with SplitNodes([first, second], [fdcomm.Client(pair.decode.address)]) as nodes:
+            wait_until(lambda: first.load() == second.load() == 0)
+            first.load = lambda: -1
+            first.generate = start_to_drain
+            assert text_of(nodes.generate("a", max_tokens=2, resumable=True)) == counted("a", 2)
+
+
 def test_a_kept_result_is_cached_on_the_decode_node_alone(ipc):
     with split(ipc) as pair:
         batches = queue.Queue()
