@@ -51,7 +51,7 @@ class Request:
     handoff: dict[str, Any] | None = None  # the other node of a prefill/decode pair
     headers: dict[str, str] = field(default_factory=dict)  # the caller's, for tracing
     said: list[int] | None = None  # on a retry, the token ids that the caller has already
-    group: str | None = None  # requests of one group, such as an API call's choices, take one turn
+    group: str | None = None  # names the one call that it is a choice of; those take one turn
 
     def __post_init__(self) -> None:
         if self.seed == -1:  # how llama.cpp's and vLLM's callers ask for a random one

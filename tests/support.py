@@ -164,12 +164,14 @@ def python(*arguments, **options):
 class Process:
     """A real process, by default `python -m fdcomm ARGUMENTS`, with its output kept in a file."""
 
-    def __init__(self, *arguments, program=(sys.executable, "-m", "fdcomm"), env=None, cwd=ROOT):
+    left_out = ("FDCOMM_", "FD_")  # the shell's variables that it doesn't inherit
+
+    def __init__(
+        self, *arguments, program=(sys.executable, "-m", "fdcomm"), env=None, cwd=ROOT, **popen
+    ):
         self._log = tempfile.NamedTemporaryFile("ab", prefix="fdcomm-test-")  # noqa: SIM115
         inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("FDCOMM_", "FD_"))
+            name: value for name, value in os.environ.items() if not name.startswith(self.left_out)
         }
         self.popen = subprocess.Popen(
             [*program, *map(str, arguments)],
@@ -178,6 +180,7 @@ class Process:
             stderr=subprocess.STDOUT,
             env={**inherited, **(env or {})},
             cwd=cwd,
+            **popen,
         )
         self.pid = self.popen.pid
 

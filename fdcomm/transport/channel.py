@@ -184,10 +184,10 @@ class Monitor:
         changed = False
         for event, _ in self.events():
             was_up = self.up
-            has_answered = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self.is_stranger = has_answered and bool(self._file) and is_strangers(self._file)
-            self.up = has_answered and not self.is_stranger
             self.shaking_hands = event == zmq.EVENT_CONNECTED
+            if self.shaking_hands:  # not later, as a stranger can stall until the file is another
+                self.is_stranger = bool(self._file) and is_strangers(self._file)
+            self.up = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.is_stranger
             self.handshake_failed = not (was_up or self.up)
             if not (self.up or self.shaking_hands):
                 self.down_at = time.monotonic()

@@ -105,7 +105,9 @@ class ResultSockets:
         endpoint = parse_endpoint(reply_to)
         if not (endpoint.path or endpoint.port):
             raise ConfigError(f"the reply address {endpoint} needs a port")
-        self._pushes[name] = self._sockets.connect(zmq.PUSH, endpoint)
+        # Over ipc a link ends only with its client. Whoever binds that file next is somebody else.
+        options: Options = {zmq.RECONNECT_IVL: -1} if endpoint.path else {}
+        self._pushes[name] = self._sockets.connect(zmq.PUSH, endpoint, options)
         self._pushes[name].watcher = self.router.watcher
 
     def cannot_connect_back(self, name: str, failing_for: float) -> bool:

@@ -18,7 +18,8 @@ from ..errors import ConfigError
 def check_owner(path: str) -> None:
     """Where all may write, as in /tmp, any account could take an engine's address before it."""
     trusted = (0, os.geteuid())
-    for each in (Path(path), *Path(path).parents):
+    real = Path(os.path.realpath(path))  # a link may lead into such a directory
+    for each in (Path(path), *Path(path).parents, real, *real.parents):
         with contextlib.suppress(OSError):  # it is not there yet
             is_open_to_all = each.parent.stat().st_mode & stat.S_IWOTH
             if is_open_to_all and each.lstat().st_uid not in trusted:
@@ -29,7 +30,7 @@ def check_owner(path: str) -> None:
 
 
 def is_strangers(path: str) -> bool:
-    """Asked once a link is up. A stranger could hide by removing its file, so that counts too."""
+    """Asked once it has connected. A stranger could hide by removing its file, so that counts."""
     try:
         check_owner(path)
     except ConfigError:

@@ -12,8 +12,9 @@ import time
 from collections import Counter, defaultdict
 from importlib.util import find_spec
 
+from ..support import ROOT
 from . import chart, model_trials, report, rows
-from .processes import PATIENCE, ROOT
+from .processes import PATIENCE
 from .work import Failed
 
 PAGE = ROOT / "docs/performance.md"

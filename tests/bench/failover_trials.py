@@ -11,7 +11,7 @@ from fdcomm import Engine, Output
 
 from ..support import Http, events, free_port, streamed_text
 from .http_trials import DYNAMO, JSON, Command, serving
-from .processes import Process, wait_until
+from .processes import Contender, wait_until
 from .work import WORDS, Failed, check_texts
 
 ENGINE = "tests.bench.failover_trials:Words"
@@ -55,9 +55,9 @@ def fdcomm_gap(mode, streams, tokens):
         for name in ("one", "other"):
             address = f"ipc://{directory}/{name}"
             flags = ("--bind", address, "--mode", mode, "--step-ms", STEP_MS, "--engine", ENGINE)
-            engine = stack.enter_context(Process("fdcomm", "engine", *flags))
+            engine = stack.enter_context(Contender("fdcomm", "engine", *flags))
             endpoint_flags += ["--connect", address]
-        stack.enter_context(Process("fdcomm", "http", *endpoint_flags))
+        stack.enter_context(Contender("fdcomm", "http", *endpoint_flags))
         wait_until(lambda: _engines_up(http) == 2, "both engines")
         figures = _kill_in_mid_stream(http, engine.pid, streams, tokens)
         if not http.metrics()["fdcomm_retries_total"]:

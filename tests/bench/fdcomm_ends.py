@@ -8,7 +8,7 @@ import fdcomm
 from fdcomm.splitwise import Connector
 
 from .link_trials import Arrivals, kv_bytes, send_in_turn, time_attaches, time_outputs
-from .processes import PATIENCE, Process, Tree, say_ready, wait_until
+from .processes import PATIENCE, Contender, Tree, say_ready, wait_until
 from .work import WORDS, check_texts
 
 
@@ -68,7 +68,7 @@ def many_clients(clients, streams_each, tokens):
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp"))
         address = f"ipc://{directory}/engine"
         flags = ("--bind", address, "--engine", "tests.bench.work:words", "--step-ms", 20)
-        process = stack.enter_context(Process("fdcomm", "engine", *flags))
+        process = stack.enter_context(Contender("fdcomm", "engine", *flags))
         pool = [stack.enter_context(fdcomm.Client(address)) for _ in range(clients)]
         for client in pool:
             client.check()

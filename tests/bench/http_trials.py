@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..support import Http, free_port
 from .load import get, post, run_load
-from .processes import Process, Tree
+from .processes import Contender, Tree
 from .work import Failed, check_texts
 
 # Every token is searched for these, and some are held back as a possible start. None ever matches.
@@ -92,7 +92,7 @@ def serving(command, step_ms=0):
     arguments = [*command.arguments, "--port", port]
     if step_ms:
         arguments += ["--step-ms", step_ms]
-    with Process(*arguments, python=command.python, secret=command.secret) as process:
+    with Contender(*arguments, python=command.python, secret=command.secret) as process:
         process.wait_until(lambda: _answers(port), "it answered")
         run_load(port, [post(max_tokens=4, stream=True)] * 32, 32, True)
         yield Endpoint(port, process.pid)

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from ..support import free_port
-from .processes import PATIENCE, Process, Tree, say_ready, wait_until
+from .processes import PATIENCE, Contender, Tree, say_ready, wait_until
 from .work import Failed, check_texts
 
 
@@ -26,14 +26,14 @@ def _place():
 
 
 def between(source, reader, **settings):
-    with _place() as place, Process.calling(source, **place, **settings) as first:
+    with _place() as place, Contender.calling(source, **place, **settings) as first:
         first.ready()
-        with Process.calling(reader, **place, **settings) as second:
+        with Contender.calling(reader, **place, **settings) as second:
             return second.result()
 
 
 def idle(source, seconds, **settings):
-    with _place() as place, Process.calling(source, **place, **settings) as server:
+    with _place() as place, Contender.calling(source, **place, **settings) as server:
         return Tree(server.ready().pid).idle(seconds)
 
 

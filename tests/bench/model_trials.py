@@ -11,7 +11,7 @@ from fdcomm import Request
 
 from ..support import Http
 from .http_trials import fdcomm, serving
-from .processes import ROOT, Process
+from .processes import ROOT, Contender
 from .work import Failed
 
 PYTHON = ROOT / ".venv-real/bin/python"
@@ -37,7 +37,7 @@ def served(streams, tokens):
 
 
 def direct(streams, tokens):
-    with Process.calling(_step_by_hand, str(PYTHON), streams=streams, tokens=tokens) as process:
+    with Contender.calling(_step_by_hand, str(PYTHON), streams=streams, tokens=tokens) as process:
         return process.result()
 
 

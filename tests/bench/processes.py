@@ -11,44 +11,31 @@ import tempfile
 import time
 from pathlib import Path
 
+from .. import support
 from .work import Failed
 
-ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60  # seconds for any one wait
 
 
 def wait_until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise Failed(f"waited {PATIENCE} s in vain for {what}")
-        time.sleep(0.02)
-    return result
+    try:
+        return support.wait_until(condition, what, PATIENCE)
+    except AssertionError as error:
+        raise Failed(str(error)) from None
 
 
-class Process:
+class Contender(support.Process):
     """`python -m ARGUMENTS`, in a process group and with a temporary directory of its own."""
+
+    # The shell's settings must not change the work, nor turn on a peer's telemetry.
+    left_out = ("FDCOMM_", "FD_", "LIT_", "DYN_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
 
     def __init__(self, *arguments, python=sys.executable, secret=None):
         self._directory = tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp")
-        self._log = Path(self._directory.name, "log")
-        # The shell's settings must not change the work, nor turn on a peer's telemetry.
-        settings = ("FDCOMM_", "FD_", "LIT_", "DYN_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
-        env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-        env.update(
-            TMPDIR=self._directory.name, OTEL_SDK_DISABLED="true", FDCOMM_SECRET=secret or ""
-        )
-        with self._log.open("ab") as log:
-            self._popen = subprocess.Popen(
-                [python, "-m", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=env,
-                cwd=ROOT,
-                start_new_session=True,
-            )
-        self.pid = self._popen.pid
+        env = {"TMPDIR": self._directory.name, "OTEL_SDK_DISABLED": "true"}
+        if secret:
+            env["FDCOMM_SECRET"] = secret
+        super().__init__(*arguments, program=(python, "-m"), env=env, start_new_session=True)
 
     @classmethod
     def calling(cls, function, python=sys.executable, secret=None, **arguments):
@@ -60,41 +47,30 @@ class Process:
         """As `wait_until`, but give up as soon as the process is gone."""
 
         def look():
-            gone = self._popen.poll() is not None
+            gone = self.popen.poll() is not None
             result = condition()
             if gone and not result:
-                raise Failed(f"a process exited before {what}:\n{self._output()[-2000:]}")
+                raise Failed(f"a process exited before {what}:\n{self.output[-2000:]}")
             return result
 
         return wait_until(look, what)
 
     def ready(self):
-        self.wait_until(lambda: "ready" in self._output().splitlines(), "it was ready")
+        self.wait_until(lambda: "ready" in self.output.splitlines(), "it was ready")
         return self
 
     def result(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(PATIENCE)
-        found = re.search(r"^result (.*)$", self._output(), re.MULTILINE)
+            self.popen.wait(PATIENCE)
+        found = re.search(r"^result (.*)$", self.output, re.MULTILINE)
         if not found:
-            raise Failed(f"a process gave no result:\n{self._output()[-2000:]}")
+            raise Failed(f"a process gave no result:\n{self.output[-2000:]}")
         return json.loads(found[1])
 
-    def _output(self):
-        return self._log.read_text(errors="replace")
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, *_):
-        if kind is Failed and self._popen.poll() is None:
-            sys.stderr.write(self._output()[-2000:])
-        self._popen.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(2)
+    def __exit__(self, *exception):
+        super().__exit__(*exception)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._popen.wait()
         self._directory.cleanup()
 
 

@@ -141,7 +141,7 @@ def test_engine_code_that_fails_costs_one_request_or_one_batch(rig):
         assert Sse(web, "x", trick="raise in step").error()["type"] == "server_error"
         assert_serves(web)
     assert sorted(rig.journal("removed")) == sorted(rig.journal("added"))
-    engine.wait_for("the engine failed on .*: RuntimeError")
+    engine.wait_for("RuntimeError: can't add x")
 
 
 @one_mode("per-worker")

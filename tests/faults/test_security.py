@@ -5,13 +5,15 @@ import os
 import random
 import re
 import stat
+import sys
 from pathlib import Path
 
 import pytest
+import zmq
 
 import fdcomm
 
-from ..support import PATIENCE, ROOT, free_port, wait_until
+from ..support import PATIENCE, ROOT, Process, free_port, in_background, total, wait_until
 from . import proc
 from .rig import assert_hung_up_on, assert_serves, one_mode
 
@@ -91,15 +93,44 @@ def test_another_account_cannot_take_the_address_of_an_engine_that_has_stopped(
     os.chmod(ipc_directory, 0o1777)
     with fdcomm.Server(ipc + "2", "per-query") as stranger, fdcomm.Client(ipc, grace=60) as client:
         with fdcomm.Server(ipc, "per-query"):
-            client.check(PATIENCE)
+            stream = client.generate("open", on_outputs=list)
         wait_until(lambda: not client.vitals()["linked"])
         for channel in ("requests", "results"):
             file = Path(ipc_directory, f"engine2.{channel}")
             give_away(file)
             file.rename(file.with_name(f"engine.{channel}"))
+        assert isinstance(in_background(stream.wait).exception(PATIENCE), fdcomm.Unavailable)
         with pytest.raises(fdcomm.ConfigError, match="another account"):
             client.generate("confidential", timeout=PATIENCE)
         assert stranger.metrics()["fdcomm_requests_submitted_total"] == 0
+
+
+def test_a_link_of_ours_does_not_hide_another_accounts_socket(ipc_directory, ipc, give_away):
+    os.chmod(ipc_directory, 0o1777)
+    theirs = Path(ipc_directory, "theirs")
+    theirs.mkdir(0o755)
+    Path(ipc_directory, "link").symlink_to(theirs)
+    give_away(theirs)
+    with fdcomm.Client(f"ipc://{ipc_directory}/link/engine") as client:
+        pytest.raises(fdcomm.ConfigError, client.check)
+
+
+def test_outputs_do_not_go_to_whoever_binds_a_dead_clients_file(ipc_directory, ipc):
+    code = "import fdcomm, sys; fdcomm.Client(sys.argv[1]).generate('p').wait()"
+    with fdcomm.Server(ipc) as server, zmq.Context() as context:
+        with Process(ipc, program=[sys.executable, "-c", code]) as client:
+            request = server.receive(PATIENCE)
+            client.kill()
+        [file] = Path(ipc_directory).glob("engine.r" + "[0-9a-f]" * 8)
+        with context.socket(zmq.PULL) as stranger:
+            stranger.bind(f"ipc://{file}")
+
+            def has_tried_often():
+                server.send([fdcomm.Output(request.id, "private")])
+                assert not stranger.poll(0)
+                return total(server.metrics(), "fdcomm_sends_failed_total") > 20  # over 0.5 s
+
+            wait_until(has_tried_often)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

@@ -362,6 +362,17 @@ def test_a_kept_choice_that_fails_stops_the_others_of_its_call_though_nobody_rea
     assert errors == [errors[1]] * 3
 
 
+def test_what_an_outputs_own_code_raises_is_not_marked_as_fit_for_http_callers():
+    class Tensor:
+        def tolist(self):
+            raise RuntimeError("a password")
+
+    bench = Bench()
+    bench.start("x")
+    bench.engine.publish([Output("x", embedding=Tensor())], 0)
+    assert bench.cache.logs["x"].ending["error"]["code"] == "RuntimeError"
+
+
 def test_an_error_after_a_choices_end_stops_nothing():
     bench, ids = three_kept_choices()
     late = Output(ids[1], error=EngineError("why"))
@@ -394,6 +405,14 @@ def test_the_choices_of_one_call_count_as_one_failure():
     assert not bench.is_failing()
     bench.fail(1)
     assert bench.is_failing()
+
+
+def test_one_exception_that_fails_a_whole_batch_counts_as_one_failure():
+    bench = Bench()
+    error = EngineError("the step raised")
+    batch = [bench.start(f"r{n}") for n in range(2 * FAILING_AFTER)]
+    bench.engine.publish([Output(request_id, error=error) for request_id in batch], 0)
+    assert not bench.is_failing()
 
 
 def test_an_output_of_any_request_ends_the_count_of_failures():

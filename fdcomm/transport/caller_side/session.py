@@ -369,6 +369,7 @@ class Session:
 
     def _hang_up(self) -> None:
         with self._lock:
+            self._fail_all(errors.engine_lost(f"the engine at {self._address} is gone"))
             # First, as the engine won't remove our file if we are killed after the goodbye.
             self._links.close_pull()
             for receiver in self._receivers.values():

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any, Callable, Protocol, Tuple
 
 from ... import errors
-from ...errors import Error, Expired, InvalidRequest, Overloaded, UnknownRequest
+from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import BATCH_BYTES, REMEMBERED_IDS, Limits
 from ...messages import Output, count_tokens, is_last, short_id
 from ...metrics import Metrics
@@ -175,10 +175,14 @@ class ResultCache:
             row = wire.encode_row(output)
             largest = self._limits.message_bytes
             if len(row) > largest:
-                raise ValueError(f"it has {len(row)} bytes: message_bytes is {largest}")
+                raise errors.bad_output(
+                    f"an output has {len(row)} bytes: message_bytes is {largest}"
+                )
         except Exception as error:
             self.queue.end(log.id, tell_engine=True)
-            output = Output(log.id, error=errors.bad_output(f"an output can't be sent: {error}"))
+            cause = errors.as_error(error)
+            failure = EngineError(f"an output can't be sent: {cause}", code=cause.code)
+            output = Output(log.id, error=failure)
             row = wire.encode_row(output)
         log.rows.append(row)
         cost = len(row) + ROW_OVERHEAD

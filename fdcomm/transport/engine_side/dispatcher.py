@@ -63,6 +63,7 @@ class Dispatcher:
         peers = self.peers
         failed_calls = self._breaker.failed
         was_failing = self._breaker.is_open(now)
+        last_error = None
         for output in outputs:
             log = cache.logs.get(output.request_id)
             if log is None or log.ending is not None:
@@ -71,20 +72,23 @@ class Dispatcher:
             for cursor in log.cursors:
                 peers[cursor.peer_name].ready[cursor] = None
             if log.ending is not None:
-                self._on_ending(log, log.ending, now)
+                is_repeat = last_error is not None and output.error is last_error
+                last_error = output.error
+                self._on_ending(log, log.ending, is_repeat, now)
             elif failed_calls:
                 failed_calls.clear()
         cache.make_room()
         if self._breaker.is_open(now) != was_failing:
             self.tell_everyone()
 
-    def _on_ending(self, log: Log, ending: Fields, now: float) -> None:
+    def _on_ending(self, log: Log, ending: Fields, is_repeat: bool, now: float) -> None:
+        """`is_repeat`: one exception fails a whole batch, and has been counted."""
         if log.is_command:
             return
         if "error" not in ending:
             self._breaker.failed.clear()
             return
-        if ending["error"]["type"] == "EngineError":
+        if ending["error"]["type"] == "EngineError" and not is_repeat:
             self._breaker.on_failure(log.group, now)
         if log.keep:  # there may be no reader to stop the other choices of its call
             self.stop(_choices_of_call(log), from_dict(ending["error"]), now)
