@@ -9,10 +9,14 @@ in `_starting` guards that. The runner has a thread of its own.
 from __future__ import annotations
 
 import contextlib
+import errno
+import glob
+import logging
 import math
 import os
 import re
 import shutil
+import socket
 import tempfile
 import threading
 import weakref
@@ -24,6 +28,8 @@ from ..errors import Closed, ConfigError, InvalidRequest
 from ..limits import Limits
 from ..messages import Request, is_integer, new_id, require
 from ..metrics import Samples
+from ..transport.addresses import channel_of
+from ..transport.caller_side import session
 from ..transport.caller_side.client import Client as NativeClient
 from ..transport.caller_side.client import seconds_of
 from ..transport.caller_side.stream import Callback, Stream
@@ -44,6 +50,12 @@ METHODS = ("pause", "resume", "is_paused", "update_weights", "sleep", "wakeup", 
 # These are about kept results, which the Server in this process has.
 LOCAL_COMMANDS = ("abort", "stop_request")
 MAX_BATCH = 2**20  # no limit in effect: FastDeploy has a queue of its own
+FOLDER = "fdcomm-bridge-"  # begins the name of the temporary folder for the Server's sockets
+
+# That the bridge's own Server is up is no news. The link says when FastDeploy's engine is.
+logging.getLogger(session.__name__).addFilter(
+    lambda record: record.levelno > logging.INFO or FOLDER not in record.getMessage()
+)
 
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*(?:\{.*\})?) (\S+)", re.MULTILINE | re.ASCII)
 
@@ -104,32 +116,12 @@ class Client:
         self._starting: dict[int, threading.RLock] = {}
         self._closed = False
 
-    def generate(
-        self,
-        prompt: str | Sequence[int] | Request = "",
-        *,
-        timeout: float | None = None,
-        resumable: bool = False,
-        meta: Any = None,
-        on_outputs: Callback | None = None,
-        **fields: Any,
-    ) -> Stream:
-        self._prepare(prompt, fields, is_kept=resumable)
-        return self._when_up(timeout).generate(
-            prompt, timeout=timeout, resumable=resumable, meta=meta, on_outputs=on_outputs, **fields
-        )
+    def generate(self, prompt: str | Sequence[int] | Request = "", **given: Any) -> Stream:
+        return self._ready_for(prompt, given, given.get("resumable")).generate(prompt, **given)
 
-    def submit(
-        self,
-        prompt: str | Sequence[int] | Request = "",
-        *,
-        timeout: float | None = None,
-        meta: Any = None,
-        **fields: Any,
-    ) -> str:
+    def submit(self, prompt: str | Sequence[int] | Request = "", **given: Any) -> str:
         """The request and its result live in this process, so only this client can attach."""
-        self._prepare(prompt, fields, is_kept=True)
-        return self._when_up(timeout).submit(prompt, timeout=timeout, meta=meta, **fields)
+        return self._ready_for(prompt, given, is_kept=True).submit(prompt, **given)
 
     def attach(
         self,
@@ -203,11 +195,12 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, prompt: object, fields: dict[str, Any], is_kept: bool) -> None:
+    def _ready_for(self, prompt: object, given: dict[str, Any], is_kept: Any) -> NativeClient:
         if is_kept and self.shares_port:
             raise InvalidRequest("in FastDeploy's dialect, a kept result needs --workers 1")
         if isinstance(prompt, (list, tuple)) and self._writer.tokenizer is None:
-            fields.setdefault("return_token_ids", True)  # so an answer with no text will do
+            given.setdefault("return_token_ids", True)  # so an answer with no text will do
+        return self._when_up(given.get("timeout"))
 
     def _when_up(self, timeout: float | None) -> NativeClient:
         bridge = self._bridge()
@@ -229,9 +222,10 @@ def _start_bridge(settings: Settings, writer: RequestWriter) -> Bridge:
     with contextlib.ExitStack() as on_failure:
         link = Link(settings)
         on_failure.callback(link.close)
-        folder = tempfile.mkdtemp(prefix="fdcomm-")  # only this account may enter it
+        _remove_dead_folders()
+        folder = tempfile.mkdtemp(prefix=FOLDER)  # only this account may enter it
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-        address = f"ipc://{folder}/fastdeploy"
+        address = f"ipc://{folder}/s"
         server = on_failure.enter_context(NativeServer(address, "per-step", secret="", **limits))
         client = NativeClient(address, "per-step", secret="", **limits)
         runner = Runner(server, FastDeployEngine(link, writer), max_batch=MAX_BATCH)
@@ -248,6 +242,16 @@ def _start_bridge(settings: Settings, writer: RequestWriter) -> Bridge:
     # Open streams keep that client alive. When the last has gone, so can the rest.
     weakref.finalize(client, runner.stop).atexit = False
     return Bridge(client, link, server, thread)
+
+
+def _remove_dead_folders() -> None:
+    """A client that was killed leaves its folder, with a socket file that refuses connections."""
+    for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), FOLDER + "*")):
+        with contextlib.suppress(OSError, ConfigError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            path = channel_of(f"ipc://{folder}/s", "requests").file
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                shutil.rmtree(folder)
 
 
 def _samples_in(text: Any) -> Samples:

@@ -1,6 +1,6 @@
 """A FastDeploy engine as an `Engine`: `add` sends, `step` polls and `remove` aborts.
 
-The runner over it checks options, and applies `max_tokens`, stop strings, echo and usage.
+The runner over it applies `max_tokens`, stop strings, echo and usage.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ STEP_WAIT = 0.002  # seconds that a step waits for results, and so the most that
 
 
 class FastDeployEngine(Engine):
+    capabilities = ("*", "token_ids", "logprobs", "embeddings")  # it can send any request
+
     def __init__(self, link: Link, writer: RequestWriter) -> None:
-        self.capabilities = writer.capabilities
         self._link = link
         self._writer = writer
         self._readers: dict[str, ResultReader] = {}  # by the id on the wire
@@ -34,10 +35,10 @@ class FastDeployEngine(Engine):
         outputs: list[Output] = []
         for wire_id, arrival in self._link.take(STEP_WAIT):
             reader = self._readers.get(wire_id)
-            if reader is not None:
-                new = _read(reader, arrival)
-                outputs += new
-                if new and is_last(new[-1]):
+            output = None if reader is None else _read(reader, arrival)
+            if output is not None:
+                outputs.append(output)
+                if is_last(output):
                     del self._readers[wire_id]
         return outputs
 
@@ -49,7 +50,7 @@ class FastDeployEngine(Engine):
             self._link.take(0)
 
 
-def _read(reader: ResultReader, arrival: Arrival) -> list[Output]:
+def _read(reader: ResultReader, arrival: Arrival) -> Output | None:
     """A fault ends its own request, and no other."""
     try:
         if isinstance(arrival, Error):
@@ -59,4 +60,4 @@ def _read(reader: ResultReader, arrival: Arrival) -> list[Output]:
         failure = error
     except Exception as error:
         failure = EngineError(f"the engine sent a result that can't be read: {error!r}")
-    return [Output(reader.request_id, error=failure)]
+    return Output(reader.request_id, error=failure)

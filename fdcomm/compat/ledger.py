@@ -6,15 +6,13 @@ Rules only. The caller passes the time in, and holds the Server's lock.
 from __future__ import annotations
 
 import logging
-import pickle
-from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Iterable, List, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ..errors import Error, InvalidRequest, Unavailable, bad_output
 from ..limits import BATCH_BYTES, REMEMBERED_IDS, Limits
-from ..messages import Output, Request, short_id
+from ..messages import Output, short_id
 from ..metrics import Metrics
 from ..transport import wire
 from ..transport.engine_side.cache import EVICTED, EXPIRED, Log, ResultCache
@@ -22,28 +20,15 @@ from .results import ReplyWriter, ResultWriter
 
 logger = logging.getLogger(__name__)
 
-MESSAGES_AT_ONCE = 1024  # to one recipient, before the others get their turn
-RESULT_BYTES = 400  # about what a result has beyond its row: its keys and its times
-
-Batch = List[List[wire.Fields]]  # for each request, its results
-
-
-class Way(Protocol):
-    """What the ledger needs of an outlet."""
-
-    most_requests: int
-    most_results: int
-
-    def send(self, name: Any, batch: Batch) -> bool: ...
-    def is_present(self, name: Any) -> bool: ...
-    def lose(self, recipient: Recipient) -> None: ...
+TURNS_AT_ONCE = 1024  # of one recipient's logs, before the other recipients get theirs
+ROWS_IN_A_TURN = 64
 
 
 class Recipient(NamedTuple):
-    """A log's `owner`. In per-query mode a log has none until somebody subscribes."""
+    """A log's `owner`."""
 
-    outlet: Way
-    name: Any  # what the outlet knows it by
+    outlet: Any  # one of the classes in outlets.py
+    name: Any  # what the outlet knows it by, or None until somebody subscribes
 
 
 @dataclass
@@ -51,7 +36,8 @@ class Account:
     """A log's `meta`."""
 
     writer: ResultWriter | ReplyWriter
-    sent: int = 0  # rows
+    written: int = 0  # rows
+    has_begun: bool = False  # a result has left
 
 
 class Ledger:
@@ -59,56 +45,39 @@ class Ledger:
         self._aggregate = aggregate
         self.metrics = Metrics(EXPIRED, EVICTED)
         self.cache = ResultCache(limits, self.metrics, self._owe_error)
-        self.owed: dict[Any, dict[Log, None]] = {}  # for each recipient, an ordered set
-        self._just_ended: list[Log] = []
-        self._full: set[Recipient] = set()  # those whose sockets refused the latest message
-
-    # To the engine
-
-    def queue(self, log: Log, request: Request, now: float) -> None:
-        """A request may hold arrays, so it waits as our own pickle."""
-        log.group = request.group or log.id
-        log.size += log.meta.writer.prompt_bytes
-        self.cache.add(log, now, pickle.dumps(request))
-
-    def take(self) -> Request | None:
-        taken = self.cache.queue.take()
-        return None if taken is None else pickle.loads(taken[1])
+        # Each recipient's logs in turn, and each log's next results once they are encoded.
+        self.owed: dict[Recipient, dict[Any, bytes | None]] = {}
 
     # From the engine
 
-    def publish(self, outputs: Iterable[Output], now: float) -> None:
+    def publish(self, output: Output, now: float) -> None:
         queue = self.cache.queue
-        for output in outputs:
-            if output.request_id not in queue.running:
-                continue  # the engine hasn't heard yet that it was given up
-            log = self.cache.logs[output.request_id]
-            if output.tool_calls and not log.meta.writer.for_fdcomm:
-                queue.end(log.id, tell_engine=True)
-                cause = "the engine made tool calls, which this client can't be sent"
-                output = Output(log.id, error=InvalidRequest(cause, "tools"))
-            elif output.embedding is not None and output.finish_reason is None:
-                queue.end(log.id, tell_engine=True)  # a pooling result stands alone
-                output = replace(output, finish_reason="stop")
-            self.append(log, output, now)
-        self.cache.make_room()
+        if output.request_id not in queue.running:
+            return  # the engine hasn't heard yet that it was given up
+        log = self.cache.logs[output.request_id]
+        if output.tool_calls and not log.meta.writer.for_fdcomm:
+            queue.end(log.id, tell_engine=True)
+            cause = "the engine made tool calls, which this client can't be sent"
+            output = Output(log.id, error=InvalidRequest(cause, "tools"))
+        elif output.embedding is not None and output.finish_reason is None:
+            queue.end(log.id, tell_engine=True)  # a pooling result stands alone
+            output = replace(output, finish_reason="stop")
+        self.append(log, output, now)
 
-    def append(self, log: Log, output: Output, now: float) -> None:
-        if log.ending is None and self._is_cached(log):
+    def append(self, log: Any, output: Output, now: float) -> None:
+        if self._is_cached(log):
             self.cache.append(log, output, now)
-            if log.ending is not None:
-                self._just_ended.append(log)
             self.owe(log)
 
-    def owe(self, log: Log) -> None:
-        if log.owner is not None and log.meta.sent < log.end:
-            self.owed.setdefault(log.owner, {})[log] = None
+    def owe(self, log: Any) -> None:
+        if log.owner.name is not None and log.meta.written < log.end:
+            self.owed.setdefault(log.owner, {}).setdefault(log, None)
 
     def expire(self, now: float) -> None:
         """A result that didn't leave at once is kept, and so may expire or be evicted."""
-        for log in filter(self._is_cached, self._just_ended):
-            self.cache.keep(log, now)
-        self._just_ended.clear()
+        for log in self.cache.logs.values():
+            if log.ending is not None and not log.keep:
+                self.cache.keep(log, now)
         self.cache.expire(now)
 
     def _is_cached(self, log: Log) -> bool:
@@ -121,33 +90,30 @@ class Ledger:
         self.cache.remove(log, None)  # with no tombstone: FastDeploy's callers may use an id again
         self._owe_error(log, error)
 
-    def _owe_error(self, log: Log, error: Error) -> None:
+    def _owe_error(self, log: Any, error: Error) -> None:
         self.owed.get(log.owner, {}).pop(log, None)
-        log.rows.clear()  # `_just_ended` may hold the log a moment longer
         self.refuse(log.owner, log.meta.writer, error)
 
-    def refuse(self, recipient: Any, writer: ResultWriter | ReplyWriter, error: Error) -> None:
-        """The error goes in a log outside the cache, since the cache may be what is full."""
-        if len(self.owed.get(recipient, ())) < REMEMBERED_IDS:
-            notice = Log(writer.id, recipient, meta=Account(writer.without_prompt()))
-            notice.rows.append(wire.encode_row(Output(writer.id, error=error)))
-            self.owe(notice)
+    def refuse(self, recipient: Recipient, writer: ResultWriter, error: Error) -> None:
+        """The error waits outside the cache, since the cache may be what is full."""
+        if recipient.name is not None and len(self.owed.get(recipient, ())) < REMEMBERED_IDS:
+            result = recipient.outlet.encode([writer.write(Output(writer.id, error=error))])
+            self.owed.setdefault(recipient, {})[Log(writer.id)] = result
 
-    def interrupt(self, recipient: Recipient) -> list[Log]:
+    def interrupt(self, recipient: Recipient) -> None:
         """Its link dropped, perhaps with results in it. Requests that have had none can go on."""
-        begun = [log for log in self._logs_of(recipient) if log.meta.sent]
         cause = "the link for results dropped or was taken over, so outputs may be lost"
-        for log in begun:
-            self.fail(log, Unavailable(cause))
-        return begun
+        for log in self.logs_of(recipient):
+            if log.meta.has_begun:
+                self.fail(log, Unavailable(cause))
 
     def forget(self, recipient: Recipient) -> None:
         """It is gone for good."""
         self.owed.pop(recipient, None)
-        for log in self._logs_of(recipient):
+        for log in self.logs_of(recipient):
             self.cache.remove(log, None)
 
-    def _logs_of(self, recipient: Recipient) -> list[Log]:
+    def logs_of(self, recipient: Recipient) -> list[Log]:
         return [log for log in self.cache.logs.values() if log.owner == recipient]
 
     # To the recipients
@@ -157,76 +123,61 @@ class Ledger:
 
     def flush(self) -> bool:
         """Give each recipient a turn. Returns whether anything was sent."""
-        self._full.intersection_update(self.owed)
-        sent = False
+        has_sent = False
         for recipient in list(self.owed):
-            outlet = recipient.outlet
-            if not outlet.is_present(recipient.name):
-                continue
-            for _ in range(MESSAGES_AT_ONCE if outlet.most_requests == 1 else 1):
-                if not (recipient in self.owed and self._send(recipient, outlet.most_requests)):
-                    break
-                sent = True
-        return sent
+            left = TURNS_AT_ONCE if recipient.outlet.is_present(recipient.name) else 0
+            while left > 0 and (count := self._send(recipient)):
+                left -= count
+                has_sent = True
+            if not self.owed.get(recipient):
+                self.owed.pop(recipient, None)
+        return has_sent
 
-    def _send(self, recipient: Recipient, most_logs: int) -> bool:
-        """Send a message's worth. If the socket won't take it, it all stays."""
+    def _send(self, recipient: Recipient) -> int:
+        """Send one message, in which each log has one turn. Returns how many logs that was."""
         owed = self.owed[recipient]
-        if recipient in self._full:  # writing is slow and holds the lock, so risk only one result
-            taken = _take(islice(owed, 1), 1)
-        else:
-            taken = _take(islice(owed, most_logs), recipient.outlet.most_results)
-        writers = {log: copy(log.meta.writer) for log in taken}  # as writing counts tokens
-        try:
-            batch = [self._results(log, rows, writers[log]) for log, rows in taken.items()]
-            if batch and not recipient.outlet.send(recipient.name, batch):
-                self._full.add(recipient)
-                return False
-        except ConnectionError:
-            recipient.outlet.lose(recipient)
-            return False
-        except Exception as error:  # such as an integer of 70 bits, or the tokenizer's
-            if len(taken) > 1:  # halve the batch until the one at fault stands alone
-                return self._send(recipient, len(taken) // 2)
-            [log] = taken
-            logger.error("an output of %s can't be sent", short_id(log.id), exc_info=error)
-            self.fail(log, bad_output(f"an output can't be sent: {type(error).__name__}"))
-            return True
-
-        self._full.discard(recipient)
-        for log, rows in taken.items():
-            log.meta.writer = writers[log]
-            log.meta.sent += len(rows)
-            del owed[log]
-            self.owe(log)  # at the back, so that a long replay takes turns with the others
-            if self._is_cached(log):
-                self.cache.trim(log, log.meta.sent)
-                if log.ending is not None and log.meta.sent == log.end:
-                    self.cache.remove(log, None)
-        if not owed:
-            del self.owed[recipient]
-        return True
-
-    def _results(self, log: Log, rows: list[str], writer: ResultWriter) -> list[wire.Fields]:
-        if self._aggregate and len(rows) > 1:
-            rows = wire.merge_rows(rows)
-        return [
-            writer.write(wire.decode_row(log.id, seq, wire.from_json(row)))
-            for seq, row in enumerate(rows, log.meta.sent)
-        ]
-
-
-def _take(logs: Iterable[Log], most_rows: int) -> dict[Log, list[str]]:
-    """The next rows of each log, until they would fill a message."""
-    taken: dict[Log, list[str]] = {}
-    size = 0
-    for log in logs:
-        start = log.meta.sent - log.first
-        for row in log.rows[start : start + most_rows]:
+        message: dict[Any, bytes] = {}
+        size = 0
+        for log in list(islice(owed, TURNS_AT_ONCE if recipient.outlet.batches else 1)):
+            results = owed[log] or self._encode_next(log)
+            owed[log] = results  # for the next try, should the socket be full
+            message[log] = results
+            size += len(results)
             if size >= BATCH_BYTES:
-                return taken
-            taken.setdefault(log, []).append(row)
-            size += len(row) + RESULT_BYTES
-        if not log.meta.sent or log.ending is not None:  # a first or last result has the prompt
-            size += log.meta.writer.prompt_bytes
-    return taken
+                break
+        if not (message and recipient.outlet.send(recipient.name, list(message.values()))):
+            return 0
+
+        for log in message:
+            del owed[log]
+            if self._is_cached(log):
+                log.meta.has_begun = True
+                self.owe(log)  # at the back, so that a long replay takes turns with the others
+                if log.ending is not None and log.meta.written == log.end:
+                    self.cache.remove(log, None)
+        return len(message)
+
+    def _encode_next(self, log: Any) -> bytes:
+        account = log.meta
+        outlet = log.owner.outlet
+        start = account.written - log.first
+        rows = log.rows[start : start + ROWS_IN_A_TURN]
+        while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
+            del rows[len(rows) // 2 :]
+        try:
+            if self._aggregate and len(rows) > 1:
+                rows = wire.merge_rows(rows)
+            results = []
+            for row in rows if outlet.lists_results else rows[:1]:
+                output = wire.decode_row(log.id, account.written, wire.from_json(row))
+                account.written += output.count
+                results.append(account.writer.write(output))
+            self.cache.trim(log, account.written)
+            encoded: bytes = outlet.encode(results)
+        except Exception as error:  # such as an integer of 70 bits, or the tokenizer's
+            logger.error("an output of %s can't be sent", short_id(log.id), exc_info=error)
+            self.cache.remove(log, None)
+            log.rows.clear()  # it stays owed, but outside the budget
+            failure = bad_output(f"an output can't be sent: {type(error).__name__}")
+            encoded = outlet.encode([account.writer.write(Output(log.id, error=failure))])
+        return encoded

@@ -11,11 +11,13 @@ The I/O thread owns the sockets. Other threads add to a connection's unsent mess
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import threading
 from collections import OrderedDict, deque
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Callable, Container, NamedTuple, Union
 
 import zmq
@@ -42,6 +44,8 @@ from ..transport.wire import Fields
 from . import frames, packing
 from .frames import OURS, RETRY
 from .settings import Layout
+
+logger = logging.getLogger(__name__)
 
 # Nothing acknowledges a per-step subscription. Until FastDeploy has read it, at a poll of 1 ms, it
 # sends results to the previous subscriber.
@@ -72,7 +76,6 @@ class Connection:
         self.monitor = channel.monitor
         self.down_since: float | None = 0.0
         self.unsent: deque[list[bytes]] = deque()
-        self.load = 0  # the open requests whose results come this way
 
     @property
     def is_up(self) -> bool:
@@ -133,6 +136,7 @@ class Link:
                 self._dial(zmq.DEALER, layout.results, for_reading) for _ in range(count)
             ]
             self._needed += self._results
+        self._turns = cycle(self._results)
         self._inlets = list(self._results)
         self._control = None
         if layout.control is not None:
@@ -185,8 +189,7 @@ class Link:
                 raise InvalidRequest(f"request id {wire_id!r} is in use: an id serves once", "id")
             if sum(len(waiting[-1]) for waiting in outlet.unsent) > largest:
                 raise Overloaded("the engine is not reading its requests")
-            inlet = control or min(self._results, key=lambda each: each.load)
-            inlet.load += 1
+            inlet = control or next(self._turns)
             self._open[wire_id] = Open(inlet)
             if control is None:  # in per-step mode, this takes the stream back from another client
                 self._subscribe(inlet, wire_id)
@@ -206,7 +209,7 @@ class Link:
     def forget(self, wire_id: str) -> None:
         """Take no more of a request's results. If it has not finished, abort it."""
         with self._lock:
-            if not self._end(wire_id):
+            if self._open.pop(wire_id, None) is None:
                 return
             self._given_up[wire_id] = None
             if len(self._given_up) > REMEMBERED_IDS:
@@ -226,7 +229,7 @@ class Link:
                 self._changed.wait_for(lambda: self._replies[command_id], timeout)
             finally:
                 reply = self._replies.pop(command_id)
-                self._end(command_id)
+                self._open.pop(command_id, None)
         if reply is None:
             raise self._no_answer(timeout)
         if isinstance(reply, Error):
@@ -272,13 +275,6 @@ class Link:
     def _subscribe(self, inlet: Connection, name: str) -> None:
         if self._layout.mode != "per-worker":
             inlet.unsent.append([b"", name.encode()])
-
-    def _end(self, wire_id: str) -> bool:
-        """Returns whether it was open."""
-        ended = self._open.pop(wire_id, None)
-        if ended is not None:
-            ended.inlet.load -= 1
-        return ended is not None
 
     def _deliver(self, wire_id: str, arrival: Arrival) -> None:
         if wire_id in self._replies:
@@ -338,6 +334,8 @@ class Link:
                     self._ready_at = now + SETTLE
                 if all(each.is_up for each in self._needed):
                     self._patience = self._limits.grace
+                    if connection in self._needed:
+                        logger.info("the engine at %s is up", self._layout.address)
         return dropped
 
     def _on_drop(self, dropped: list[Connection], now: float) -> None:
@@ -370,7 +368,7 @@ class Link:
         if type(result.get("outputs")) is dict:
             self.engine_is_fdcomm = OURS in result["outputs"]
         if result.get("finished", True):
-            self._end(wire_id)
+            del self._open[wire_id]
 
     def _tick(self, now: float) -> None:
         for connection in self._connections:

@@ -6,11 +6,8 @@ The Server's lock guards them.
 
 from __future__ import annotations
 
-import logging
 import pickle
-from functools import partial
-from itertools import zip_longest
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, List
 
 import zmq
 
@@ -19,122 +16,100 @@ from ..limits import ID_CHARS, REMEMBERED_IDS, Limits
 from ..messages import Output, is_integer
 from ..transport.channel import Channel
 from ..transport.wire import Fields, to_json
-from . import packing
 from .frames import Wiring, has_dropped
-from .ledger import Batch, Ledger, Recipient
+from .ledger import Ledger, Recipient
+from .packing import pack, pack_list
 from .results import ResultWriter
-from .settings import Layout, check_unused
+from .settings import Layout
 
-logger = logging.getLogger(__name__)
+Encoder = Callable[[List[Fields]], bytes]  # takes some results of one request
 
-ENCODERS: dict[str, Callable[[list[Fields]], bytes]] = {
+CODECS: dict[str, Encoder] = {
     "json": lambda results: to_json(results[0]).encode(),
-    "msgpack": packing.pack,
-    "pickle": partial(pickle.dumps, protocol=4),  # results hold built-in types alone
+    "msgpack": pack,
+    "pickle": lambda results: pickle.dumps(results, 4),  # they hold built-in types alone
 }
 
 
-class Setup(NamedTuple):
-    wiring: Wiring
-    layout: Layout
-    ledger: Ledger
-    codec: str
-    limits: Limits
+def _pack_one(results: list[Fields]) -> bytes:
+    return pack(results[0])
 
 
-class Outlet:
-    router: Channel | None = None
-    most_requests = REMEMBERED_IDS  # in one message
-    most_results = 64  # of one request in one message, so that requests take turns
+class ControlOutlet:
+    """A ROUTER. A message is one reply, to whoever sent the command."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._ledger = setup.ledger
+    batches = False  # whether a message may hold the results of several requests
+    lists_results = False  # and whether it may hold several of one request
 
-    def recipient_of(self, message: Fields, now: float) -> Recipient | None:
-        """Who gets the answer to a message on the request socket. None is nobody yet."""
-        raise NotImplementedError
-
-    def subscribe(self, identity: bytes, name: bytes, now: float) -> None:
-        raise NotImplementedError
-
-    def send(self, name: Any, batch: Batch) -> bool:
-        """Returns whether the socket took it. Raises ConnectionError if the recipient has gone."""
-        raise NotImplementedError
+    def __init__(self, ledger: Ledger, router: Channel) -> None:
+        self._ledger = ledger
+        self._router = router
+        self.encode: Encoder = _pack_one
 
     def is_present(self, name: Any) -> bool:
-        return True
+        return True  # only a send shows that it is not
 
-    def lose(self, recipient: Recipient) -> None:
-        self._ledger.forget(recipient)
-
-    def tidy(self, now: float) -> None:
-        """Whatever waits for a peer gives up after a lease."""
-
-    def _route(self, identity: bytes, frame: bytes) -> bool:
-        assert self.router
-        is_sent = self.router.send(identity, b"", frame)
-        if not is_sent and self.router.send_errno == zmq.EHOSTUNREACH:
-            raise ConnectionError
+    def send(self, name: Any, parts: list[bytes]) -> bool:
+        """Returns whether the socket took the message."""
+        is_sent = self._router.send(name, b"", parts[0])
+        if not is_sent and self._router.send_errno == zmq.EHOSTUNREACH:
+            self._ledger.forget(Recipient(self, name))
         return is_sent
 
 
-class QueryOutlet(Outlet):
-    """A ROUTER. A client subscribes to each request by its id, and a message holds one request."""
+class QueryOutlet(ControlOutlet):
+    """The same, but a message holds one request's results, for whoever has subscribed to its id."""
 
-    most_requests = 1
+    def __init__(self, ledger: Ledger, router: Channel, codec: str, limits: Limits) -> None:
+        super().__init__(ledger, router)
+        self.encode = CODECS[codec]
+        self.lists_results = codec != "json"
+        self._lease = limits.lease
+        # Subscriptions that came ahead of their requests: whose each is, and when it came.
+        self._early: dict[str, tuple[bytes, float]] = {}
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        check_unused(setup.layout.results)
-        self.router = setup.wiring.bind(zmq.ROUTER, setup.layout.results)
-        if setup.codec == "json":
-            self.most_results = 1
-        # Subscriptions that came ahead of their requests, and when each came.
-        self._early: dict[str, tuple[Recipient, float]] = {}
-
-    def recipient_of(self, message: Fields, now: float) -> Recipient | None:
-        early = self._early.pop(message["request_id"], None)
-        return early[0] if early else None
+    def recipient_of(self, message: Fields, now: float) -> Recipient:
+        """It has no name until somebody subscribes."""
+        identity, _ = self._early.pop(message["request_id"], (None, now))
+        return Recipient(self, identity)
 
     def subscribe(self, identity: bytes, name: bytes, now: float) -> None:
         request_id = name.decode()
         if len(request_id) > ID_CHARS:
             raise ValueError("a subscription's id is too long")
         recipient = Recipient(self, identity)
-        log = self._ledger.cache.logs.get(request_id)
-        why_missing = self._ledger.cache.why_missing(request_id)
-        refuse = partial(self._ledger.refuse, recipient, ResultWriter(request_id))
-        if log is not None and log.owner in (None, recipient):
+        cache = self._ledger.cache
+        log = cache.logs.get(request_id)
+        if log is not None and log.owner in (Recipient(self, None), recipient):
             log.owner = recipient
             self._ledger.owe(log)
         elif log is not None:  # it would get only the tail
-            refuse(InvalidRequest(f"{request_id!r} already has a reader"))
-        elif type(why_missing) is not UnknownRequest:
-            refuse(why_missing)
-        elif len(self._early) < REMEMBERED_IDS:
-            self._early.setdefault(request_id, (recipient, now))
+            error = InvalidRequest(f"{request_id!r} already has a reader")
+            self._ledger.refuse(recipient, ResultWriter(request_id), error)
+        elif cache.knows(request_id) or len(self._early) >= REMEMBERED_IDS:
+            self._ledger.refuse(recipient, ResultWriter(request_id), cache.why_missing(request_id))
         else:
-            refuse(Overloaded("too many subscriptions are waiting for their requests"))
-
-    def send(self, name: bytes, batch: Batch) -> bool:
-        return self._route(name, ENCODERS[self._setup.codec](batch[0]))
+            self._early.setdefault(request_id, (identity, now))
 
     def tidy(self, now: float) -> None:
-        for request_id, (recipient, since) in list(self._early.items()):
-            if now - since > self._setup.limits.lease:
+        for request_id, (identity, since) in list(self._early.items()):
+            if now - since > self._lease:
                 del self._early[request_id]
                 error = UnknownRequest(f"no request {request_id!r} came to the engine")
-                self._ledger.refuse(recipient, ResultWriter(request_id), error)
+                self._ledger.refuse(Recipient(self, identity), ResultWriter(request_id), error)
 
 
-class StepOutlet(Outlet):
-    """A ROUTER. The latest client to subscribe gets everything, as a list of steps."""
+class StepOutlet:
+    """A ROUTER. The latest client to subscribe gets everything. A message is a list of one step."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.router = setup.wiring.bind(zmq.ROUTER, setup.layout.results)
-        self._recipient = Recipient(self, None)
+    batches = True
+    lists_results = False
+    encode = staticmethod(_pack_one)
+
+    def __init__(self, ledger: Ledger, router: Channel) -> None:
+        self._ledger = ledger
+        self._router = router
+        self._recipient = Recipient(self, "the holder")
         self._holder: bytes | None = None
 
     def recipient_of(self, message: Fields, now: float) -> Recipient:
@@ -144,32 +119,39 @@ class StepOutlet(Outlet):
         """Both clients are told of the requests that a takeover splits."""
         if self._holder not in (None, identity):
             error = Unavailable("another client took over this per-step engine")
-            split = self._ledger.interrupt(self._recipient)
-            if split:
-                logger.warning("%s, which failed %d requests", error, len(split))
-                step = [log.meta.writer.write(Output(log.id, error=error)) for log in split]
-                assert self.router and self._holder
-                self.router.send(self._holder, b"", packing.pack([step]))
+            split = [log for log in self._ledger.logs_of(self._recipient) if log.meta.has_begun]
+            step = [log.meta.writer.write(Output(log.id, error=error)) for log in split]
+            if step:
+                self._router.send(self._holder, b"", pack([step]))
+            self._ledger.interrupt(self._recipient)
         self._holder = identity
 
-    def send(self, name: None, batch: Batch) -> bool:
-        assert self._holder
-        steps = [list(filter(None, step)) for step in zip_longest(*batch)]
-        return self._route(self._holder, packing.pack(steps))
-
-    def is_present(self, name: None) -> bool:
+    def is_present(self, name: Any) -> bool:
         return self._holder is not None
 
-    def lose(self, recipient: Recipient) -> None:
-        self._holder = None
-        self._ledger.interrupt(recipient)  # the rest wait for the next client
+    def send(self, name: Any, parts: list[bytes]) -> bool:
+        is_sent = self._router.send(self._holder, b"", pack_list([pack_list(parts)]))
+        if not is_sent and self._router.send_errno == zmq.EHOSTUNREACH:
+            self._holder = None
+            self._ledger.interrupt(self._recipient)  # the rest wait for the next client
+        return is_sent
+
+    def tidy(self, now: float) -> None:
+        """Nothing here waits for a peer."""
 
 
-class WorkerOutlet(Outlet):
+class WorkerOutlet:
     """A PUSH to each worker whose pid a request names. A message is a list of requests."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    batches = True
+    lists_results = True
+    encode = staticmethod(pack)
+
+    def __init__(self, ledger: Ledger, wiring: Wiring, layout: Layout, limits: Limits) -> None:
+        self._ledger = ledger
+        self._wiring = wiring
+        self._layout = layout
+        self._limits = limits
         self._workers: dict[int, Channel] = {}
         self._seen_up_at: dict[int, float] = {}
 
@@ -178,17 +160,13 @@ class WorkerOutlet(Outlet):
         if not is_integer(pid, 0):
             raise ValueError("zmq_worker_pid is missing, which per-worker mode needs")
         if pid not in self._workers:
-            most = self._setup.limits.max_clients
+            most = self._limits.max_clients
             if len(self._workers) >= most:
                 raise Overloaded(f"the engine has too many clients: max_clients is {most}")
-            endpoint = self._setup.layout.worker(pid)
-            self._workers[pid] = self._setup.wiring.connect(zmq.PUSH, endpoint)
+            self._workers[pid] = self._wiring.connect(zmq.PUSH, self._layout.worker(pid))
             self._seen_up_at[pid] = now
         self.is_present(pid)  # so that a drop before this request is not held against it
         return Recipient(self, pid)
-
-    def send(self, name: int, batch: Batch) -> bool:
-        return self._workers[name].send(packing.pack(batch))
 
     def is_present(self, name: int) -> bool:
         """If the link has dropped since the last look, this fails the requests that had begun."""
@@ -198,32 +176,14 @@ class WorkerOutlet(Outlet):
             self._ledger.interrupt(Recipient(self, name))
         return monitor.up
 
+    def send(self, name: int, parts: list[bytes]) -> bool:
+        return self._workers[name].send(pack_list(parts))
+
     def tidy(self, now: float) -> None:
         for pid in list(self._workers):
             if self.is_present(pid):
                 self._seen_up_at[pid] = now
-            elif now - self._seen_up_at[pid] > self._setup.limits.lease:
+            elif now - self._seen_up_at[pid] > self._limits.lease:
                 self._ledger.forget(Recipient(self, pid))
-                self._setup.wiring.sockets.close_channel(self._workers.pop(pid))
+                self._wiring.sockets.close_channel(self._workers.pop(pid))
                 del self._seen_up_at[pid]
-
-
-class ControlOutlet(Outlet):
-    """Per-step mode's other ROUTER. A message is one reply, to whoever sent the command."""
-
-    most_requests = 1
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        assert setup.layout.control
-        self.router = setup.wiring.bind(zmq.ROUTER, setup.layout.control)
-
-    def send(self, name: bytes, batch: Batch) -> bool:
-        return self._route(name, packing.pack(batch[0][0]))
-
-
-OUTLETS: dict[str, type[Outlet]] = {
-    "per-query": QueryOutlet,
-    "per-step": StepOutlet,
-    "per-worker": WorkerOutlet,
-}

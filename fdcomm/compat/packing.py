@@ -65,6 +65,11 @@ def pack(value: Any) -> bytes:
     return bytes(out)
 
 
+def pack_list(packed: list[bytes]) -> bytes:
+    """A list of values that are packed already."""
+    return _head(list, len(packed)) + b"".join(packed)
+
+
 def _write(out: bytearray, value: Any, depth: int) -> None:
     if depth < 0:
         raise ValueError(f"nested more than {DEPTH} deep")

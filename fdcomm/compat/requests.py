@@ -11,9 +11,10 @@ import re
 import time
 from typing import Any, Sequence
 
+from ..engine.base import RUNNER_OPTIONS
 from ..errors import ConfigError, InvalidRequest
 from ..messages import Prompt, Request, is_integer, is_list_of, is_number, require
-from ..options import is_harmless
+from ..options import SHOWN_CHARS, is_harmless
 from ..transport.wire import Fields
 from .frames import OURS
 from .tokens import Tokenizer, encode_prompt, has_template, is_chat
@@ -53,6 +54,10 @@ _GUIDES = (
     "structural_tag",
 )
 _PASSED_ON = ("stop_token_ids", "enable_thinking", "reasoning_max_tokens")
+_HONOURED = {
+    *(*_NUMBERS, *_PASSED_ON, *RUNNER_OPTIONS),
+    *("dimensions", "add_generation_prompt", "continue_final_message"),
+}
 _TIMES = ("arrival_time", "preprocess_start_time", "preprocess_end_time")
 _CHOICE_ID = re.compile(r"((?:cmpl|chatcmpl|embd)-[0-9a-f]{32})-([0-9]+)")  # the endpoint's
 
@@ -86,15 +91,7 @@ class RequestWriter:
         self.max_model_len = max_model_len
         self.eos_token_ids = list(eos_token_ids)
         self._id_separator = id_separator
-
-        # All that it can send. The runner refuses any other option.
-        self.capabilities = ["token_ids", "logprobs", "embeddings", "dimensions"]
-        self.capabilities += [*_NUMBERS, *_PASSED_ON]
-        self.capabilities += ["add_generation_prompt", "continue_final_message"]
-        if has_template(tokenizer):
-            self.capabilities += ["chat_template_kwargs", "reasoning_effort"]
-        if guided_decoding:  # an engine without it ignores some guides, and dies of the others
-            self.capabilities += ["response_format", *_GUIDES]
+        self._guided_decoding = guided_decoding
 
     def wire_id(self, request_id: str) -> str:
         choice = _CHOICE_ID.fullmatch(request_id)
@@ -104,18 +101,16 @@ class RequestWriter:
         require(request.id.isprintable(), "id", "printable")
         options = _without_nulls(request.options)
         message = {name: getattr(request, name) for name in _SHARED}
-        message.update(_take_sampling(options, request))
-        if request.embed:
-            dimensions = options.pop("dimensions", None)
-            message["pooling_params"] = {"task": "embed", "dimensions": dimensions}
+        changes = _sampling(options, request)
+        if self._guided_decoding:  # an engine without it ignores some guides, and dies of others
+            changes.update(_guide(options))
+        # An engine of fdcomm's undoes the changes, and so sees the request as it was made.
+        as_made = {name: message.get(name, options.get(name)) for name in changes}
+        message.update(changes)
         message["prompt_token_ids"] = request.prompt_token_ids or self._encode(request)
         self._fit(message)
-
-        # An engine of fdcomm's undoes these, and so sees the request as it was made.
-        guide = _one_guide(message, options.get("response_format"))
-        changes = {**guide, **_as_greedy(request), **_thinking(message, options)}
-        as_made = {name: message.get(name) for name in changes}
-        message.update(changes)
+        if request.embed:
+            message["pooling_params"] = {"task": "embed", "dimensions": options.get("dimensions")}
 
         times = dict.fromkeys(_TIMES, time.time())
         message.update(times)  # early revisions look for them here, and later ones in `metrics`
@@ -134,6 +129,24 @@ class RequestWriter:
             "as_made": as_made,
         }
         return _without_nulls(message)  # some nulls make FastDeploy raise
+
+    def refusal_of(self, request: Request) -> InvalidRequest | None:
+        """The error for a request that FastDeploy's engine would not honour in full."""
+        if request.echo and request.logprobs is not None:
+            return InvalidRequest("a FastDeploy engine can't honour echo with logprobs", "echo")
+        for name, value in request.options.items():
+            if name in _HONOURED or is_harmless(name, value):
+                continue
+            if name == "chat_template_kwargs" and has_template(self.tokenizer):
+                continue
+            remedy = "leave it out"
+            if name in (*_GUIDES, "response_format"):
+                if self._guided_decoding:
+                    continue
+                remedy += ", or if the engine has such a backend, give fdcomm --guided-decoding"
+            name = name[:SHOWN_CHARS]
+            return InvalidRequest(f"a FastDeploy engine can't honour {name}: {remedy}", name)
+        return None
 
     def prompt_of(self, request: Request, message: Fields) -> Prompt:
         """What the runner needs for echo and usage."""
@@ -176,11 +189,11 @@ class RequestWriter:
             message["reasoning_max_tokens"] = min(message["reasoning_max_tokens"], room)
 
 
-def _take_sampling(options: Fields, request: Request) -> Fields:
-    """Check the options that FastDeploy has keys for, and take them out of `options`."""
-    taken = {name: options.pop(name) for name in (*_PASSED_ON, *_GUIDES) if name in options}
+def _sampling(options: Fields, request: Request) -> Fields:
+    """The options that FastDeploy has keys for, checked and in its terms."""
+    taken = {name: options[name] for name in _PASSED_ON if name in options}
     for name, (default, least, most) in _NUMBERS.items():
-        value = options.pop(name, default)
+        value = options.get(name, default)
         if type(default) is int:
             valid = is_integer(value, int(least), int(most))
             require(valid, name, f"an integer from {least} to {most}")
@@ -195,6 +208,18 @@ def _take_sampling(options: Fields, request: Request) -> Fields:
     require(is_integer(reasoning, 0, max_tokens), "reasoning_max_tokens", "from 0 to max_tokens")
     stop_ids = taken.get("stop_token_ids", [])
     require(stop_ids == [] or is_list_of(stop_ids, int), "stop_token_ids", "a list of token ids")
+
+    if request.temperature < NEARLY_ZERO:
+        taken.update(temperature=1.0, top_k=1)
+    if request.top_p < NEARLY_ZERO:
+        taken.update(top_p=NEARLY_ZERO, top_k=1)
+
+    # The worker obeys `reasoning_max_tokens` only if it is told that the model thinks.
+    variables = options.get("chat_template_kwargs")
+    if type(variables) is dict and "enable_thinking" in variables:
+        taken.setdefault("enable_thinking", variables["enable_thinking"])
+    if "reasoning_max_tokens" in taken:
+        taken.setdefault("enable_thinking", True)
     return taken
 
 
@@ -213,34 +238,17 @@ def _guide_for(response_format: Any) -> Fields:
     return {}
 
 
-def _one_guide(message: Fields, response_format: Any) -> Fields:
-    guide = _guide_for(response_format)
-    names = [name for name in _GUIDES if not is_harmless(name, message.get(name))]
-    if not is_harmless("response_format", response_format):
-        require(bool(guide), "response_format", "a json_object, json_schema or structural_tag")
-        names.append("response_format")
+def _guide(options: Fields) -> Fields:
+    names = [
+        name for name in ("response_format", *_GUIDES) if not is_harmless(name, options.get(name))
+    ]
     if len(names) > 1:
-        raise InvalidRequest(f"{names[1]} can't be used with {names[0]}", names[1])
+        raise InvalidRequest(f"{names[0]} can't be used with {names[1]}", names[0])
+    if names != ["response_format"]:
+        return {name: options[name] for name in names}
+    guide = _guide_for(options["response_format"])
+    require(bool(guide), "response_format", "a json_object, json_schema or structural_tag")
     return guide
-
-
-def _as_greedy(request: Request) -> Fields:
-    changes: Fields = {}
-    if request.temperature < NEARLY_ZERO:
-        changes.update(temperature=1.0, top_k=1)
-    if request.top_p < NEARLY_ZERO:
-        changes.update(top_p=NEARLY_ZERO, top_k=1)
-    return changes
-
-
-def _thinking(message: Fields, options: Fields) -> Fields:
-    """The worker obeys `reasoning_max_tokens` only if it is told that the model thinks."""
-    if "enable_thinking" in message:
-        return {}
-    variables = options.get("chat_template_kwargs")
-    if type(variables) is dict and "enable_thinking" in variables:
-        return {"enable_thinking": variables["enable_thinking"]}
-    return {"enable_thinking": True} if "reasoning_max_tokens" in message else {}
 
 
 # Reading
@@ -275,12 +283,10 @@ def read_request(message: Fields, tokenizer: Tokenizer | None) -> Request:
     given = {name: message[name] for name in _SHARED if message.get(name, []) != []}
     if isinstance(given.get("logprobs"), bool):  # as in a chat request
         given["logprobs"] = message.get("top_logprobs", 0) if given["logprobs"] else None
+    given.update({name: ours.get(name) for name in ("echo", "headers", "group")})
     given.update(
         id=message["request_id"],
         embed="pooling_params" in message,
-        echo=ours.get("echo"),
-        headers=ours.get("headers"),
-        group=ours.get("group"),
         options={**ours.get("options", {}), **_options_in(message)},
     )
     request = Request.of(message.get("prompt") or "", given)

@@ -82,10 +82,6 @@ class ReplyWriter:
     id: str
     key: str  # `request_id` or `task_id`, as the command had it
     for_fdcomm: bool
-    prompt_bytes = 0
-
-    def without_prompt(self) -> ReplyWriter:
-        return self
 
     def write(self, output: Output) -> Fields:
         status = _status(output.error, "error_message", self.id, self.for_fdcomm)
@@ -103,18 +99,6 @@ class ResultWriter:
     prompt_ids: array[int] = field(default_factory=lambda: array("q"))  # a list is 5 times this
     began: float = field(default_factory=time.time)
     written_tokens: int = 0
-
-    def set_prompt(self, request: Request) -> None:
-        self.prompt = request.prompt
-        self.prompt_ids = array("q", request.prompt_token_ids or ())
-
-    @property
-    def prompt_bytes(self) -> int:
-        return len(self.prompt) + self.prompt_ids.itemsize * len(self.prompt_ids)
-
-    def without_prompt(self) -> ResultWriter:
-        """Enough to write an error, and small enough to wait outside the budget."""
-        return ResultWriter(self.id, for_fdcomm=self.for_fdcomm)
 
     def write(self, output: Output) -> Fields:
         result: Fields = {
@@ -199,7 +183,7 @@ class ResultReader:
     def __init__(self, request: Request, max_tokens: int | None, model: RequestWriter) -> None:
         self.request_id = request.id
         self._max_tokens = max_tokens or math.inf
-        self._echo = request.echo
+        self._refusal = model.refusal_of(request)
         self._most_logprobs = request.logprobs
         self._tokenizer = model.tokenizer
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
@@ -208,10 +192,9 @@ class ResultReader:
         self._min_tokens = request.options.get("min_tokens") or 0
         needs_text = bool(request.stop) or not request.options.get("return_token_ids")
         self._lacks_text = needs_text and model.tokenizer is None
-        self._held: list[Output] = []  # until some text shows that there will be any
         self._tokens_read = 0
 
-    def read(self, result: Fields) -> list[Output]:
+    def read(self, result: Fields) -> Output | None:
         """Raises an `Error`, or whatever a wrong type or the tokenizer causes."""
         error = error_in(result)
         if error is not None:
@@ -229,27 +212,30 @@ class ResultReader:
             for name in parts[OURS].keys() & _OUR_PARTS:
                 setattr(output, name, _expect(parts[OURS][name], PARTS[name].kind))
             output.finish_reason = (output.finish_reason or "stop") if finished else None
-            return [output]
+            return output
 
+        if self._refusal is not None:  # only now is it known that the engine is FastDeploy's
+            raise self._refusal
         if parts.get("tool_calls"):
             raise bad_output("the engine sent tool calls, which FastDeploy's wire has no form for")
         if not (count or finished):
-            return []  # the runner would count it as a token
-        if output.text or output.reasoning:
-            self._lacks_text = False
+            return None  # the runner would count it as a token
         self._complete(output, parts, finished)
-        return self._release(output, parts, finished)
+        self._check_text(output, parts)
+        return output
 
     def _complete(self, output: Output, parts: Fields, finished: bool) -> None:
         ids = output.token_ids
         stop_at = self._first_stop(ids)
-        finished = finished or stop_at is not None
+        if stop_at is None and self._tokens_read >= self._max_tokens:
+            output.finish_reason = "length"
+        elif stop_at is not None or finished:
+            output.finish_reason = "stop"
+        is_last = output.finish_reason is not None
         if self._detokenizer is not None and (ids or self._detokenizer.undecoded):
-            output.text = self._detokenizer.feed(ids[:stop_at], finished)
+            output.text = self._detokenizer.feed(ids[:stop_at], is_last)
 
         if self._most_logprobs is not None and ids:
-            if self._echo:
-                raise InvalidRequest("a FastDeploy engine can't honour echo with logprobs", "echo")
             triple = parts.get("top_logprobs")
             may_be_end_token = finished and len(ids) == 1 and self._tokens_read > 1
             if triple:
@@ -257,10 +243,6 @@ class ResultReader:
             elif not (stop_at == 0 or may_be_end_token):  # an end token may have none
                 cause = "this engine gives no logprobs: FastDeploy needs --enable-logprob"
                 raise InvalidRequest(cause, "logprobs")
-
-        if finished:
-            ran_out = stop_at is None and self._tokens_read >= self._max_tokens
-            output.finish_reason = "length" if ran_out else "stop"
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """Where in the latest result's ids the reply ends, if it does."""
@@ -271,22 +253,18 @@ class ResultReader:
                 return at
         return None
 
-    def _release(self, output: Output, parts: Fields, finished: bool) -> list[Output]:
+    def _check_text(self, output: Output, parts: Fields) -> None:
         """Ids alone must not pass for an empty answer."""
-        self._held.append(output)
-        if self._lacks_text and self._tokens_read:
-            most_without_text = 1 if finished else LONGEST_CHARACTER
-            if parts.get("text") is None or self._tokens_read > most_without_text:
-                raise bad_output(
-                    "the engine's results carry token ids but no text: give a tokenizer "
-                    "(--tokenizer), set FD_ENABLE_RETURN_TEXT=1 on the engine, or ask for "
-                    "return_token_ids"
-                )
-            if output.finish_reason is None:
-                return []
-        released = self._held
-        self._held = []
-        return released
+        if output.text or output.reasoning:
+            self._lacks_text = False
+        most_without_text = 1 if output.finish_reason else LONGEST_CHARACTER
+        is_overdue = parts.get("text") is None or self._tokens_read > most_without_text
+        if self._lacks_text and self._tokens_read and is_overdue:
+            raise bad_output(
+                "the engine's results carry token ids but no text: give a tokenizer "
+                "(--tokenizer), set FD_ENABLE_RETURN_TEXT=1 on the engine, or ask for "
+                "return_token_ids"
+            )
 
     def _logprobs(self, triple: Any) -> list[Logprob]:
         entries: list[Logprob] = []

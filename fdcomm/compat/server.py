@@ -7,7 +7,9 @@ outlets, and nothing done under it blocks, unless the user's tokenizer does.
 from __future__ import annotations
 
 import logging
+import pickle
 import threading
+from array import array
 from functools import partial
 from typing import Any, Callable, Iterable, Sequence
 
@@ -29,7 +31,7 @@ from ..transport.wire import Fields
 from . import frames, settings
 from .frames import OURS, RETRY
 from .ledger import Account, Ledger, Recipient
-from .outlets import ENCODERS, OUTLETS, ControlOutlet, Setup
+from .outlets import CODECS, ControlOutlet, QueryOutlet, StepOutlet, WorkerOutlet
 from .requests import read_request
 from .results import ReplyWriter, ResultWriter
 from .settings import ABORT_STATUS, variable
@@ -60,10 +62,9 @@ class Server:
     ) -> None:
         """`codec` is for per-query results. A tokenizer serves engines that deal in text alone."""
         layout = settings.layout_of(address, mode, result_port, control_port)
-        settings.check_choice("codec", codec, list(ENCODERS))
+        settings.check_choice("codec", codec, list(CODECS))
         settings.check_shared(tokenizer, abort_status)
         settings.check_exposure(layout.requests, insecure)
-        settings.check_unused(layout.requests)
         self.address = layout.address
         self.mode = layout.mode
         self.limits = Limits.of(limits)
@@ -95,19 +96,26 @@ class Server:
         options = {int(zmq.SNDHWM): variable("FD_ZMQ_SNDHWM") or min(queue_length, 4096)}
         wiring = frames.Wiring(self._sockets, options, watcher(trace, "engine", frames.describe))
         with frames.starting(self._io, self._sockets, self.close):
-            self._bind(Setup(wiring, layout, self._ledger, codec, self.limits))
+            self._bind(wiring, layout, codec)
 
-    def _bind(self, setup: Setup) -> None:
-        requests = setup.wiring.bind(zmq.PULL, setup.layout.requests)
-        self._outlet = OUTLETS[self.mode](setup)
-        # Subscriptions are read first, so that a request which was sent after one finds it.
-        if self._outlet.router is not None:
-            self._handlers[self._outlet.router] = self._on_subscription
+    def _bind(self, wiring: frames.Wiring, layout: settings.Layout, codec: str) -> None:
+        settings.check_unused(layout.requests)
+        requests = wiring.bind(zmq.PULL, layout.requests)
+        self._outlet: QueryOutlet | StepOutlet | WorkerOutlet
+        if self.mode == "per-worker":
+            self._outlet = WorkerOutlet(self._ledger, wiring, layout, self.limits)
+        else:
+            router = wiring.bind(zmq.ROUTER, layout.results)
+            if self.mode == "per-query":
+                self._outlet = QueryOutlet(self._ledger, router, codec, self.limits)
+            else:
+                self._outlet = StepOutlet(self._ledger, router)
+            # Subscriptions are read first, so that a request which was sent after one finds it.
+            self._handlers[router] = partial(self._on_subscription, self._outlet)
         self._handlers[requests] = self._on_request
-        if setup.layout.control is not None:
-            control = ControlOutlet(setup)
-            assert control.router
-            self._handlers[control.router] = partial(self._on_command, control)
+        if layout.control is not None:
+            router = wiring.bind(zmq.ROUTER, layout.control)
+            self._handlers[router] = partial(self._on_command, ControlOutlet(self._ledger, router))
 
     def receive(self, timeout: float | None = None) -> Request | None:
         self._check_open()
@@ -116,13 +124,17 @@ class Server:
         with self._lock:
             self._changed.wait_for(lambda: self._cache.queue or self._close_by is not None, timeout)
             self._check_open()
-            return self._ledger.take()
+            taken = self._cache.queue.take()
+        return None if taken is None else pickle.loads(taken[1])
 
     def send(self, outputs: Iterable[Output]) -> None:
         self._check_open()
         outputs = list(outputs)  # the caller's own code must not run under the lock
         with self._lock:
-            self._ledger.publish(outputs, self._clock.now())
+            now = self._clock.now()
+            for output in outputs:
+                self._ledger.publish(output, now)
+            self._cache.make_room()
             if self._ledger.owed:
                 self._io.wake()
 
@@ -215,8 +227,9 @@ class Server:
             self._ledger.fail(self._cache.logs[name], Aborted("the request was aborted"))
         return {"aborted": found, "not_found": missing}
 
-    def _on_subscription(self, identity: bytes, _: bytes, name: bytes) -> None:
-        self._outlet.subscribe(identity, name, self._clock.now())
+    def _on_subscription(self, outlet: QueryOutlet | StepOutlet, *parts: bytes) -> None:
+        identity, _, name = parts
+        outlet.subscribe(identity, name, self._clock.now())
 
     def _on_request(self, *parts: bytes) -> None:
         """The request socket also carries aborts and commands."""
@@ -240,7 +253,7 @@ class Server:
             log = Log(request_id, recipient, meta=Account(writer))
             self._start_command(log, message["method"], message.get("args") or {})
 
-    def _queue(self, request_id: str, recipient: Recipient | None, message: Fields) -> None:
+    def _queue(self, request_id: str, recipient: Recipient, message: Fields) -> None:
         writer = ResultWriter(request_id, self._tokenizer, for_fdcomm=OURS in message)
         log = Log(request_id, recipient, meta=Account(writer))
         now = self._clock.now()
@@ -248,12 +261,16 @@ class Server:
             if self._draining:
                 raise Unavailable("the engine is shutting down")
             request = read_request(message, self._tokenizer)
-            writer.set_prompt(request)
-            self._ledger.queue(log, request, now)
+            prompt_ids = array("q", request.prompt_token_ids or ())
+            log.size += len(request.prompt) + prompt_ids.itemsize * len(prompt_ids)
+            log.group = request.group or log.id
+            self._cache.add(log, now, pickle.dumps(request))  # not JSON, as it may hold arrays
+            writer.prompt = request.prompt
+            writer.prompt_ids = prompt_ids
         except Exception as error:
             refusal = error if isinstance(error, Error) else _unreadable(request_id, error)
-            if recipient is None:  # it waits for its subscriber, like any result
-                log.meta.writer = writer.without_prompt()
+            if recipient.name is None:  # it waits for its subscriber, like any result
+                log = Log(request_id, recipient, meta=Account(writer))
                 self._cache.add(log, now, None)
                 self._ledger.append(log, Output(log.id, error=refusal), now)
             else:

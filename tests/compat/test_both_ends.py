@@ -1,6 +1,7 @@
 """Our client against our engine, from Python and from the commands."""
 
 import gc
+import logging
 import os
 import re
 import signal
@@ -75,10 +76,11 @@ def test_the_endpoint_answers_as_it_does_on_the_native_wire(name, ipc):
     assert [status for status, *_ in ours] == [200] * 6 + [400] * 2
 
 
-def test_headers_the_group_and_every_part_of_an_output_cross(name):
+def test_options_headers_the_group_and_every_part_of_an_output_cross(name):
     delta = {"index": 0, "id": "1", "type": "function", "function": {"name": "f", "arguments": ""}}
     usage = {"prompt_tokens": 7, "completion_tokens": 9}
-    sent = fdcomm.Request(prompt="hi", headers={"x-request-id": "7"}, group="call")
+    options = {"tools": [{"type": "function"}], "ignore_eos": True, "guided_regex": "a", "mine": 1}
+    sent = fdcomm.Request(prompt="hi", options=options, headers={"x-request-id": "7"}, group="call")
     last = Output(sent.id, "", [], "tool_calls", usage=usage, extra=[1], tool_calls=[delta])
     with Server(name) as server, Client(name) as client:
         stream = client.generate(sent)
@@ -86,8 +88,7 @@ def test_headers_the_group_and_every_part_of_an_output_cross(name):
         [listed] = client.control("list_requests")
         server.send([last])
         assert list(stream) == [last]
-    assert received.headers == sent.headers
-    assert received.group == "call"
+    assert received == sent
     assert listed["state"] == "running"
 
 
@@ -292,6 +293,36 @@ def test_a_dropped_client_closes_itself_once_its_streams_end(name, ipc_directory
         assert text_of(stream) == engines.counted("a", 20)
         del stream
         wait_until(has_closed)
+
+
+KILLED = """
+import os, sys
+from fdcomm.compat import Client
+
+client = Client(sys.argv[1], "per-query")
+client.load()
+os._exit(0)
+"""
+
+
+def test_a_killed_clients_folder_is_removed_by_the_next_client(name, ipc_directory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(ipc_directory))
+    monkeypatch.setenv("TMPDIR", str(ipc_directory))
+    with Client(name) as live, Client(name) as later:
+        live.load()
+        [its_folder] = os.listdir(ipc_directory)
+        python("-c", KILLED, name)
+        [left] = set(os.listdir(ipc_directory)) - {its_folder}
+        later.load()
+        assert its_folder in os.listdir(ipc_directory)
+        assert left not in os.listdir(ipc_directory)
+
+
+def test_the_log_says_when_the_engine_is_up_and_not_the_bridge(name, caplog):
+    caplog.set_level(logging.INFO, "fdcomm")
+    with running(engines.shout, name, "per-query"), Client(name, "per-query") as client:
+        client.generate("a").wait()
+    assert [line for line in caplog.messages if "is up" in line] == [f"the engine at {name} is up"]
 
 
 def test_a_handler_that_exits_is_answered_and_a_wait_may_be_endless(name):

@@ -104,7 +104,7 @@ def test_results_without_text_are_an_error_unless_ids_were_asked_for(engine, nam
     with Client(name, "per-query") as client:
         assert [output.token_ids for output in answered([1, 2])] == [[5], [6]]
         with pytest.raises(fdcomm.EngineError, match="--tokenizer"):
-            next(answered("hi"))
+            answered("hi").wait()
 
 
 def test_a_stop_string_needs_text_even_when_ids_were_asked_for(engine, name):

@@ -181,12 +181,16 @@ def test_the_template_gets_its_variables(given, got):
 STEERING = ["method", "status", "zmq_worker_pid", "disaggregate_info", "cmd", "__meta", "fdcomm"]
 
 
-def test_what_fastdeploy_would_ignore_or_die_of_is_refused_and_not_sent(engine, client):
-    refused = [
-        {"top_k": "x"},
-        {"min_p": 2},
-        {"reasoning_max_tokens": "x"},
-        {"max_tokens": 0},
+def test_what_fastdeploy_would_die_of_is_refused_and_not_sent(engine, client):
+    for given in [{"top_k": "x"}, {"min_p": 2}, {"reasoning_max_tokens": "x"}, {"max_tokens": 0}]:
+        error = until_error(client.generate(messages=CHAT, **given), fdcomm.InvalidRequest)
+        assert error.param == next(iter(given))
+    with client.generate("hi", id="sound"):
+        assert engine.take()["request_id"] == "sound"
+
+
+def test_what_fastdeploy_does_not_honour_is_kept_from_it_then_refused_and_aborted(engine, client):
+    unhonoured = [
         {"logit_bias": {"1": 5}},
         {"ignore_eos": True},
         {"tools": TOOLS},
@@ -195,11 +199,17 @@ def test_what_fastdeploy_would_ignore_or_die_of_is_refused_and_not_sent(engine, 
         {"response_format": {"type": "json_object"}},
         *({name: "mine"} for name in STEERING),
     ]
-    for given in refused:
-        error = until_error(client.generate(messages=CHAT, **given), fdcomm.InvalidRequest)
-        assert error.param == next(iter(given))
-    with client.generate("hi", id="sound"):
-        assert engine.take()["request_id"] == "sound"
+    for given in unhonoured:
+        [(name, value)] = given.items()
+        stream = client.generate(messages=CHAT, **given)
+        request = engine.take()
+        assert request.get(name) != value
+        assert "guided_json_object" not in request
+        engine.send(result(stream.id, 65))
+        with pytest.raises(fdcomm.InvalidRequest) as caught:
+            next(stream)
+        assert caught.value.param == name
+        assert engine.requests.recv_json() == {"request_id": stream.id, "status": 5}
 
 
 @pytest.mark.parametrize(
@@ -218,7 +228,17 @@ def test_a_declared_option_with_a_value_that_cannot_be_sent_is_refused(given):
     assert caught.value.param == next(iter(given))
 
 
-def test_the_endpoint_sends_what_the_client_declares(engine, name):
+def test_a_streamed_call_with_tools_gets_a_400_in_front_of_fastdeploy(engine, client):
+    body = {"messages": CHAT, "tools": TOOLS, "stream": True}
+    with serving(fdcomm.Pipeline(client)) as http:
+        reply = in_background(http.call, "POST", "/v1/chat/completions", body)
+        engine.send(result(engine.take()["request_id"], 65))
+        status, refusal = reply.result(PATIENCE)
+    assert status == 400
+    assert refusal["error"]["param"] == "tools"
+
+
+def test_the_endpoint_sends_what_fastdeploy_honours(engine, name):
     client = Client(name, "per-query", tokenizer=Bytes(), guided_decoding=True)
     with client, serving(fdcomm.Pipeline(client)) as http:
         reply = in_background(http.complete, prompt=[1], top_k=3, guided_regex="A", echo=True)

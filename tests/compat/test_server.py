@@ -9,12 +9,7 @@ import zmq
 import fdcomm
 from fdcomm import Output
 from fdcomm.compat import Server, frames, packing
-from fdcomm.compat.ledger import Account, Ledger, Recipient
-from fdcomm.compat.outlets import Outlet
-from fdcomm.compat.results import ResultWriter
 from fdcomm.engine.ngram import NgramEngine
-from fdcomm.limits import BATCH_BYTES, Limits
-from fdcomm.transport.engine_side.cache import Log
 
 from ..support import PATIENCE, total, wait_until
 from .contract import check_result
@@ -154,7 +149,8 @@ def test_a_per_step_backlog_leaves_on_subscribing_and_a_takeover_is_told_to_both
         server.send([Output("a", "A1"), Output("b", "B1")])
         server.send([Output("a", "A2"), Output("b", "B2", finish_reason="stop")])
         first = subscribe(sockets, server, "one")
-        assert texts(read(first, packing.unpack)) == [["A1", "B1"], ["A2", "B2"]]
+        assert texts(read(first, packing.unpack)) == [["A1", "B1"]]
+        assert texts(read(first, packing.unpack)) == [["A2", "B2"]]
         for dealer in (subscribe(sockets, server, "two"), first):
             [step] = read(dealer, packing.unpack)
             assert codes(step) == {"a": 503}
@@ -271,32 +267,21 @@ def test_a_full_socket_loses_no_token(sockets, name, monkeypatch):
             assert outputs["token_ids"] == [token]
 
 
-def test_a_full_socket_is_tried_with_one_result_and_not_its_whole_backlog():
-    """Results are written under the lock, so each try holds up the engine and all its clients."""
+def test_a_per_step_request_whose_reader_left_before_any_result_waits_for_the_next(sockets, tcp):
+    def has_noticed():
+        server.send([Output("begun", "A")])
+        return server.cancelled()
 
-    class Blocked(Outlet):
-        def __init__(self):
-            self.is_full = True
-            self.offers = []
-
-        def send(self, name, batch):
-            self.offers.append(len(packing.pack(batch)))
-            return not self.is_full
-
-    outlet = Blocked()
-    ledger = Ledger(Limits(), aggregate=False)
-    for request_id in map(str, range(40)):
-        log = Log(request_id, Recipient(outlet, None), meta=Account(ResultWriter(request_id)))
-        ledger.cache.add(log, 0, None)
-        for _ in range(50):
-            ledger.append(log, Output(request_id, "A"), 0)
-    assert not ledger.flush()
-    assert not ledger.flush()
-    outlet.is_full = False
-    assert ledger.flush()
-    assert ledger.flush()
-    assert [size > 1000 for size in outlet.offers] == [True, False, False, True]
-    assert max(outlet.offers) < BATCH_BYTES
+    with Server(tcp) as server:
+        ask(sockets, server, "begun", "new")
+        first = subscribe(sockets, server, "one")
+        server.send([Output("begun", "A")])
+        read(first, packing.unpack)
+        first.close(0)
+        assert wait_until(has_noticed) == ["begun"]
+        server.send([Output("new", "B")])
+        [step] = read(subscribe(sockets, server, "two"), packing.unpack)
+        assert codes(step) == {"begun": 503, "new": 200}
 
 
 def test_large_tokens_that_nobody_reads_fail_their_request_at_the_budget(sockets, name):
