@@ -125,16 +125,17 @@ class Ledger:
         """Give each recipient a turn. Returns whether anything was sent."""
         has_sent = False
         for recipient in list(self.owed):
-            left = TURNS_AT_ONCE if recipient.outlet.is_present(recipient.name) else 0
-            while left > 0 and (count := self._send(recipient)):
-                left -= count
+            outlet, name = recipient
+            for _ in range(1 if outlet.batches else TURNS_AT_ONCE):
+                if not (outlet.is_present(name) and self._send(recipient)):
+                    break
                 has_sent = True
             if not self.owed.get(recipient):
                 self.owed.pop(recipient, None)
         return has_sent
 
-    def _send(self, recipient: Recipient) -> int:
-        """Send one message, in which each log has one turn. Returns how many logs that was."""
+    def _send(self, recipient: Recipient) -> bool:
+        """Send one message, in which each log has one turn. Returns whether it left."""
         owed = self.owed[recipient]
         message: dict[Any, bytes] = {}
         size = 0
@@ -146,7 +147,7 @@ class Ledger:
             if size >= BATCH_BYTES:
                 break
         if not (message and recipient.outlet.send(recipient.name, list(message.values()))):
-            return 0
+            return False
 
         for log in message:
             del owed[log]
@@ -155,7 +156,7 @@ class Ledger:
                 self.owe(log)  # at the back, so that a long replay takes turns with the others
                 if log.ending is not None and log.meta.written == log.end:
                     self.cache.remove(log, None)
-        return len(message)
+        return True
 
     def _encode_next(self, log: Any) -> bytes:
         account = log.meta
