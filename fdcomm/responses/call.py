@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ..errors import InvalidRequest
+from ..errors import Error, InvalidRequest
 from ..limits import KIB, META_BYTES, Limits
 from ..messages import Output, Request, is_shallow, require
 from ..transport.wire import to_json
 from ..web.body import Json, is_whole_float, take_flag, without_nulls
 from ..web.chat import Chat
-from ..web.formatter import Formatter, Outcome
+from ..web.formatter import Formatter
 from .body import as_chat
 from .events import ResponseFormatter
 
@@ -119,10 +119,16 @@ class Started(ResponseFormatter):
         self.answer_by = 0
         self._status = "in_progress"
 
-    def body(self, outcome: Outcome) -> Json:
-        if outcome.error is not None and self._status == "queued":
-            raise outcome.error
+    def so_far(self) -> Json:
         return {**self.as_json(self._status), "output": []}
+
+    def finish(self, usage: Json) -> Json:
+        return super().finish(usage) if self.is_stream else self.so_far()
+
+    def fail(self, error: Error, is_final: bool) -> Json | None:
+        if self.is_stream or self._status == "queued":
+            return super().fail(error, is_final)
+        return self.so_far()
 
 
 def _size(settings: Json) -> int:

@@ -10,11 +10,11 @@ import math
 from json.encoder import encode_basestring_ascii as quote
 
 from ..errors import Aborted, Error, InvalidRequest
-from ..messages import Output, count_tokens
+from ..messages import Output
 from ..transport.wire import to_json
 from ..web.body import Json
 from ..web.errors import describe
-from ..web.formatter import Formatter, Outcome, too_large
+from ..web.formatter import Formatter, too_large
 from ..web.tools import arguments_of, derived_id, is_new_call, opening_of
 from .items import Answer, Event, FunctionCall, Item, Reasoning
 
@@ -36,9 +36,7 @@ class ResponseFormatter(Formatter):
         self._number = -1  # of the latest event
         self._size = 0
         self._items: list[Item] = []
-        # The reasoning or the answer that is being written. The next item closes it.
-        self._reasoning: Item | None = None
-        self._answer: Item | None = None
+        self._prose: Item | None = None  # being written, until the next item closes it
         self._tool_calls: list[FunctionCall] = []  # open to the end, as their deltas may interleave
         self._finish_reason: str | None = None
         begun = {"response": self.as_json("in_progress")}
@@ -50,21 +48,18 @@ class ResponseFormatter(Formatter):
         if self.is_stream:
             self.answer_by = 0
 
-    def add(self, index: int, outputs: list[Output]) -> int:
-        tokens = 0
+    def add(self, index: int, outputs: list[Output]) -> None:
         for output in outputs:
-            tokens += count_tokens(output)
             if output.reasoning:
-                self._write(self._reasoning or self._open_reasoning(), output.reasoning)
+                self._write(self._prose_of(Reasoning), output.reasoning)
             if output.text:
-                self._write(self._answer or self._open_answer(), output.text)
+                self._write(self._prose_of(Answer), output.text)
             if output.tool_calls:
                 for delta in output.tool_calls:
                     self._add_tool_delta(delta)
             if self._size > self._largest:  # even a stream keeps its text, for its last events
                 raise too_large(self._largest, "ask for less, or stream a chat")
         self._finish_reason = outputs[-1].finish_reason
-        return tokens
 
     def _write(self, item: Item, piece: str) -> None:
         item.pieces.append(piece)
@@ -75,17 +70,13 @@ class ResponseFormatter(Formatter):
                 f'{item.delta_head}{quote(piece)},"sequence_number":{self._number}}}\n\n'
             )
 
-    def _open_reasoning(self) -> Item:
-        reasoning = Reasoning(self._next_id(Reasoning), len(self._items))
-        self._open(reasoning)
-        self._reasoning = reasoning
-        return reasoning
-
-    def _open_answer(self) -> Item:
-        answer = Answer(self._next_id(Answer), len(self._items))
-        self._open(answer)
-        self._answer = answer
-        return answer
+    def _prose_of(self, kind: type[Item]) -> Item:
+        item = self._prose
+        if not isinstance(item, kind):
+            item = kind(self._next_id(kind), len(self._items))
+            self._open(item)
+            self._prose = item
+        return item
 
     def _add_tool_delta(self, delta: Json) -> None:
         piece = arguments_of(delta)
@@ -104,11 +95,9 @@ class ResponseFormatter(Formatter):
         return derived_id(kind.id_prefix, self._id, len(self._items))
 
     def _open(self, item: Item) -> None:
-        being_written = self._reasoning or self._answer
-        if being_written is not None:
-            self._close(being_written, "completed")
-        self._reasoning = None
-        self._answer = None
+        if self._prose is not None:
+            self._close(self._prose, "completed")
+        self._prose = None
         self._items.append(item)
         self._size += ITEM_BYTES
         self._emit(item.opening())
@@ -118,21 +107,6 @@ class ResponseFormatter(Formatter):
         self._emit(item.closing())
 
     # Endings
-
-    def end_stream(self, outcome: Outcome) -> None:
-        if outcome.error is None:
-            assert outcome.usage is not None
-            self.finish(outcome.usage)
-        elif self._response["background"] and not outcome.is_final:
-            self._interrupt(outcome.error)
-        else:
-            self.fail(outcome.error)
-
-    def body(self, outcome: Outcome) -> Json:
-        if outcome.error is not None:
-            raise outcome.error
-        assert outcome.usage is not None
-        return self.finish(outcome.usage)
 
     def as_json(self, status: str) -> Json:
         output = [item.as_json() for item in self._items]
@@ -150,7 +124,17 @@ class ResponseFormatter(Formatter):
         self._emit([(status, {"response": response})])
         return response
 
-    def fail(self, error: Error) -> Json:
+    def fail(self, error: Error, is_final: bool) -> Json | None:
+        if not self.is_stream:
+            raise error
+        if self._response["background"] and not is_final:
+            # The response may go on, so this takes no new number: a resume then misses nothing.
+            number = int(max(self._number, self._after))
+            self.events.append(_event("error", self._error_fields(error), number))
+            return None
+        return self.end_with(error)
+
+    def end_with(self, error: Error) -> Json:
         for item in self._open_items():
             item.status = "incomplete"
         told = self._error_fields(error)
@@ -162,14 +146,6 @@ class ResponseFormatter(Formatter):
         response["error"] = {"code": code, "message": told["message"]}
         self._emit([("failed", {"response": response})])
         return response
-
-    def _interrupt(self, error: Error) -> None:
-        """This stream ends, but the response may go on.
-
-        So the event takes no new number: a caller that resumes after it misses nothing.
-        """
-        number = int(max(self._number, self._after))
-        self.events.append(_event("error", self._error_fields(error), number))
 
     def _error_fields(self, error: Error) -> Json:
         """The API puts these in the event itself, but Python's SDK raises only on nested ones."""

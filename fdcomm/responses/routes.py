@@ -9,20 +9,20 @@ import re
 from typing import Mapping
 from urllib.parse import parse_qsl
 
-from ..errors import Aborted, UnknownRequest
+from ..errors import Aborted, Error, UnknownRequest
 from ..messages import Output, require
 from ..web import kept
 from ..web.app import Incoming
 from ..web.body import Json
 from ..web.call import Call
-from ..web.formatter import Formatter, Outcome
-from ..web.pipeline import OnOpen, Pipeline
+from ..web.formatter import Formatter
+from ..web.pipeline import Pipeline
 from ..web.reply import Reply
 from .call import ResponseCall
 from .events import ResponseFormatter
 
 
-def retrieve(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+def retrieve(pipeline: Pipeline, call_id: str, request: Incoming) -> Json | Reply:
     largest = pipeline.limits.reply_bytes
     query = dict(parse_qsl(request.query))
     streams = _wants_stream(query)
@@ -35,7 +35,7 @@ def retrieve(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpe
         return Retrieved(response, largest, description)
 
     reply = pipeline.replay(call_id, formatter_for, request.connected)
-    on_open(reply)
+    request.reply = reply
     if streams:
         return reply
     try:
@@ -44,17 +44,18 @@ def retrieve(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpe
         reply.close()
 
 
-def cancel(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json | Reply:
+def cancel(pipeline: Pipeline, call_id: str, request: Incoming) -> Json | Reply:
     """What it had made stays, so that it can still be retrieved."""
     pipeline.check_master()
     with kept.silence_is_unavailable():
         call, _ = kept.recall(pipeline.client, pipeline.routes, call_id)
         ending = Aborted("the response was cancelled", code="cancelled")
         kept.stop(pipeline.client, _as_response(call), ending)
-    return retrieve(pipeline, call_id, request._replace(query=""), on_open)
+    request.query = ""  # it is never streamed
+    return retrieve(pipeline, call_id, request)
 
 
-def delete(pipeline: Pipeline, call_id: str, request: Incoming, on_open: OnOpen) -> Json:
+def delete(pipeline: Pipeline, call_id: str, request: Incoming) -> Json:
     pipeline.abort(call_id)
     return {"id": call_id, "object": "response", "deleted": True}
 
@@ -76,18 +77,19 @@ class Retrieved(ResponseFormatter):
         if not self._wanted:
             self.answer_by = 0
 
-    def add(self, index: int, outputs: list[Output]) -> int:
+    def add(self, index: int, outputs: list[Output]) -> None:
         self._status = "in_progress"
         if outputs[-1].seq + outputs[-1].count >= self._wanted:
             self.answer_by = 0
-        return super().add(index, outputs)
+        super().add(index, outputs)
 
-    def body(self, outcome: Outcome) -> Json:
-        if outcome.error is None and outcome.usage is None:
-            return self.as_json(self._status)
-        if outcome.error is not None and outcome.is_final:
-            return self.fail(outcome.error)
-        return super().body(outcome)
+    def so_far(self) -> Json:
+        return self.as_json(self._status)
+
+    def fail(self, error: Error, is_final: bool) -> Json:
+        if not is_final:
+            raise error
+        return self.end_with(error)
 
 
 def _as_response(call: Call) -> ResponseCall:

@@ -11,12 +11,10 @@ import ipaddress
 import os
 import re
 from functools import lru_cache
-from typing import Iterable, List, Mapping, Tuple
+from typing import Iterable, Mapping
 
 from ..errors import ConfigError
-from .errors import Refused
-
-Headers = List[Tuple[str, str]]
+from .errors import Headers, Refused
 
 PREFLIGHT_HEADERS = [
     ("Access-Control-Allow-Methods", "GET, HEAD, POST, DELETE"),
@@ -46,7 +44,8 @@ class Access:
         if not isinstance(allow_anyone, bool):  # the text "false" would open the door
             raise ConfigError(f"allow_anyone must be True or False, not {allow_anyone!r}")
         self._key = read_api_key(api_key)
-        self.origins = Origins(allow_origin)
+        typed = [allow_origin] if isinstance(allow_origin, str) else allow_origin
+        self._origins = {_as_a_browser_sends(origin) for origin in typed}
         self._allow_anyone = allow_anyone
 
     def check_host(self, host: str) -> None:
@@ -75,9 +74,28 @@ class Access:
         """A browser lets any page post to any port, even if it may not read the reply."""
         _, has_scheme, origins_host = origin.partition("://")
         is_own = has_scheme and origins_host.lower() == host.lower()
-        if not (is_own or self.origins.allows(origin)):
+        if not (is_own or self._allows(origin)):
             remedy = "name it with --allow-origin (allow_origin=)"
             raise Refused(403, f"a page of {origin!r:.100} may not call: {remedy}", "forbidden")
+
+    # CORS: a page may read our replies only if they name its origin
+
+    def _allows(self, origin: str | None) -> bool:
+        return "*" in self._origins or origin in self._origins
+
+    def is_preflight(self, headers: Mapping[str, str]) -> bool:
+        """Whether an OPTIONS asks what an allowed page may send. It never brings the key."""
+        return "access-control-request-method" in headers and self._allows(headers.get("origin"))
+
+    def cors_headers(self, asked: Mapping[str, str]) -> Headers:
+        if not self._origins:
+            return []
+        if "*" in self._origins:
+            return [("Access-Control-Allow-Origin", "*"), _EXPOSED]
+        vary = ("Vary", "Origin")  # or a cache would give one origin's reply to another
+        if asked.get("origin") in self._origins:
+            return [("Access-Control-Allow-Origin", asked["origin"]), _EXPOSED, vary]
+        return [vary]
 
 
 def _check_local(peer: str, headers: Mapping[str, str]) -> None:
@@ -118,32 +136,6 @@ def read_api_key(given: str | None) -> bytes:
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", key):
         raise ConfigError(f"{source} holds a line break or a control character: no header can")
     return os.fsencode(key)
-
-
-class Origins:
-    """CORS: a page may read our replies only if they name its origin."""
-
-    def __init__(self, allowed: str | Iterable[str]) -> None:
-        typed = [allowed] if isinstance(allowed, str) else allowed
-        self._allowed = {_as_a_browser_sends(origin) for origin in typed}
-
-    def allows(self, origin: str | None) -> bool:
-        return "*" in self._allowed or origin in self._allowed
-
-    def is_preflight(self, method: str, headers: Mapping[str, str]) -> bool:
-        """Whether a browser asks what an allowed page may send. It never brings the key."""
-        is_asking = method == "OPTIONS" and "access-control-request-method" in headers
-        return is_asking and self.allows(headers.get("origin"))
-
-    def headers_for(self, origin: str | None) -> Headers:
-        if not self._allowed:
-            return []
-        if "*" in self._allowed:
-            return [("Access-Control-Allow-Origin", "*"), _EXPOSED]
-        vary = ("Vary", "Origin")  # or a cache would give one origin's reply to another
-        if origin in self._allowed:
-            return [("Access-Control-Allow-Origin", origin), _EXPOSED, vary]
-        return [vary]
 
 
 def _as_a_browser_sends(typed: str) -> str:

@@ -1,20 +1,26 @@
-"""One budget of memory for all the bodies that are being read, or that wait for a slot.
+"""Reads a request's body as JSON, within one budget of memory for all the bodies.
 
-Each call's own thread takes and gives back. `_lock` guards the count of bytes, and who has the
-overdraft.
+A body holds its share while it is read and while it waits for a slot. Each call's own thread takes
+and gives back. `_lock` guards the count of bytes, and who has the overdraft.
 """
 
 from __future__ import annotations
 
+import json
 import threading
 import time
-from typing import Callable
+from typing import Any, Callable, Iterable
 
-from ..errors import Overloaded
+from ..errors import InvalidRequest, Overloaded
 from ..limits import KIB, Limits
+from ..transport.wire import from_json
 from .admission import Admission
+from .errors import Refused
+from .parsing import PIECE_BYTES
 
-SMALL_BYTES = 64 * KIB  # a body that holds no more never waits behind large ones
+SMALL_BYTES = 64 * KIB  # a body that holds no more is not counted, so it never waits for large ones
+VALUE_BYTES = 64  # about what Python spends on a parsed value, beside its text
+SHORT_CHARS = KIB  # a body no longer than this has too few values to be worth counting
 
 
 class Budget:
@@ -31,18 +37,13 @@ class Budget:
         self._lock = threading.Lock()
         self.held = 0
 
-    def new_share(self, connected: Callable[[], bool]) -> Share:
-        return Share(self, connected, time.monotonic() + self._overdraft.longest_wait)
-
     def take(self, share: Share, size: int) -> None:
         with self._lock:
-            fits = self.held + size <= self._most
-            is_small = share.size + size <= SMALL_BYTES
-            if fits or is_small or self._overdrawn is share:
+            if self.held + size <= self._most or self._overdrawn is share:
                 self._add(share, size)
                 return
         try:
-            self._overdraft.enter(share.connected, share.deadline)
+            self._overdraft.enter(share.connected, share.began + self._overdraft.longest_wait)
         except Overloaded:
             reason = f"other requests fill bodies_bytes, {self._most}, and none made room in time"
             raise Overloaded(f"too many large requests: {reason}") from None
@@ -52,14 +53,14 @@ class Budget:
 
     def give_back(self, share: Share) -> None:
         with self._lock:
-            self._add(share, -share.size)
+            self._add(share, -share.counted)
 
     def _add(self, share: Share, size: int) -> None:
-        share.size += size
+        share.counted += size
         self.held += size
         if self._overdrawn is None:
             return
-        if self.held <= self._most or self._overdrawn.size == 0:
+        if self.held <= self._most or self._overdrawn.counted == 0:
             self._overdrawn = None
             self._overdraft.leave()
 
@@ -67,16 +68,79 @@ class Budget:
 class Share:
     """What one body holds of the budget."""
 
-    def __init__(self, budget: Budget, connected: Callable[[], bool], deadline: float) -> None:
+    def __init__(self, budget: Budget, connected: Callable[[], bool]) -> None:
         self._budget = budget
         self.connected = connected
-        self.deadline = deadline  # for all its waits together
-        self.size = 0
+        self.began = time.monotonic()  # max_waiting_time is for all its waits together
+        self.counted = 0
+        self._size = 0
 
     def grow(self, size: int) -> None:
         """Wait for room, or raise without it."""
-        self._budget.take(self, size)
+        self._size += size
+        if self._size > SMALL_BYTES:
+            self._budget.take(self, self._size - self.counted)
 
     def release(self) -> None:
-        if self.size:
+        if self.counted:
             self._budget.give_back(self)
+
+
+def read_json(pieces: Iterable[bytes], share: Share, limits: Limits) -> dict[str, Any]:
+    """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
+    try:
+        text = _read_text(pieces, share)
+        if len(text) > min(SHORT_CHARS, limits.body_values):
+            _make_room_for_parsing(text, share, limits.body_values)
+        body = from_json(text)
+    except (ValueError, RecursionError) as error:
+        message = f"the body is not valid JSON: {error}. Send one object, uncompressed, in UTF-8"
+        raise InvalidRequest(message, code="invalid_json") from None
+    if not isinstance(body, dict):
+        message = f"the body must be a JSON object, not a {type(body).__name__}"
+        raise InvalidRequest(message, code="invalid_json")
+    return body
+
+
+def _read_text(pieces: Iterable[bytes], share: Share) -> str:
+    data = bytearray()
+    for piece in pieces:
+        share.grow(len(piece))
+        data += piece
+    text = data.decode(json.detect_encoding(data), "surrogatepass")  # as json.loads does
+    return text.lstrip("\ufeff")  # converting a file can double its BOM
+
+
+def _make_room_for_parsing(text: str, share: Share, most: int) -> None:
+    """Count first: parsing millions of values takes seconds, in which no other thread runs."""
+    values = count_values(text, most)
+    if values > most:
+        reason = f"the body has more than {most} JSON values, which is body_values"
+        raise Refused(413, reason, "body_too_large")
+    share.grow(values * VALUE_BYTES)
+    if not text.isascii() or "\\u" in text:
+        # One emoji makes Python spend four bytes on each character of its string, not one.
+        share.grow(3 * len(text))
+
+
+def count_values(text: str, most: int) -> int:
+    """The values in a JSON text, or any number above `most`. An empty list or object counts twice.
+
+    Each value but the outermost follows a comma or an opening bracket that is outside a string.
+    """
+    values = 1
+    in_string = False
+    carried = ""
+    for start in range(0, len(text), PIECE_BYTES):
+        piece = carried + text[start : start + PIECE_BYTES]
+        piece = piece.replace("\\\\", "").replace('\\"', "")
+        carried = "\\" if piece.endswith("\\") else ""  # it escapes the next piece's first letter
+        parts = piece.split('"')
+        first_outside = 1 if in_string else 0
+        outside = "".join(parts[first_outside::2])
+        values += outside.count(",") + outside.count("[") + outside.count("{")
+        if values > most:
+            break
+        if len(parts) % 2 == 0:  # an odd number of quotes
+            in_string = not in_string
+    return values

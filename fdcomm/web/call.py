@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 from typing import ClassVar
 
 from ..errors import InvalidRequest
 from ..limits import Limits
-from ..messages import Output, Request, Usage, is_integer, is_number, new_id, require
+from ..messages import Output, Request, is_integer, is_number, new_id, require
 from .body import Json, respell, take_flag, take_integer
 from .formatter import Formatter
 
@@ -74,8 +73,8 @@ class Call:
 
     # Reading
 
-    def read_generation(self, body: Json, default_max_tokens: int | None) -> Request:
-        """The fields that completions and chat share. What is left in `body` becomes options."""
+    def read_generation(self, body: Json, default_max_tokens: int | None) -> Json:
+        """The fields of a Request that completions and chat share. The rest become options."""
         self.n = take_integer(body, "n", 1, 1, 128)
         if body.get("best_of") == self.n:  # the best n of n are all of them
             del body["best_of"]
@@ -89,15 +88,14 @@ class Call:
             body["max_tokens"] = limit
         _check_ranges(body)
         stop = body.pop("stop", [])
-        return Request(
-            id=self.id,
-            max_tokens=body.pop("max_tokens", default_max_tokens),
-            temperature=body.pop("temperature", 1.0),
-            top_p=body.pop("top_p", 1.0),
-            seed=body.pop("seed", None),
-            stop=[stop] if type(stop) is str else stop,
-            options=body,
-        )
+        return {
+            "max_tokens": body.pop("max_tokens", default_max_tokens),
+            "temperature": body.pop("temperature", 1.0),
+            "top_p": body.pop("top_p", 1.0),
+            "seed": body.pop("seed", None),
+            "stop": [stop] if type(stop) is str else stop,
+            "options": body,
+        }
 
     def _read_streaming(self, body: Json) -> None:
         self.stream = take_flag(body, "stream")
@@ -109,7 +107,7 @@ class Call:
             self.include_usage = take_flag(dict(stream_options), "include_usage")
         self.tokens_per_event = take_integer(body, "max_streaming_response_tokens", 1, 1, 65536)
 
-    def fan_out(self, template: Request, prompts: list[Json], limits: Limits) -> list[Request]:
+    def fan_out(self, fields: Json, prompts: list[Json], limits: Limits) -> list[Request]:
         """`n` requests for each prompt, numbered as the reply's choices are."""
         self.choices = len(prompts) * self.n
         most = limits.max_resumable_choices if self.resumable else limits.max_choices
@@ -117,12 +115,11 @@ class Call:
             culprit = "n" if self.n > 1 else "prompt"
             raise InvalidRequest(f"a call like this takes {most} choices at most", culprit)
         if self.choices > 1:
-            template.group = self.id
+            fields["group"] = self.id
         requests: list[Request] = []
         size = 0
         for prompt in prompts:
-            fields = {**vars(template), **prompt, "id": choice_id(self.id, len(requests))}
-            first = Request(**fields)
+            first = Request(choice_id(self.id, len(requests)), **fields, **prompt)
             first.check()
             if self.choices > 1:
                 size += len(repr(first)) * self.n
@@ -140,26 +137,6 @@ class Call:
     def envelope(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
 
-    def token_id_fields(self, output: Output) -> Json:
-        """For a whole reply, with `return_token_ids`."""
-        if not self.return_token_ids:
-            return {}
-        return {
-            "token_ids": prompt_ids(output) + output.token_ids,
-            "prompt_token_ids": prompt_ids(output),
-            "completion_token_ids": output.token_ids,
-        }
-
-    def total_usage(self, usages: list[Usage]) -> Json:
-        # A prompt counts once, however many choices it has.
-        prompt = sum(map(itemgetter("prompt_tokens"), usages[:: self.n]))
-        completion = sum(map(itemgetter("completion_tokens"), usages))
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
-
 
 def choice_id(call_id: str, index: int) -> str:
     """The id of the engine request that makes a choice."""
@@ -169,6 +146,15 @@ def choice_id(call_id: str, index: int) -> str:
 def prompt_ids(first: Output) -> list[int]:
     """The prompt's token ids, which come with a request's first output if they were asked for."""
     return (first.prompt or {}).get("token_ids", [])
+
+
+def token_id_fields(whole: Output) -> Json:
+    """For a whole reply, with `return_token_ids`."""
+    return {
+        "token_ids": prompt_ids(whole) + whole.token_ids,
+        "prompt_token_ids": prompt_ids(whole),
+        "completion_token_ids": whole.token_ids,
+    }
 
 
 def _seed_of_sample(seed: int | None, sample: int) -> int | None:

@@ -8,11 +8,10 @@ from ..errors import InvalidRequest
 from ..limits import Limits
 from ..messages import Logprob, Output, Request, is_list_of, require
 from .body import Json, take_flag, take_id_prompts, take_integer, without_nulls
-from .call import Call, choice_id, prompt_ids
+from .call import Call, choice_id, prompt_ids, token_id_fields
 from .chunks import ChunkFormatter
-from .formatter import Formatter
+from .formatter import Formatter, WholeFormatter
 from .tools import arguments_of, check_tools, is_new_call, opening_of
-from .whole import WholeFormatter
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
@@ -28,9 +27,9 @@ class Chat(Call):
         logprobs = _take_logprobs(body)
         check_tools(body)
         require(not take_flag(body, "echo"), "echo", "false in a chat")
-        template = self.read_generation(body, default_max_tokens=None)
-        template.logprobs = logprobs
-        requests = self.fan_out(template, [prompt], limits)
+        fields = self.read_generation(body, default_max_tokens=None)
+        fields["logprobs"] = logprobs
+        requests = self.fan_out(fields, [prompt], limits)
         if "tools" in body:
             self.offsets = [0] * self.choices
         return requests
@@ -53,7 +52,8 @@ class Chat(Call):
                 del tool_call["index"]
         if self.return_token_ids:
             message["prompt_token_ids"] = prompt_ids(output)
-        return {**choice, "message": message, **self.token_id_fields(output)}
+            choice.update(token_id_fields(output))
+        return {**choice, "message": message}
 
     def choice(self, index: int, output: Output) -> Json:
         delta: Json = {}

@@ -8,14 +8,14 @@ import time
 from json.encoder import encode_basestring_ascii as quote
 from typing import Iterable
 
-from ..errors import InvalidRequest
+from ..errors import Error, InvalidRequest
 from ..limits import MIB
-from ..messages import Output, count_tokens, is_bare, merge, size_of
+from ..messages import Output, is_bare, merge, size_of
 from ..transport.wire import to_json
 from .body import Json
 from .call import Call
 from .errors import describe
-from .formatter import Formatter, Outcome
+from .formatter import Formatter
 
 HELD_BYTES = 16 * MIB  # outputs that wait to be merged into events, over all of a call's choices
 OTHER_PROMPTS_WAIT = 0.25  # seconds that the status line waits for a later prompt to be refused
@@ -108,12 +108,10 @@ class ChunkFormatter(Formatter):
                 if opening is not None:
                     self._add_event(opening)
 
-    def add(self, index: int, outputs: list[Output]) -> int:
-        tokens = 0
+    def add(self, index: int, outputs: list[Output]) -> None:
         after = self._after_text
         stamp = f"{time.monotonic() - self.began:.6f}" if self._ends_with_time else ""
         for output in outputs:
-            tokens += count_tokens(output)
             if not (after and is_bare(output)):
                 self._hold(index, output)
                 continue
@@ -123,7 +121,6 @@ class ChunkFormatter(Formatter):
                 self.events.append(self._id_line())
             text = quote(output.text)
             self.events.append(f"{self._before_text[index]}{text}{after}{stamp}}}{self._tail}")
-        return tokens
 
     def _hold(self, index: int, output: Output) -> None:
         """Keep an output until its event is full."""
@@ -149,21 +146,19 @@ class ChunkFormatter(Formatter):
     def _add_event(self, choice: Json) -> None:
         self.events.append(f"{self._id_line()}{self._head}{to_json(choice)}{self._tail}")
 
-    def end_stream(self, outcome: Outcome) -> None:
-        if outcome.error is None:
-            self._add_usage(outcome.usage)
-            last_data = "[DONE]"
-        else:
-            for index in range(self.call.choices):
-                with contextlib.suppress(Exception):  # a bad output must not hide the error
-                    self._release_held(index)
-            _, body = describe(outcome.error, self.call.id)
-            last_data = to_json(body)
-        if self.names_its_end and (outcome.error is None or outcome.is_final):
-            self.events.append(f"id: {DONE_ID}\n")
-        self.events.append(f"data: {last_data}\n\n")
-
-    def _add_usage(self, usage: Json | None) -> None:
+    def finish(self, usage: Json) -> None:
         if self.call.include_usage and not self._usage_sent:
             id_line = self._id_line().replace("\n", f"{USAGE_SENT}\n")
             self.events.append(f'{id_line}{self._head}],"usage":{to_json(usage)}}}\n\n')
+        self._add_last_event("[DONE]", is_final=True)
+
+    def fail(self, error: Error, is_final: bool) -> None:
+        for index in range(self.call.choices):
+            with contextlib.suppress(Exception):  # a bad output must not hide the error
+                self._release_held(index)
+        _, body = describe(error, self.call.id)
+        self._add_last_event(to_json(body), is_final)
+
+    def _add_last_event(self, data: str, is_final: bool) -> None:
+        id_line = f"id: {DONE_ID}\n" if self.names_its_end and is_final else ""
+        self.events.append(f"{id_line}data: {data}\n\n")

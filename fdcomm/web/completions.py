@@ -9,11 +9,10 @@ from ..errors import bad_output
 from ..limits import Limits
 from ..messages import Logprob, Output, Request, require
 from .body import Json, take_flag, take_id_prompts, take_prompts
-from .call import Call, prompt_ids
+from .call import Call, prompt_ids, token_id_fields
 from .chunks import ChunkFormatter
-from .formatter import Formatter
+from .formatter import Formatter, WholeFormatter
 from .tools import check_tools
-from .whole import WholeFormatter
 
 _CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, each byte of a character but its first
 
@@ -32,11 +31,11 @@ class Completion(Call):
             check_tools(body)
         logprobs = body.pop("logprobs", False)
         self.echo = take_flag(body, "echo")
-        template = self.read_generation(body, default_max_tokens=16)
-        template.echo = self.echo
-        template.logprobs = None if logprobs is False else logprobs
-        requests = self.fan_out(template, prompts, limits)
-        if template.logprobs is not None:
+        fields = self.read_generation(body, default_max_tokens=16)
+        fields["echo"] = self.echo
+        fields["logprobs"] = None if logprobs is False else logprobs
+        requests = self.fan_out(fields, prompts, limits)
+        if logprobs is not False:
             self.offsets = [0] * self.choices
         return requests
 
@@ -48,13 +47,14 @@ class Completion(Call):
     def check_first_output(self, first: Output) -> None:
         super().check_first_output(first)
         if self.echo and first.prompt is None:
+            # The endpoint has no text for token ids, and no prompt in a replay.
             raise bad_output("the engine ignored echo: its first Output must have the prompt")
 
     def _body(self, outputs: list[Output], usage: Json, elapsed: float) -> Json:
-        choices = [
-            {**self.choice(index, output, elapsed), **self.token_id_fields(output)}
-            for index, output in enumerate(outputs)
-        ]
+        choices = [self.choice(index, output, elapsed) for index, output in enumerate(outputs)]
+        if self.return_token_ids:
+            for choice, output in zip(choices, outputs):
+                choice.update(token_id_fields(output))
         return {**self.envelope("text_completion"), "choices": choices, "usage": usage}
 
     def choice(self, index: int, output: Output, elapsed: float) -> Json:

@@ -12,8 +12,7 @@ from ..limits import Limits
 from ..messages import Output, Request, require
 from .body import Json, take_flag, take_prompts
 from .call import Call
-from .formatter import Formatter
-from .whole import WholeFormatter
+from .formatter import Formatter, WholeFormatter
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Embedding(Call):
         # vLLM's fields. The endpoint packs the numbers, so no engine could honour them.
         require(body.pop("embed_dtype", "float32") == "float32", "embed_dtype", "float32")
         require(body.pop("endianness", "little") in ("little", "native"), "endianness", "little")
-        return self.fan_out(Request(self.id, embed=True, options=body), prompts, limits)
+        return self.fan_out({"embed": True, "options": body}, prompts, limits)
 
     def formatter(self, limits: Limits) -> Formatter:
         return WholeFormatter(self.choices, limits.reply_bytes, self._body)

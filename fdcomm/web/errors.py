@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, List, Tuple
 
 from ..errors import (
     BAD_OUTPUT,
@@ -15,6 +15,8 @@ from ..errors import (
     Unavailable,
     UnknownRequest,
 )
+
+Headers = List[Tuple[str, str]]
 
 
 class NotMaster(Error):
@@ -35,6 +37,7 @@ class Refused(Error):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message, code=code)
         self.status = status
+        self.headers: Headers = []
 
 
 _STATUSES = (
@@ -72,8 +75,8 @@ def is_private(error: Error) -> bool:
     """Whether its text is for the log alone. It may hold a password, or another caller's prompt."""
     if isinstance(error, Refused) or error.code == BAD_OUTPUT:
         return False
-    status, _ = _status_and_code(error)
-    return status == 500
+    engine_raised_it = error.code == type(error).__name__
+    return engine_raised_it or _status_and_code(error)[0] == 500
 
 
 def _status_and_code(error: Error) -> tuple[int, str]:
@@ -81,5 +84,5 @@ def _status_and_code(error: Error) -> tuple[int, str]:
         return error.status, error.code or "bad_request"
     for kind, status, code in _STATUSES:
         if isinstance(error, kind):
-            return status, error.code or code
+            return status, code if error.code in (None, type(error).__name__) else str(error.code)
     return 500, "internal_error"

@@ -7,19 +7,11 @@ from __future__ import annotations
 
 import math
 import time
-from typing import NamedTuple
+from typing import Callable
 
 from ..errors import Error, InvalidRequest
-from ..messages import Output
+from ..messages import Output, merge, size_of
 from .body import Json
-
-
-class Outcome(NamedTuple):
-    """How a call stands. With neither usage nor an error, it is still running."""
-
-    usage: Json | None
-    error: Error | None
-    is_final: bool  # the error is the call's own, so a replay would meet it too
 
 
 class Formatter:
@@ -27,24 +19,53 @@ class Formatter:
 
     def __init__(self, choices: int) -> None:
         self.began = time.monotonic()
-        self.starts = [0] * choices  # the first output of each choice that a replay has to read
+        self.starts = [0] * choices  # each choice's first output: a replay may begin later
         self.events: list[str] = []  # the reply takes them out as it writes them
         self.answer_by = math.inf  # when the status line stops waiting for the call's end
 
     def begin(self, index: int, first: Output) -> None:
         """Comes before a choice's first `add`."""
 
-    def add(self, index: int, outputs: list[Output]) -> int:
-        """Take a choice's next outputs, none of them an error. Returns their number of tokens."""
+    def add(self, index: int, outputs: list[Output]) -> None:
+        """Take a choice's next outputs, none of them an error."""
         raise NotImplementedError
 
-    def end_stream(self, outcome: Outcome) -> None:
-        """For a stream: add the last events."""
+    # One of these three comes last. A stream adds its last events, and a whole reply is returned.
+
+    def finish(self, usage: Json) -> Json | None:
         raise NotImplementedError
 
-    def body(self, outcome: Outcome) -> Json:
-        """For a whole reply: return it, or raise."""
+    def fail(self, error: Error, is_final: bool) -> Json | None:
+        """`is_final` means that the error is the call's own, so a replay would meet it too."""
+        raise error
+
+    def so_far(self) -> Json:
+        """For a whole reply that is still running at `answer_by`."""
         raise NotImplementedError
+
+
+class WholeFormatter(Formatter):
+    """For a reply that is not streamed."""
+
+    def __init__(
+        self, choices: int, largest: int, make_body: Callable[[list[Output], Json, float], Json]
+    ) -> None:
+        """`make_body` gets one output for each choice, the usage and the seconds gone by."""
+        super().__init__(choices)
+        self._largest = largest
+        self._make_body = make_body
+        self._outputs: list[list[Output]] = [[] for _ in range(choices)]
+        self._size = 0
+
+    def add(self, index: int, outputs: list[Output]) -> None:
+        self._size += sum(map(size_of, outputs))
+        if self._size > self._largest:
+            raise too_large(self._largest, "stream it, or ask for less")
+        self._outputs[index] += outputs
+
+    def finish(self, usage: Json) -> Json:
+        wholes = [each[0] if len(each) == 1 else merge(each) for each in self._outputs]
+        return self._make_body(wholes, usage, time.monotonic() - self.began)
 
 
 def too_large(largest: int, advice: str) -> Error:

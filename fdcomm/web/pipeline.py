@@ -28,8 +28,6 @@ from .formatter import Formatter
 from .master import other_master
 from .reply import Reply
 
-OnOpen = Callable[[Reply], None]  # is given a call's reply, once the engine has the requests
-
 _OUTCOMES = {
     outcome: labelled("fdcomm_requests_total", outcome=outcome)
     for outcome in ("success", "refused", "overloaded", "aborted", "error")
@@ -68,9 +66,12 @@ class Pipeline:
         body: Json,
         connected: Callable[[], bool] = lambda: True,
         headers: Mapping[str, str] | None = None,
-        on_open: OnOpen = lambda reply: None,
+        visit: Callable[[Reply], None] | None = None,
     ) -> Json | Reply:
-        """Answer with a whole body, or with events that the caller must close."""
+        """Answer with a whole body, or with events that the caller must close.
+
+        `visit` is called with the reply once the engine has the requests, before the wait.
+        """
         kind = self.routes[route]
         reply = None
         try:
@@ -84,7 +85,8 @@ class Pipeline:
             self.admit(reply, connected)
             self.submit(reply, requests)
             del respelled, requests  # they may be large, and the wait for outputs may be long
-            on_open(reply)
+            if visit is not None:
+                visit(reply)
             answer = self.build_reply(reply)
             if answer is not reply:
                 reply.close()
@@ -123,14 +125,16 @@ class Pipeline:
 
     def admit(self, reply: Reply, connected: Callable[[], bool]) -> None:
         self._admission.enter(connected)
-        reply.on_close = self.release
+        reply.on_close.append(self.release)
 
     def submit(self, reply: Reply, requests: list[Request]) -> None:
         call = reply.call
         meta = call.meta() if call.resumable else None
         for index, request in enumerate(requests):
             if index % call.n == 0:
-                reply.prompt_tokens[index] = request.count_prompt()
+                reply.prompt_lengths[index] = request.count_prompt()
+            if request.echo and not request.prompt_token_ids:
+                reply.echoes[index] = request.prompt
             callback = partial(reply.on_outputs, index)
             stream = self.client.generate(
                 request, resumable=call.resumable, meta=meta, on_outputs=callback
@@ -161,9 +165,8 @@ class Pipeline:
         call_id: str,
         last_event_id: str | None,
         connected: Callable[[], bool],
-        *,
+        visit: Callable[[Reply], None] | None = None,
         once: bool = False,
-        on_open: OnOpen = lambda reply: None,
     ) -> Reply:
         """The rest of a resumable stream.
 
@@ -182,7 +185,8 @@ class Pipeline:
             return formatter
 
         reply = self.replay(call_id, formatter_for, connected)
-        on_open(reply)
+        if visit is not None:
+            visit(reply)
         return reply
 
     def replay(
@@ -243,14 +247,23 @@ class Pipeline:
     def _check_options(self, requests: list[Request]) -> None:
         """The runner applies this rule too, but a loop of the user's own does not."""
         first = requests[0]  # the others differ only in their prompts and seeds
-        if first.options or first.prompt_token_ids or first.embed or first.logprobs is not None:
-            self.client.check()  # which waits for the engine's first status
-            capabilities = self.client.vitals()["capabilities"]
-            for request in requests:
-                _check_request(request, capabilities, self.chat_template)
+        if not (first.options or first.prompt_token_ids or first.embed) and first.logprobs is None:
+            return
+        self.client.check()  # which waits for the engine's first status
+        capabilities = self.client.vitals()["capabilities"]
+        has_ours = self.chat_template and first.options.get("chat_template") == self.chat_template
+        if has_ours and "chat_template" not in capabilities and "*" not in capabilities:
+            # The caller never sent it, so only the server's owner has a remedy.
+            raise InvalidRequest(
+                "this engine can't honour --chat-template: start the server without it, or if the "
+                "engine does render it, add 'chat_template' to its capabilities",
+                "chat_template",
+            )
+        for request in requests:
+            check_request(request, capabilities)
 
     def _give_up(self, reply: Reply | None, error: BaseException) -> None:
-        if reply is None or reply.on_close is None:  # never admitted, so `release` won't count it
+        if reply is None or not reply.on_close:  # never admitted, so `release` won't count it
             self._count_outcome(error)
         if reply is not None:
             reply.error = reply.error or as_error(error)
@@ -261,7 +274,7 @@ class Pipeline:
         self._metrics.add(_OUTCOMES[_outcome_of(error)])
 
     def _count_tokens(self, reply: Reply) -> None:
-        usage = reply.tokens_so_far()
+        usage = reply.usage()
         self._metrics.add(PROMPT_TOKENS, usage["prompt_tokens"])
         self._metrics.add(COMPLETION_TOKENS, usage["completion_tokens"])
         if reply.first_output_at is not None:
@@ -290,20 +303,6 @@ def _forward(headers: Mapping[str, str], requests: list[Request]) -> None:
     if forwarded:
         for request in requests:
             request.headers = {**forwarded, **request.headers}
-
-
-def _check_request(request: Request, capabilities: list[str], own_template: str | None) -> None:
-    try:
-        check_request(request, capabilities)
-    except InvalidRequest as error:
-        if error.param != "chat_template" or request.options[error.param] != own_template:
-            raise
-        # The caller never sent it, so only the server's owner has a remedy.
-        raise InvalidRequest(
-            "this engine can't honour --chat-template: start the server without it, or if the "
-            "engine does render it, add 'chat_template' to its capabilities",
-            "chat_template",
-        ) from None
 
 
 def _check_limits(own: Limits, clients: Limits, given: set[str]) -> None:

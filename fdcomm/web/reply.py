@@ -15,20 +15,20 @@ import logging
 import math
 import threading
 import time
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from ..errors import Closed, Error, InvalidRequest, Timeout, Unavailable, bad_output
-from ..messages import Output, Usage, short_id
+from ..messages import Output, Usage, count_tokens, short_id
 from ..transport.caller_side.rounds import after_round
 from ..transport.caller_side.stream import Stream
-from .admission import LOOK_INTERVAL
 from .body import Json
 from .call import Call
 from .errors import Disconnected
-from .formatter import Formatter, Outcome
+from .formatter import Formatter
 
 logger = logging.getLogger(__name__)
 
+LOOK_INTERVAL = 2.0  # seconds between looks at whether the caller is still there
 KEEPALIVE_COMMENT = ": keepalive\n\n"
 
 
@@ -39,25 +39,25 @@ class Reply:
         self.call = call
         self.formatter = formatter
         self.streams: list[Stream] = []  # one for each choice
+        self.on_close: list[Callable[[Reply], object]] = []
         self.is_replay = False
         self.error: Error | None = None
         self.error_is_final = False  # a replay would meet the same error
         self.delivered = False  # the caller may have seen the call's id
         self.unfinished = call.choices
         self.first_output_at: float | None = None
-        self.usages: list[Usage] = [{"prompt_tokens": 0, "completion_tokens": 0}] * call.choices
-        # Each choice's tokens as the endpoint counts them, for an engine that gives no usage.
-        self.prompt_tokens = [0] * call.choices
-        self._tokens = [0] * call.choices
-        self.on_close: Callable[[Reply], None] | None = None  # the pipeline's
-        self.after_close: Callable[[], None] | None = None  # the app's
-        self.keepalive = math.inf  # seconds of silence after which a stream gets a comment
+        # By choice, for a loop of the user's own that sends no usage, or ignores `echo`.
+        self.prompt_lengths: dict[int, int] = {}
+        self.echoes: dict[int, str] = {}
+        self.keepalive: float | None = None  # seconds of silence before a stream gets a comment
         # Takes all the bytes without blocking, and says whether they have all left.
         self.direct_write: Callable[[bytes], bool] | None = None
         self.over = False  # the bytes just yielded are the last
         self._connected = connected
         self._events = formatter.events  # of at most two windows of outputs for each choice
-        self._silent = set(range(call.choices))  # the choices that have had no output yet
+        self._prompt_tokens = [0] * call.choices
+        self._tokens = [0] * call.choices
+        self._silent = call.choices  # how many have had no output yet
         self._asleep = False
         self._wrote_at = formatter.began
         self._lock = threading.RLock()
@@ -73,13 +73,17 @@ class Reply:
             if self.error is not None or not self.unfinished:
                 return
             last = outputs[-1]
+            if last.error is not None or last.count == 0:  # an ending, not a token
+                outputs = outputs[:-1]
             try:
+                if self._silent and outputs and outputs[0].seq == self.formatter.starts[index]:
+                    self._begin_choice(index, outputs)
+                elif outputs:
+                    self.formatter.add(index, outputs)
+                for output in outputs:
+                    self._tokens[index] += len(output.token_ids) or count_tokens(output)
                 if last.finish_reason is not None or last.error is not None:
-                    self._add_last(index, outputs)
-                elif index in self._silent:
-                    self._add_first(index, outputs)
-                else:
-                    self._tokens[index] += self.formatter.add(index, outputs)
+                    self._end_choice(index, last)
             except Exception as error:
                 self._fail(self._blame_output(error), is_final=True)
 
@@ -91,50 +95,42 @@ class Reply:
                     self.streams[index].pause()
                 self._wake()
             elif self.formatter.answer_by < math.inf:
-                self._ring()
+                self._wake()
 
-    def _add_first(self, index: int, outputs: list[Output]) -> None:
-        if self.first_output_at is None:
-            self.first_output_at = time.monotonic()
-        if outputs[0].seq == 0:  # a replay may begin later
-            self.call.check_first_output(outputs[0])
-        self.formatter.begin(index, outputs[0])
-        self._tokens[index] += self.formatter.add(index, outputs)
-        self._silent.remove(index)  # only now, so that a bad first output gets an HTTP status
+    def _begin_choice(self, index: int, outputs: list[Output]) -> None:
+        first = outputs[0]
+        prompt = self.echoes.pop(index, None)
+        if prompt is not None and first.prompt is None:
+            first.prompt = {"text": prompt}
+        if first.seq == 0:
+            self.call.check_first_output(first)
+        self.formatter.begin(index, first)
+        self.formatter.add(index, outputs)
+        # Only now, so that a bad first output gets an HTTP status.
+        self.first_output_at = self.first_output_at or time.monotonic()
+        self._silent -= 1
 
-    def _add_last(self, index: int, outputs: list[Output]) -> None:
-        last = outputs[-1]
-        if last.error is not None or last.count == 0:  # an ending, not a token
-            outputs = outputs[:-1]
-        if outputs and index in self._silent:
-            self._add_first(index, outputs)
-        elif outputs:
-            self._tokens[index] += self.formatter.add(index, outputs)
+    def _end_choice(self, index: int, last: Output) -> None:
         if last.error is not None:
             # An ending that is no output of the request may only mean that the link failed.
             may_pass = last.count == 0 and isinstance(last.error, (Unavailable, Timeout, Closed))
             self._fail(last.error, is_final=not may_pass)
+        elif last.usage is not None:
+            self._prompt_tokens[index] = int(last.usage["prompt_tokens"])
+            self._tokens[index] = int(last.usage["completion_tokens"])
         else:
-            self.usages[index] = self._usage(index, last)
+            self._prompt_tokens[index] = self.prompt_lengths.get(index, 0)
         self.unfinished -= 1
         if not self.unfinished:
-            self._ring()
-
-    def _usage(self, index: int, last: Output) -> Usage:
-        if last.usage is None:
-            prompt, completion = self.prompt_tokens[index], self._tokens[index]
-        else:
-            prompt, completion = last.usage["prompt_tokens"], last.usage["completion_tokens"]
-        return {"prompt_tokens": int(prompt), "completion_tokens": int(completion)}
+            self._wake()
 
     def _write_directly(self) -> None:
         with self._lock:
-            # The last events are left to the call's thread, which sends them with the ending.
-            if not (self._asleep and self._events and self.unfinished and self.direct_write):
+            if not (self._asleep and self._events and self.direct_write):
                 return
             data = "".join(self._events).encode()
             self._events.clear()
-            if self.keepalive < math.inf:
+            if self.keepalive:
                 self._wrote_at = time.monotonic()
             if not self.direct_write(data):
                 self._wake()
@@ -145,7 +141,7 @@ class Reply:
         with self._lock:
             self._wait(lambda: self.formatter.answer_by)
             try:
-                body = self.formatter.body(self._outcome())
+                body: Json = self._conclude()
             except Exception as error:
                 raise self._blame_output(error) from None
             # This call has succeeded, whatever becomes of a kept request that it told of.
@@ -158,10 +154,9 @@ class Reply:
         """Raise if the engine refuses, while that can still be an HTTP status."""
         with self._lock:
             self._wait(lambda: min(self.formatter.answer_by, self._comment_due()))
-            has_begun = len(self._silent) < self.call.choices
             if self.error is None:
                 self._break_silence()
-            elif isinstance(self.error, InvalidRequest) or not has_begun:
+            elif isinstance(self.error, InvalidRequest) or self.first_output_at is None:
                 raise self.error
 
     def __iter__(self) -> Iterator[bytes]:
@@ -170,7 +165,7 @@ class Reply:
             with self._lock:
                 self.over = self._has_ended()
                 if self.over:
-                    self.formatter.end_stream(self._outcome())
+                    self._conclude()
                 data = "".join(self._events).encode()
                 self._events.clear()
             if self.over:
@@ -190,17 +185,15 @@ class Reply:
             stream.resume()
         self._asleep = True
         try:
-            # It looks less often, since the next write that fails shows a disconnect too.
-            self._wait(lambda: self._comment_due() if self._asleep else 0, looks=2)
+            self._wait(lambda: self._comment_due() if self._asleep else 0)
         finally:
             self._asleep = False
         self._break_silence()
 
-    def _wait(self, deadline: Callable[[], float], looks: int = 1) -> None:
+    def _wait(self, deadline: Callable[[], float]) -> None:
         """Under the lock: wait for the call's end, or for a deadline that may move meanwhile.
 
-        Every stream ends or times out, so the wait is always bounded. It looks for a disconnect
-        once in `looks` intervals.
+        Every stream ends or times out, so the wait is always bounded.
         """
         while not self._has_ended():
             left = deadline() - time.monotonic()
@@ -208,18 +201,25 @@ class Reply:
                 return
             self._lock.release()
             try:
-                was_woken = self._bell.acquire(timeout=min(left, looks * LOOK_INTERVAL))
+                was_woken = self._bell.acquire(timeout=min(left, LOOK_INTERVAL))
             finally:
                 self._lock.acquire()
             if not was_woken and not self._connected():
                 raise Disconnected("the client left")
 
     def _comment_due(self) -> float:
-        return self._wrote_at + self.keepalive
+        return self._wrote_at + (self.keepalive or math.inf)
 
     def _break_silence(self) -> None:
         if not self._events and time.monotonic() >= self._comment_due():
             self._events.append(KEEPALIVE_COMMENT)
+
+    def _conclude(self) -> Any:
+        if self.error is not None:
+            return self.formatter.fail(self.error, self.error_is_final)
+        if self.unfinished:
+            return self.formatter.so_far()
+        return self.formatter.finish(self.usage())
 
     # Any thread
 
@@ -229,39 +229,32 @@ class Reply:
             if not self._has_ended():
                 self._fail(Disconnected("the reply was closed"), is_final=False)
             streams, self.streams = self.streams, []
-            on_close, self.on_close = self.on_close, None
-            after_close, self.after_close = self.after_close, None
+            callbacks, self.on_close = self.on_close, []
         for stream in streams:
             stream.close()
-        try:
-            if on_close is not None:
-                on_close(self)
-        finally:
-            if after_close is not None:
-                after_close()
+        for callback in callbacks:
+            callback(self)
 
-    def tokens_so_far(self) -> Usage:
-        """A choice that was cut short has no usage, but its tokens were counted here."""
-        usage = self.call.total_usage(self.usages)
-        return {
-            "prompt_tokens": usage["prompt_tokens"],
-            "completion_tokens": max(usage["completion_tokens"], sum(self._tokens)),
-        }
+    @property
+    def usages(self) -> list[Usage]:
+        """Each choice's. One that was cut short has only the tokens that were counted here."""
+        counts = zip(self._prompt_tokens, self._tokens)
+        return [{"prompt_tokens": prompt, "completion_tokens": made} for prompt, made in counts]
+
+    def usage(self) -> Json:
+        prompt = sum(self._prompt_tokens[:: self.call.n])  # once, however many choices it has
+        made = sum(self._tokens)
+        return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
 
     # Under the lock
 
     def _has_ended(self) -> bool:
         return self.error is not None or not self.unfinished
 
-    def _outcome(self) -> Outcome:
-        has_finished = self.error is None and not self.unfinished
-        usage = self.call.total_usage(self.usages) if has_finished else None
-        return Outcome(usage, self.error, self.error_is_final)
-
     def _fail(self, error: Error, is_final: bool) -> None:
         self.error = error
         self.error_is_final = is_final
-        self._ring()
+        self._wake()
 
     def _blame_output(self, error: Exception) -> Error:
         """Whatever a formatter trips over came from the engine."""
@@ -271,10 +264,7 @@ class Reply:
         return bad_output(f"the engine gave a bad output ({type(error).__name__}): see the log")
 
     def _wake(self) -> None:
-        self._asleep = False
-        self._ring()
-
-    def _ring(self) -> None:
         """Wake the call's thread, or keep it from falling asleep."""
+        self._asleep = False
         if self._bell.locked():
             self._bell.release()

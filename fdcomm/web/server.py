@@ -18,17 +18,18 @@ from collections import deque
 from email.utils import formatdate
 from functools import lru_cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from ..errors import ConfigError
 from ..limits import KIB
 from .access import Access
 from .app import App, Incoming, Response
-from .errors import Disconnected, Refused
+from .connection import SocketReader, SocketWriter
+from .errors import Disconnected, Headers, Refused
 from .idle import IdleConnections
 from .parsing import PIECE_BYTES, read_body, read_head
 from .pipeline import Pipeline
-from .socket_files import SocketReader, SocketWriter
+from .reply import Reply
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,62 @@ class Handler(BaseHTTPRequestHandler):
     is_idle = False  # the connection stays open after this handler has ended
     _has_served = False
     _input_unread = False  # part of a request is still on its way
+
+    def do_POST(self) -> None:
+        """The app finds the route and starts the call. However a stream ends, close it."""
+        status, headers, body = self._ask_app()
+        keep_alive = self.head.keep_alive and not self._input_unread and not self.server.draining
+        if isinstance(body, bytes):
+            self.send_whole(status, headers, body, keep_alive)
+            return
+        try:
+            self.send_events(headers, body, keep_alive)
+        finally:
+            body.close()
+
+    # The app knows which methods each route takes, and reads a body only for a POST.
+    do_GET = do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_POST  # noqa: N815
+
+    def send_events(self, headers: Headers, reply: Reply, keep_alive: bool) -> None:
+        # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
+        is_chunked = self.head.version == "1.1"
+        self._send_head(200, headers, keep_alive and is_chunked)
+        if is_chunked:
+            self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.wfile.chunked = is_chunked
+        reply.direct_write = self.wfile.write_now  # most tokens go this way, while we sleep
+        for data in reply:
+            self.wfile.write(data)
+            if reply.over:
+                # In the same packet, or a client that stops at [DONE] would lose its connection.
+                self.wfile.end_chunks()
+            self.wfile.flush()
+
+    def send_whole(self, status: int, headers: Headers, body: bytes, keep_alive: bool) -> None:
+        self._send_head(status, headers, keep_alive)
+        if status != 204:
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+        self.wfile.flush()
+
+    def refuse(self, error: Refused) -> None:
+        status, headers, body = self.server.app.refuse(error, {})
+        assert isinstance(body, bytes)
+        with contextlib.suppress(Disconnected):
+            self.send_whole(status, headers, body, keep_alive=False)
+
+    def _send_head(self, status: int, headers: Headers, keep_alive: bool) -> None:
+        self.send_response_only(status)  # `send_response` would log it, and the app does that
+        self.send_header("Date", _date(int(time.time())))
+        for name, value in headers:
+            self.send_header(name, value)
+        # The base class sets `close_connection` from this.
+        self.send_header("Connection", "keep-alive" if keep_alive else "close")
+
+    # Reading a request
 
     def setup(self) -> None:
         self._input = SocketReader(self.request)
@@ -100,42 +157,6 @@ class Handler(BaseHTTPRequestHandler):
         self._input_unread = self.head.length != 0
         return True
 
-    def do_GET(self) -> None:
-        self._answer(read_body=lambda: ())
-
-    def do_POST(self) -> None:
-        self._answer(read_body=self._read_body)
-
-    # The app knows which methods each route takes.
-    do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_GET  # noqa: N815
-
-    def _answer(self, read_body: Callable[[], Iterable[bytes]]) -> None:
-        app = self.server.app
-        head = self.head
-        if self.server.draining:
-            error = Refused(503, "the server is shutting down", "unavailable")
-            response = app.refuse(error, head.headers)
-        else:
-            has_address = isinstance(self.client_address, tuple)  # not on a unix socket
-            request = Incoming(
-                method=head.method,
-                path=head.path,
-                headers=head.headers,
-                read_body=read_body,
-                connected=self._input.is_connected,
-                query=head.query,
-                peer=self.client_address[0] if has_address else "",
-            )
-            response = app.respond(request)
-        keep_alive = head.keep_alive and not self._input_unread and not self.server.draining
-        if isinstance(response.body, bytes):
-            self.send_whole(response, keep_alive)
-            return
-        try:
-            self.send_events(response, keep_alive)
-        finally:
-            response.body.close()
-
     def _read_body(self) -> Iterator[bytes]:
         head = self.head
         pieces = read_body(head.length, self.rfile, self.server.limits)
@@ -148,46 +169,18 @@ class Handler(BaseHTTPRequestHandler):
             self._input.deadline += time.monotonic() - paused_at  # our wait for memory, not theirs
         self._input_unread = False
 
-    # Replies
-
-    def send_whole(self, response: Response, keep_alive: bool) -> None:
-        assert isinstance(response.body, bytes)
-        self._send_head(response, keep_alive)
-        if response.status != 204:
-            self.send_header("Content-Length", str(len(response.body)))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(response.body)
-        self.wfile.flush()
-
-    def send_events(self, response: Response, keep_alive: bool) -> None:
-        events = response.body
-        assert not isinstance(events, bytes)
-        # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.
-        is_chunked = self.head.version == "1.1"
-        self._send_head(response, keep_alive and is_chunked)
-        if is_chunked:
-            self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        self.wfile.chunked = is_chunked
-        events.direct_write = self.wfile.write_now
-        for data in events:
-            self.wfile.write(data)
-            if events.over:
-                # In the same packet, or a client that stops at [DONE] would lose its connection.
-                self.wfile.end_chunks()
-            self.wfile.flush()
-
-    def refuse(self, error: Refused) -> None:
-        with contextlib.suppress(Disconnected):
-            self.send_whole(self.server.app.refuse(error, {}), keep_alive=False)
-
-    def _send_head(self, response: Response, keep_alive: bool) -> None:
-        self.send_response(response.status)
-        for name, value in response.headers:
-            self.send_header(name, value)
-        # The base class sets `close_connection` from this.
-        self.send_header("Connection", "keep-alive" if keep_alive else "close")
+    def _ask_app(self) -> Response:
+        head = self.head
+        if self.server.draining:
+            error = Refused(503, "the server is shutting down", "unavailable")
+            return self.server.app.refuse(error, head.headers)
+        has_address = isinstance(self.client_address, tuple)  # not on a unix socket
+        peer = self.client_address[0] if has_address else ""
+        connected = self._input.is_connected
+        request = Incoming(
+            head.method, head.path, head.headers, self._read_body, connected, head.query, peer
+        )
+        return self.server.app.respond(request)
 
     def finish(self) -> None:
         if self._input_unread:
@@ -197,16 +190,9 @@ class Handler(BaseHTTPRequestHandler):
                 while self.rfile.read(PIECE_BYTES):
                     pass
 
-    # What the base class would otherwise say
-
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
         """For an unknown method, or a request line above 64 KiB."""
         self.refuse(Refused(int(code), self.responses[code][1].lower()))
-
-    def send_response(self, code: int, message: str | None = None) -> None:
-        """Without its line on standard error: the app logs each call."""
-        self.send_response_only(code, message)
-        self.send_header("Date", _date(int(time.time())))
 
 
 class TurnAway(Handler):

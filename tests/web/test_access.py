@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import fdcomm
-from fdcomm.web.access import Access, Origins
+from fdcomm.web.access import Access
 
 from ..support import PATIENCE
 from .rig import refusal
@@ -225,7 +225,9 @@ def test_another_page_may_read_nothing_even_with_the_key(start_either, allowed):
     ],
 )
 def test_an_origin_may_be_typed_as_it_is_copied(typed, sent):
-    assert Origins([typed]).allows(sent)
+    assert Access(allow_origin=typed).is_preflight(
+        {"origin": sent, "access-control-request-method": "POST"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -233,4 +235,4 @@ def test_an_origin_may_be_typed_as_it_is_copied(typed, sent):
 )
 def test_an_origin_that_no_browser_sends_is_an_error(typed):
     with pytest.raises(fdcomm.ConfigError, match=re.escape(repr(typed))):
-        Origins([typed])
+        Access(allow_origin=typed)

@@ -11,8 +11,7 @@ import pytest
 
 import fdcomm
 from fdcomm.limits import Limits
-from fdcomm.web.budget import SMALL_BYTES, Budget
-from fdcomm.web.decoding import count_values
+from fdcomm.web.budget import SMALL_BYTES, Budget, Share, count_values
 
 from ..support import in_background, raw_post, wait_until
 from .rig import Raw, gauge, refusal
@@ -76,7 +75,7 @@ def test_values_are_counted_exactly_wherever_the_text_is_cut(monkeypatch):
         dice = random.Random(seed)
         value, count = random_value(dice)
         text = json.dumps(value, ensure_ascii=dice.random() < 0.5, indent=dice.choice([None, 1]))
-        monkeypatch.setattr("fdcomm.web.decoding.PIECE_BYTES", dice.choice([1, 2, 3, 7, 1000]))
+        monkeypatch.setattr("fdcomm.web.budget.PIECE_BYTES", dice.choice([1, 2, 3, 7, 1000]))
         assert count_values(text, most=count) == count, seed
         assert count_values(text, most=count - 1) > count - 1, seed
 
@@ -144,8 +143,8 @@ def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, puppet):
     ("prompt", "escaped", "least"),
     [
         ([300] * 10_000, True, 10_000 * 36),  # a pointer and an int for each
-        ("🙂" + "x" * 10_000, True, 10_000 * 4),
-        ("🙂" + "x" * 10_000, False, 10_000 * 4),
+        ("🙂" + "x" * 20_000, True, 20_000 * 4),
+        ("🙂" + "x" * 20_000, False, 20_000 * 4),
     ],
     ids=["ids", "an escaped emoji", "an emoji"],
 )
@@ -171,7 +170,7 @@ def test_the_budget_is_passed_by_one_body_at_most_and_never_deadlocks(monkeypatc
     def send_bodies(seed):
         dice = random.Random(seed)
         for _ in range(20):
-            share = budget.new_share(lambda: True)
+            share = Share(budget, lambda: True)
             with contextlib.suppress(fdcomm.Overloaded):
                 for _ in range(dice.randint(1, 6)):
                     share.grow(10)

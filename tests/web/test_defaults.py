@@ -151,10 +151,16 @@ def test_asking_an_embedder_for_text_is_an_error_that_says_so():
                 assert "/v1/embeddings" in message_of(answer)
 
 
-def test_a_loop_that_ignores_echo_gives_an_error_that_says_so(loop):
-    answer = in_background(loop.complete, prompt="p", echo=True)
-    loop.server.send([fdcomm.Output(loop.server.receive(PATIENCE).id, "a", finish_reason="stop")])
-    assert "ignored echo" in message_of(answer.result(PATIENCE))
+def test_a_loop_that_ignores_echo_has_its_text_echoed_and_its_token_ids_refused(loop):
+    def echo(prompt):
+        answer = in_background(loop.complete, prompt=prompt, echo=True)
+        request = loop.server.receive(PATIENCE)
+        loop.server.send([fdcomm.Output(request.id, "a", finish_reason="stop")])
+        return answer.result(PATIENCE)
+
+    loop.server.report(capabilities=["token_ids"])
+    assert echo("p")[1]["choices"][0]["text"] == "pa"
+    assert "ignored echo" in message_of(echo([5]))
 
 
 # Limits

@@ -175,7 +175,7 @@ def keepalive_of(seconds):
 def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, puppet):
     script = [{"wait": "first"}, "a", {"wait": "second"}, "b"]
     body = {"prompt": "p", "stream": True, "script": script}
-    reply = web.pipeline.handle("completions", body, on_open=keepalive_of(0.02))
+    reply = web.pipeline.handle("completions", body, visit=keepalive_of(0.02))
     with contextlib.closing(reply):
         pieces = filter(None, reply)
         assert [next(pieces), next(pieces)] == [b": keepalive\n\n"] * 2
@@ -365,6 +365,25 @@ def test_a_step_that_raises_is_a_500_and_leaks_nothing(start, puppet, step, stre
     assert refusal(answer) == (500, None, "internal_error")
     assert "private" not in answer[1]["error"]["message"]
     assert (gauge(web, "admitted_calls"), outcomes(web)) == (0, {"error": 1})
+
+
+def test_an_override_with_the_documented_signatures_gets_the_headers_and_passes_all_on(start):
+    seen = []
+
+    class Spelt(fdcomm.Pipeline):
+        def handle(self, route, body, connected, headers=None, visit=None):
+            seen.append(headers["host"])
+            return super().handle(route, body, connected, headers, visit)
+
+        def resume(self, call_id, last_event_id, connected, visit=None, once=False):
+            seen.append(once)
+            return super().resume(call_id, last_event_id, connected, visit, once)
+
+    web = start(Spelt)
+    call_id = web.stream(**SHORT, resumable=True)[0]["id"]
+    with web.open("GET", f"/v1/streams/{call_id}?once=true") as response:
+        assert list(events(response))[-1] == ("done", "[DONE]")
+    assert seen == [f"{web.host}:{web.port}", True]
 
 
 def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):

@@ -18,6 +18,7 @@ from typing import Any
 
 from .errors import Disconnected, Refused
 
+_CHUNK = b"%x\r\n%b\r\n"
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is Linux's own
 
 
@@ -62,7 +63,8 @@ class SocketWriter:
         self.chunked = False  # each write becomes a chunk
 
     def write(self, data: bytes) -> None:
-        self._unsent += _as_chunk(data) if self.chunked else data
+        if data:  # an empty chunk would end the body
+            self._unsent += _CHUNK % (len(data), data) if self.chunked else data
 
     def end_chunks(self) -> None:
         if self.chunked:
@@ -72,14 +74,16 @@ class SocketWriter:
     def write_now(self, data: bytes) -> bool:
         """The direct write. It never waits: after False, the rest is kept and `flush` is next."""
         if self.chunked:
-            data = _as_chunk(data)
+            data = _CHUNK % (len(data), data)
         try:
             # A socket with a timeout is non-blocking underneath: only its own methods wait.
             sent = os.write(self._fd, data)
         except OSError:  # full or broken: `flush` will find out which
             sent = 0
+        if sent == len(data):
+            return True
         self._unsent = data[sent:]
-        return not self._unsent
+        return False
 
     def flush(self) -> None:
         if not self._unsent:
@@ -95,8 +99,3 @@ class SocketWriter:
                 rest = rest[sent:]
         except OSError:
             raise Disconnected("the client left, or stopped reading") from None
-
-
-def _as_chunk(data: bytes) -> bytes:
-    """An empty chunk would end the body."""
-    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
