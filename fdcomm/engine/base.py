@@ -5,7 +5,16 @@ from __future__ import annotations
 import logging
 from typing import Collection, Iterable, NamedTuple
 
-from ..errors import Aborted, Error, InvalidRequest, Overloaded, Timeout, Unavailable, as_error
+from ..errors import (
+    Aborted,
+    Error,
+    InvalidRequest,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    as_error,
+    copy_of,
+)
 from ..messages import Output, Prompt, Request, is_integer, require, short_id
 from ..options import check_request
 from .text import plain_chat
@@ -14,8 +23,7 @@ logger = logging.getLogger(__name__)
 
 LOGGED_IDS = 8  # of a batch that fails together
 RUNNER_OPTIONS = ("include_stop_str_in_output", "return_token_ids")  # it obeys them for any engine
-# An engine raises these on purpose, and their callers get the whole message.
-_REFUSALS = (InvalidRequest, Overloaded, Unavailable, Timeout, Aborted)
+_PASSING_ERRORS = (Overloaded, Unavailable, Timeout, Aborted)  # they are no fault of an engine's
 
 
 class BusyThread(NamedTuple):
@@ -99,7 +107,14 @@ def blame_engine(error: BaseException, *request_ids: str) -> Error:
     """
     if isinstance(error, (SystemExit, KeyboardInterrupt)):
         raise error
-    if not isinstance(error, _REFUSALS):
+    if isinstance(error, _PASSING_ERRORS):
+        passed_on = copy_of(as_error(error))
+        # One that was raised may come from a call that the engine made, and quote its secrets.
+        # With its type as its code, the endpoint logs its message and doesn't show it.
+        if error.__traceback__ is not None:
+            passed_on.code = type(passed_on).__name__
+        return passed_on
+    if not isinstance(error, InvalidRequest):
         names = [short_id(request_id) for request_id in request_ids[:LOGGED_IDS]]
         if len(request_ids) > LOGGED_IDS:
             names.append(f"and {len(request_ids) - LOGGED_IDS} more")

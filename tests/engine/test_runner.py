@@ -312,6 +312,16 @@ def test_a_failure_logs_its_short_id_its_message_and_its_causes(ipc, client, cap
     assert request.id not in caplog.text
 
 
+def test_an_error_of_fdcomms_keeps_its_type_and_is_marked_if_it_was_raised():
+    def engine(request):
+        raise fdcomm.Overloaded("from a call that the engine made")
+
+    raised = answer(engine).error
+    given = answer(lambda request: Output("", error=fdcomm.Overloaded("try later"))).error
+    assert type(raised) is type(given) is fdcomm.Overloaded
+    assert (raised.code, given.code) == ("Overloaded", None)
+
+
 def test_what_a_step_raises_shows_no_caller_anothers_prompt():
     with over_http(Recorder()) as http:
         status, body = http.complete(prompt=["a secret", "quote"], max_tokens=10**6)
