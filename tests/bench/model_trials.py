@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fdcomm import Request
 
-from ..support import Http
+from ..support import ROOT, Http
 from .http_trials import fdcomm, serving
-from .processes import ROOT, Contender
+from .processes import Contender
 from .work import Failed
 
 PYTHON = ROOT / ".venv-real/bin/python"
