@@ -19,8 +19,6 @@ from .commands.status import run_status
 from .commands.tuning import allow_many_descriptors
 from .errors import Error
 
-LONGEST_REASON = 2000  # characters, so that a child's is one write to its parent
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -31,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[1:] == ["--supervised"]:  # started by `serve` or by `--workers`
             parent = Parent(signals)
-            args = parent.said["args"]
+            args = Namespace(**parent.said["args"])
             logs.set_up(args.log_level or "info", parent.said["name"])
         else:
             args = make_parser(layers.find("command")).parse_args(words)
@@ -40,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             check_flags(args)
         _run(words[0], args, signals, parent)
     except Error as error:
-        reason = logs.as_one_entry(" ".join(str(error).split())[:LONGEST_REASON])
+        reason = logs.as_one_entry(" ".join(str(error).split()))
         if parent is None:
             logs.stderr.write(f"fdcomm: {reason}")
         else:

@@ -1,6 +1,6 @@
 """One child process, as its parent sees it. `parent.py` is the other end.
 
-A child's standard input is a `multiprocessing.Pipe` to its parent. Each message is a dict, and a
+A child's standard input is a socket to its parent: the pipe. Each message is a line of JSON, and a
 later value replaces an earlier one of the same name.
 
     down   name, args, crash_file   once, to start it
@@ -9,19 +9,20 @@ later value replaces an earlier one of the same name.
     up     ready, failure           that it serves, or why it can't
            health                   from a worker, when it changes: how each engine is
 
-The kernel closes the pipe however the parent dies, and the child then stops at once. It is not a
-`multiprocessing.Process`, which would add a tracker process and change how an engine starts its
-own helpers. Only the parent's main thread uses this module.
+The kernel closes the pipe however the parent dies, and the child then stops at once.
+`multiprocessing` would add a tracker process and memory, and change how an engine starts its own
+helpers. Only the parent's main thread uses this module.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import math
-import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,7 @@ class Child:
         self.said: dict[str, Any] = {}
         self.status: int | None = None  # negative for a signal
         self.is_frozen = False  # by a signal such as SIGSTOP
+        self._unparsed = b""
         self._kill_at = math.inf
         self._files = contextlib.ExitStack()
         try:
@@ -75,7 +77,7 @@ class Child:
         self._crash_file = tempfile.TemporaryFile(dir=args.directory)  # noqa: SIM115
         crash_file = self._files.enter_context(self._crash_file)
         shared = [args.listener, args.ledger] if command == "http" else []
-        self._pipe, its_end = multiprocessing.Pipe()
+        self._pipe, its_end = socket.socketpair()
         self._files.enter_context(self._pipe)
         with its_end:
             self._process = subprocess.Popen(
@@ -85,8 +87,8 @@ class Child:
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
             )
-        self.tell(name=self.name, args=args, crash_file=crash_file.fileno())
-        os.set_blocking(self._pipe.fileno(), False)  # a frozen child must not hold its parent up
+        self.tell(name=self.name, args=vars(args), crash_file=crash_file.fileno())
+        self._pipe.setblocking(False)  # a frozen child must not hold its parent up
 
     @property
     def is_ready(self) -> bool:
@@ -95,7 +97,7 @@ class Child:
     def tell(self, **message: Any) -> None:
         if self.status is None:
             with contextlib.suppress(OSError):  # if it has just died, `poll` will see that
-                self._pipe.send(message)
+                self._pipe.sendall(json.dumps(message).encode() + b"\n")
 
     def poll(self) -> int | None:
         """Bring `said`, `is_frozen` and `status` up to date, and return the status."""
@@ -104,15 +106,21 @@ class Child:
         if time.monotonic() > self._kill_at:
             self.kill()
         status = self._wait()  # first, so that a dead child's last words are read
-        with contextlib.suppress(OSError, EOFError):  # until there is no more
-            while True:
-                self.said.update(self._pipe.recv())
+        self._read_messages()
         if status is not None:
             self.kill()  # its helpers would hold on to memory and addresses
             self.status = self._process.returncode = status
             self._log_crash()
             self._files.close()
         return status
+
+    def _read_messages(self) -> None:
+        with contextlib.suppress(OSError):  # until there is no more
+            while data := self._pipe.recv(65536):
+                self._unparsed += data
+        *messages, self._unparsed = self._unparsed.split(b"\n")
+        for message in messages:
+            self.said.update(json.loads(message))
 
     def _wait(self) -> int | None:
         """As `Popen.poll`, which doesn't tell of a stop."""

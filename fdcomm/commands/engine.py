@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import logging
-import multiprocessing
 import os
+import sys
 import threading
 import time
 from argparse import Namespace
@@ -101,8 +101,14 @@ def _stop_when_asked(runner: Runner, server: Any, signals: Signals, parent: Pare
 
 def _what_delays_exit() -> set[Any]:
     """The threads and processes that Python waits for at exit."""
-    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    running: list[Any] = [*threading.enumerate(), *_helpers()]
     return {each for each in running if not each.daemon}
+
+
+def _helpers() -> list[Any]:
+    """The engine's own processes. An engine that has none is spared the import."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing.active_children() if multiprocessing else []
 
 
 def _exit_status(error: BaseException) -> int:
@@ -113,7 +119,7 @@ def _exit_status(error: BaseException) -> int:
 
 def _exit_now(status: int, parent: Parent | None) -> NoReturn:
     logs.flush_before_sudden_exit()
-    for helper in multiprocessing.active_children():
+    for helper in _helpers():
         helper.kill()
     if parent is not None:
         parent.clear_up()

@@ -1,7 +1,7 @@
 """What the commands print. It never blocks, whoever has stopped reading it.
 
 Any thread may write. A `Printer` has one thread, which alone waits for a pipe or a terminal.
-Its queue's lock guards the waiting lines and the count of those dropped.
+Its `_changed` guards its waiting lines and its counts.
 """
 
 from __future__ import annotations
@@ -9,13 +9,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import queue
 import re
 import select
 import threading
 import time
-from logging.handlers import QueueListener
-from typing import Any
+from collections import deque
 
 from . import PACKAGE
 
@@ -27,79 +25,75 @@ FLUSH_WAIT = 0.5  # seconds that a process which is about to exit waits for its 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class _Lines(queue.Queue):  # type: ignore[type-arg]
-    """A queue whose size is in bytes."""
+class Printer:
+    """Each line is one write, so processes that share a terminal don't split each other's lines.
 
-    _bytes = 0
-
-    def _qsize(self) -> int:
-        return self._bytes
-
-    def _put(self, line: bytes) -> None:
-        self._bytes += len(line)
-        self.queue.append(line)
-
-    def _get(self) -> Any:
-        self._bytes -= len(self.queue[0])
-        return self.queue.popleft()
-
-
-class Printer(QueueListener):
-    """Each line is one write, so processes that share a terminal don't split each other's lines."""
+    It is no `QueueListener`, whose bound is not in bytes and whose stop may wait for ever.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._lines = _Lines(WAITING_BYTES)
-        self._is_direct = True  # until it has a thread
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)  # a fork has no thread
+
+    def _start_afresh(self) -> None:
+        self._has_thread = False
+        self._changed = threading.Condition()
+        self._waiting: deque[bytes] = deque()
+        self._waiting_bytes = 0
         self.dropped = 0
-        self._dropped_and_told = 0
-        super().__init__(self._lines)
 
     def start(self) -> None:
-        if self._is_direct and not os.path.isfile(self._descriptor):  # a file keeps nobody waiting
-            super().start()
-            self._is_direct = False
-            # A helper that an engine forks has no such thread.
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_direct", True))
+        """Until this is called, `write` waits for the reader. A file has none to wait for."""
+        if not self._has_thread and not os.path.isfile(self._descriptor):
+            threading.Thread(target=self._run, name="fdcomm-log", daemon=True).start()
+            self._has_thread = True
 
     def write(self, text: str) -> None:
         line = f"{text}\n".encode(errors="backslashreplace")
-        try:
-            if self._is_direct:
-                self._write_now(line)
-            else:
-                self._lines.put_nowait(line)
-        except (queue.Full, OSError):  # nobody reads, or the disk is full
-            self._count_drop()
+        if not self._has_thread:
+            self._write_now(line)
+            return
+        with self._changed:
+            if self._waiting_bytes + len(line) > WAITING_BYTES:
+                self.dropped += 1
+                return
+            self._waiting.append(line)
+            self._waiting_bytes += len(line)
+            self._changed.notify_all()
 
     def flush(self) -> None:
-        lines = self._lines
-        with lines.all_tasks_done:  # as `lines.join()`, but with a time limit
-            lines.all_tasks_done.wait_for(lambda: not lines.unfinished_tasks, FLUSH_WAIT)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting, FLUSH_WAIT)
 
-    def handle(self, line: Any) -> None:
-        """The listener's thread calls this for each line."""
-        try:
-            self._write_now(line)
-        except OSError:  # the reader is gone
-            self._count_drop()
-            return
-        untold = self.dropped - self._dropped_and_told
-        if untold and self._lines.empty():
-            self._dropped_and_told += untold
-            self.write(f"fdcomm: {untold} lines were dropped, as nothing was reading them")
+    def _run(self) -> None:
+        told = 0  # of the dropped lines
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                line = self._waiting[0]
+            was_written = self._write_now(line)
+            with self._changed:
+                self._waiting.popleft()
+                self._waiting_bytes -= len(line)
+                untold = self.dropped - told
+                if untold and was_written and not self._waiting:
+                    self.write(f"fdcomm: {untold} lines were dropped, as nothing was reading them")
+                    told += untold
+                self._changed.notify_all()
 
-    def _count_drop(self) -> None:
-        with self._lines.mutex:
-            self.dropped += 1
-
-    def _write_now(self, line: bytes) -> None:
+    def _write_now(self, line: bytes) -> bool:
         while line:
             try:
                 written = os.write(self._descriptor, line)
                 line = line[written:]
             except BlockingIOError:  # another process has made the pipe non-blocking
                 select.select([], [self._descriptor], [])
+            except OSError:  # the reader is gone, or the disk is full
+                with self._changed:
+                    self.dropped += 1
+                return False
+        return True
 
 
 stdout = Printer(1)

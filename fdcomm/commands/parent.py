@@ -8,11 +8,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import json
 import os
 import signal
+import socket
 import threading
 import time
-from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import Error
@@ -26,7 +27,8 @@ EXIT_WAIT = 3.0  # seconds that a child gets to stop at once, before it is kille
 class Parent:
     def __init__(self, signals: Signals) -> None:
         self._signals = signals
-        self._pipe: Any = Connection(os.dup(0))
+        self._pipe = socket.socket(fileno=os.dup(0))
+        self._messages = self._pipe.makefile("rb")
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         self.said: dict[str, Any] = {}
@@ -41,19 +43,19 @@ class Parent:
 
     def tell(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
-            self._pipe.send(message)
+            self._pipe.sendall(json.dumps(message).encode() + b"\n")
 
     def clear_up(self) -> None:
         """This process's last act. A parent that was killed can't remove the files and helpers."""
         if self._is_gone and os.getpid() == self._pid:
-            remove_directory(self.said["args"].directory)
+            remove_directory(self.said["args"]["directory"])
             logs.flush_before_sudden_exit()
             os.killpg(0, signal.SIGKILL)
 
     def _read_message(self) -> bool:
         try:
-            self.said.update(self._pipe.recv())
-        except (OSError, EOFError):
+            self.said.update(json.loads(self._messages.readline()))
+        except (OSError, ValueError):  # the pipe has closed, perhaps in the middle of a message
             return False
         return True
 

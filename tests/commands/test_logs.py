@@ -34,11 +34,10 @@ def test_lines_that_nobody_reads_are_dropped_and_counted(monkeypatch):
         printer.start()
         for number in range(1000):
             printer.write(f"line {number:04}")
-        kept = 1000 - printer.dropped
-        assert kept in (10, 11)  # one may have left the queue, to wait for the pipe
+        assert printer.dropped == 990
         lines = (line.strip() for line in reader if line.strip())
-        assert [next(lines) for _ in range(kept)][:10] == [f"line {n:04}" for n in range(10)]
-        assert f"{1000 - kept} lines were dropped" in next(lines)
+        assert [next(lines) for _ in range(10)] == [f"line {number:04}" for number in range(10)]
+        assert "990 lines were dropped" in next(lines)
         printer.write("more")
         assert next(lines) == "more"
 
