@@ -18,7 +18,7 @@ from .admission import Admission
 from .errors import Refused
 from .parsing import PIECE_BYTES
 
-SMALL_BYTES = 64 * KIB  # a body that holds no more is not counted, so it never waits for large ones
+SMALL_BYTES = 64 * KIB  # a body that holds no more never waits behind large ones
 VALUE_BYTES = 64  # about what Python spends on a parsed value, beside its text
 SHORT_CHARS = KIB  # a body no longer than this has too few values to be worth counting
 
@@ -39,7 +39,9 @@ class Budget:
 
     def take(self, share: Share, size: int) -> None:
         with self._lock:
-            if self.held + size <= self._most or self._overdrawn is share:
+            fits = self.held + size <= self._most
+            is_small = share.size + size <= SMALL_BYTES
+            if fits or is_small or self._overdrawn is share:
                 self._add(share, size)
                 return
         try:
@@ -53,14 +55,14 @@ class Budget:
 
     def give_back(self, share: Share) -> None:
         with self._lock:
-            self._add(share, -share.counted)
+            self._add(share, -share.size)
 
     def _add(self, share: Share, size: int) -> None:
-        share.counted += size
+        share.size += size
         self.held += size
         if self._overdrawn is None:
             return
-        if self.held <= self._most or self._overdrawn.counted == 0:
+        if self.held <= self._most or self._overdrawn.size == 0:
             self._overdrawn = None
             self._overdraft.leave()
 
@@ -72,17 +74,14 @@ class Share:
         self._budget = budget
         self.connected = connected
         self.began = time.monotonic()  # max_waiting_time is for all its waits together
-        self.counted = 0
-        self._size = 0
+        self.size = 0
 
     def grow(self, size: int) -> None:
         """Wait for room, or raise without it."""
-        self._size += size
-        if self._size > SMALL_BYTES:
-            self._budget.take(self, self._size - self.counted)
+        self._budget.take(self, size)
 
     def release(self) -> None:
-        if self.counted:
+        if self.size:
             self._budget.give_back(self)
 
 

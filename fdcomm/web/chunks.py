@@ -27,6 +27,8 @@ _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 class ChunkFormatter(Formatter):
     """A route's subclass says what a choice looks like."""
 
+    # What each token touches, as in `Reply`.
+    __slots__ = ("_after_text", "_before_text", "_ends_with_time", "_id_format", "_tail")
     is_stream = True
 
     def __init__(self, call: Call, kind: str) -> None:

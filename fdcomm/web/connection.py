@@ -55,6 +55,8 @@ class SocketReader(io.RawIOBase):
 class SocketWriter:
     """Keeps what is written until `flush`, so that a head and its body leave in one packet."""
 
+    __slots__ = ("_connection", "_fd", "_unsent", "chunked")  # each token passes through here
+
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(timeout)
         self._connection = connection

@@ -15,6 +15,7 @@ from .body import Json
 
 
 class Formatter:
+    __slots__ = ("__dict__", "began", "events")
     is_stream = False
 
     def __init__(self, choices: int) -> None:

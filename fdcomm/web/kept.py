@@ -6,7 +6,6 @@ The engine has all that there is to know of such a call, so any worker can act o
 from __future__ import annotations
 
 import contextlib
-from functools import partial
 from typing import Any, Iterator
 
 from ..errors import Aborted, Error, Overloaded, Timeout, Unavailable, UnknownRequest, to_dict
@@ -34,7 +33,7 @@ def recall(client: Backend, routes: dict[str, type[Call]], call_id: str) -> tupl
 def attach(client: Backend, reply: Reply) -> None:
     """Feed a reply with its call's outputs: those that are kept, and then the live ones."""
     for index, start in enumerate(reply.formatter.starts):
-        callback = partial(reply.on_outputs, index)
+        callback = reply.callback(index)
         with _gone_is_unknown(client):
             stream = client.attach(choice_id(reply.call.id, index), start, on_outputs=callback)
         reply.streams.append(stream)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 from dataclasses import fields
-from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
 from .. import layers
@@ -135,9 +134,8 @@ class Pipeline:
                 reply.prompt_lengths[index] = request.count_prompt()
             if request.echo and not request.prompt_token_ids:
                 reply.echoes[index] = request.prompt
-            callback = partial(reply.on_outputs, index)
             stream = self.client.generate(
-                request, resumable=call.resumable, meta=meta, on_outputs=callback
+                request, resumable=call.resumable, meta=meta, on_outputs=reply.callback(index)
             )
             reply.streams.append(stream)
             if reply.error is not None:

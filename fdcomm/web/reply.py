@@ -15,12 +15,13 @@ import logging
 import math
 import threading
 import time
+from functools import partial
 from typing import Any, Callable, Iterator
 
 from ..errors import Closed, Error, InvalidRequest, Timeout, Unavailable, bad_output
 from ..messages import Output, Usage, count_tokens, short_id
 from ..transport.caller_side.rounds import after_round
-from ..transport.caller_side.stream import Stream
+from ..transport.caller_side.stream import Callback, Stream
 from .body import Json
 from .call import Call
 from .errors import Disconnected
@@ -34,6 +35,21 @@ KEEPALIVE_COMMENT = ": keepalive\n\n"
 
 class Reply:
     """A stream is an iterable of bytes, which its consumer must close."""
+
+    # What each token touches. Side by side in the object, they miss the processor's cache less.
+    __slots__ = (
+        "__dict__",
+        "_asleep",
+        "_events",
+        "_lock",
+        "_silent",
+        "_tokens",
+        "direct_write",
+        "error",
+        "formatter",
+        "keepalive",
+        "unfinished",
+    )
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
@@ -65,10 +81,13 @@ class Reply:
         self._bell = threading.Lock()
         self._bell.acquire()
 
+    def callback(self, index: int) -> Callback:
+        """For the stream of one choice. Most calls have only one, which is spared the wrapper."""
+        return partial(self.on_outputs, index=index) if index else self.on_outputs
+
     # The Client's thread
 
-    def on_outputs(self, index: int, outputs: list[Output]) -> None:
-        """The callback of choice `index`."""
+    def on_outputs(self, outputs: list[Output], index: int = 0) -> None:
         with self._lock:
             if self.error is not None or not self.unfinished:
                 return

@@ -37,7 +37,7 @@ def test_the_short_path_of_a_token_says_just_what_the_general_one_would(kind, fi
     for part in [None, *(PARTS.keys() - {"error"})]:
         output = Output("id", 'a"é', [1], seq=1, **({part: EXAMPLES[part]} if part else {}))
         reply = stream_of(kind, **fields)
-        reply.on_outputs(0, [output])
+        reply.on_outputs([output])
         lines = next(iter(reply)).decode().splitlines()
         last_event = [line for line in lines if line.startswith("data: {")][-1]
         (sent,) = json.loads(last_event[len("data: ") :])["choices"]
@@ -49,7 +49,7 @@ def test_the_short_path_of_a_token_says_just_what_the_general_one_would(kind, fi
 def test_a_bad_output_that_was_held_does_not_hide_the_error():
     reply = stream_of(Chat, tokens_per_event=2, offsets=[0])
     nameless = Output("id", tool_calls=[{"index": 0}])
-    reply.on_outputs(0, [nameless, Output("id", error=Overloaded("full"))])
+    reply.on_outputs([nameless, Output("id", error=Overloaded("full"))])
     assert b"full" in b"".join(reply)
 
 
@@ -76,10 +76,10 @@ def sleeper(request):
 
 def test_a_rounds_events_leave_in_one_write_at_its_end_and_others_at_once(sleeper):
     with one_round():
-        sleeper.reply.on_outputs(0, [Output("r", "a")])
-        sleeper.reply.on_outputs(1, [Output("r", "b")])
+        sleeper.reply.on_outputs([Output("r", "a")])
+        sleeper.reply.on_outputs([Output("r", "b")], 1)
         assert sleeper.direct == []
-    sleeper.reply.on_outputs(0, [Output("r", "c")])
+    sleeper.reply.on_outputs([Output("r", "c", seq=1)])
     assert [data.count(b"data: ") for data in sleeper.direct] == [2, 1]
 
 
@@ -88,7 +88,7 @@ def test_a_keepalive_that_falls_due_within_a_round_takes_the_events_along(sleepe
     def deliver_if_asleep():
         with sleeper.reply._lock:
             if sleeper.reply._asleep:
-                sleeper.reply.on_outputs(0, [Output("r", "a")])
+                sleeper.reply.on_outputs([Output("r", "a")])
                 return True
 
     with one_round():
