@@ -107,7 +107,7 @@ class Retry:
             run.close()
         self._watcher.forget(self)
 
-    def make_room(self, reader: Reader) -> None:
+    def move_window(self, reader: Reader) -> None:
         """The run goes on once the caller is less than a window behind."""
         limit = reader.consumed + reader.window
         reader.limit = limit
@@ -168,7 +168,7 @@ class Retry:
         run = self._run
         if run is not None:
             run.pause()
-            self.make_room(self._reader)  # the caller may have caught up just now
+            self.move_window(self._reader)  # the caller may have caught up just now
 
     def _give_up_run(self, failure: Error) -> None:
         """The request ends too, unless another engine may have it."""

@@ -1,4 +1,4 @@
-"""One ZeroMQ socket, and the state of its link.
+"""One end of a channel: a ZeroMQ socket, and the state of its link.
 
 Nothing here blocks, and nothing here locks: a socket belongs to one thread, or to its user's lock.
 """
@@ -60,7 +60,7 @@ class Channel:
         self._envelope = 1 if kind == zmq.ROUTER else 0  # frames that are no part of a message
 
     def send(self, *frames: Any, copy: bool = True) -> bool:
-        """Send one message, now or not at all."""
+        """The course's `try_send`: send one message, now or not at all."""
         if not self._try_to_send(frames, copy):
             if self.lookup is not None:
                 self.redial()

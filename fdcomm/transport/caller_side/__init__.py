@@ -1,4 +1,4 @@
-"""The caller's end of the transport: the course's `Client`.
+"""The caller's end of the transport: the course's `Client`, with a file for each of its jobs.
 
 `client` and `stream` are what the user holds. `session` has the thread and the lock, and `rounds`
 is how that thread delivers. `links` and `uplink` have the sockets. The rest are plain rules:

@@ -1,6 +1,6 @@
 """A client's verdict on its engine.
 
-Rules only. The caller passes the time in, and holds the session's lock.
+No socket, thread or clock. It is called with the time, and with the session's lock held.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ class Links:
             raise
         self.uplink.channel = requests
 
-    def fit(self, mode: str, now: float) -> str | None:
+    def open_for_mode(self, mode: str, now: float) -> str | None:
         """Have the sockets that this mode takes. Returns where the engine is to connect, if so."""
         if self.pull_file_is_gone():
             self.close_pull()

@@ -1,6 +1,7 @@
 """The caller's side of delivery: accept outputs only in order, and ask again for what was lost.
 
-Rules only. The caller holds the session's lock.
+No socket, thread or clock. `Session._receive_forever` reads the sockets, and calls this with its
+lock held.
 """
 
 from __future__ import annotations
@@ -77,6 +78,7 @@ class Receiver:
     # Messages from the engine
 
     def on_out(self, runs: list[Any]) -> None:
+        """The course's `on_run` and `on_output`, in one loop."""
         for key, seq, *rows in runs:
             reader = self.readers.get(key)
             if reader is None or reader.attaching:

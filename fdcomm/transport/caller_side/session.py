@@ -94,13 +94,15 @@ class Session:
             receiver.open(reader)
             if confirm:
                 self._wait_for_confirmation(reader, timeout)
-            has_company = len(receiver.readers) > 1
-        if has_company and reader.callback is not None:  # a busy server, with more calls to come
+            has_other_streams = len(receiver.readers) > 1
+        if (
+            has_other_streams and reader.callback is not None
+        ):  # a busy server, with more calls to come
             self._uplink.flush_soon()
         else:
             self._uplink.flush()
 
-    def make_room(self, reader: Reader) -> None:
+    def move_window(self, reader: Reader) -> None:
         if not self.is_forked:
             with self._lock:
                 receiver = self._receiver_of(reader)
@@ -295,7 +297,7 @@ class Session:
         try:
             if wanted is not None and wanted != mode:
                 raise ConfigError(f"the engine at {self._address} is {mode}, not {wanted}")
-            self._reply_to = self._links.fit(mode, now)
+            self._reply_to = self._links.open_for_mode(mode, now)
             self._mode = mode
         except Error as error:
             self._health.start_over(copy_of(error))

@@ -27,12 +27,12 @@ class Source(Protocol):
 
     @property
     def is_forked(self) -> bool: ...
-    def make_room(self, reader: Reader) -> None: ...
+    def move_window(self, reader: Reader) -> None: ...
     def leave(self, reader: Reader) -> None: ...
 
 
 class Reader:
-    """The state of one stream: its place in the outputs, which the engine has a cursor to match.
+    """The course's `Stream`: a place in the outputs, which the engine has a cursor to match.
 
     The session holds this and not the `Stream`, so a `Stream` that its user drops can be noticed.
     """
@@ -106,7 +106,7 @@ class Reader:
         last = outputs[-1]
         try:
             if not self.closed:
-                self.callback(outputs)
+                self.callback(outputs)  # for HTTP, `Reply.on_outputs` in web/reply.py
         except BaseException as error:  # even sys.exit() must not end the thread that all share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
@@ -119,7 +119,7 @@ class Reader:
         elif not self.paused:
             self.consumed = last.seq + last.count
             if self.needs_room:
-                source.make_room(self)
+                source.move_window(self)
 
 
 class Stream:
@@ -169,7 +169,7 @@ class Stream:
             self._raise(output.error)
         reader.consumed = output.seq + output.count
         if reader.needs_room:
-            self._source.make_room(reader)
+            self._source.move_window(reader)
         if output.finish_reason is not None:
             self._finished = True
             if output.count == 0:
@@ -215,7 +215,7 @@ class Stream:
             reader.paused = False
             reader.consumed = reader.next
             if reader.needs_room:
-                self._source.make_room(reader)
+                self._source.move_window(reader)
 
     def close(self) -> None:
         """Stop reading. That aborts an ordinary request; a kept one runs on."""

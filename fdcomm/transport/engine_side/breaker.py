@@ -1,6 +1,6 @@
 """A circuit breaker: whether the engine fails all that it is given. `/health` goes by it.
 
-Rules only. The caller passes the time in, and holds the Server's lock.
+No socket, thread or clock. It is called with the time, and with the Server's lock held.
 """
 
 from __future__ import annotations

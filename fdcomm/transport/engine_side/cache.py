@@ -1,9 +1,9 @@
 """A log of outputs for each request, a cursor in it for each reader, and one budget for them all.
 
 Delivery has one mechanism: a reader is sent `log[sent:limit]`. A live reader, a slow one and a late
-one are all just cursors. Replay is a cursor that starts behind the log's end.
+one are all just cursors. Replay is a cursor that `Dispatcher.attach` opens behind the log's end.
 
-Rules only. The caller passes the time in, and holds `_lock` of the Server, which guards the cache.
+No socket, thread or clock. It is called with the time, and with `_lock` of the Server held.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 Replay is `attach`. It gives a late client a cursor in a kept log, and `send_outputs` does the rest.
 
-Rules only. The caller passes the time in, and holds the Server's lock.
+No socket, thread or clock. It is called with the time, and with the Server's lock held.
 """
 
 from __future__ import annotations
@@ -248,7 +248,7 @@ class Dispatcher:
     def attach(self, peer: Peer, key: str, start: int, limit: int) -> None:
         """Replay: give a late client a cursor at row `start` of a kept log, or else an error.
 
-        With room for no output it is only a question, which the status answers.
+        If `limit` equals `start`, only a status is sent. That is how `Client.describe` asks.
         """
         is_repeat = key in peer.attaching  # each sync asks again, until the answer is there
         peer.attaching.add(key)

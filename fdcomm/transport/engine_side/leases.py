@@ -1,6 +1,6 @@
 """Which clients have a place at the engine, and how each loses it.
 
-Rules only. The caller passes the time in, and holds the Server's lock.
+No socket, thread or clock. It is called with the time, and with the Server's lock held.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """What the engine knows of one client: its cursors, and what to send it next.
 
-Rules only. The caller passes the time in, and holds the Server's lock.
+No socket, thread or clock. It is called with the time, and with the Server's lock held.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Peer:
     # Outputs
 
     def take_runs(self, aggregate: bool) -> list[Run]:
-        """A run from each cursor in turn, but not so many as to hold up the next step's."""
+        """A run from each cursor in turn, up to BATCH_BYTES in all."""
         runs = []
         size = 0
         for cursor in list(self.ready):

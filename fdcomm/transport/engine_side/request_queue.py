@@ -1,6 +1,6 @@
 """The requests that wait for the engine, those that it has, and those that it should give up.
 
-Rules only. The caller holds the Server's lock.
+No socket, thread or clock. It is called with the Server's lock held.
 """
 
 from __future__ import annotations
