@@ -209,6 +209,21 @@ def test_the_text_of_an_engines_exception_goes_to_the_log_and_to_no_caller(caplo
     assert "hunter2" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("kind", "status", "code"),
+    [(fdcomm.Overloaded, 429, "overloaded"), (fdcomm.Timeout, 504, "timeout")],
+)
+def test_an_error_of_ours_that_an_engine_raises_keeps_only_its_status(caplog, kind, status, code):
+    def leaky(request):
+        raise kind("hunter2")
+
+    with served(leaky) as web:
+        answer = web.complete(prompt="p")
+    assert refusal(answer) == (status, None, code)
+    assert "hunter2" not in message_of(answer)
+    assert "hunter2" in caplog.text
+
+
 def test_the_endpoint_logs_the_error_of_a_loop_that_logs_nothing(loop, caplog):
     answer = in_background(loop.complete, prompt="p")
     request = loop.server.receive(PATIENCE)
