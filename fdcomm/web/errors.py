@@ -19,20 +19,12 @@ from ..errors import (
 Headers = List[Tuple[str, str]]
 
 
-class NotMaster(Error):
-    """Another node takes this deployment's requests."""
-
-
-class UnknownModel(Error):
-    """The endpoint serves a model of another name."""
-
-
 class Disconnected(Error):
     """The HTTP client left, so there is nobody to tell."""
 
 
 class Refused(Error):
-    """A fault in the HTTP request itself."""
+    """A refusal by the endpoint itself, with its HTTP status."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message, code=code)
@@ -42,10 +34,8 @@ class Refused(Error):
 
 _STATUSES = (
     (InvalidRequest, 400, "invalid_value"),
-    (UnknownModel, 404, "model_not_found"),
     (UnknownRequest, 404, "not_found"),
     (Aborted, 410, "aborted"),
-    (NotMaster, 421, "not_master"),
     (Overloaded, 429, "overloaded"),
     (Disconnected, 499, "disconnected"),  # nginx's status for it: logged, and never sent
     (Unavailable, 503, "unavailable"),

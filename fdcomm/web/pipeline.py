@@ -13,7 +13,7 @@ from typing import Any, Callable, Mapping, Sequence
 from .. import layers
 from ..errors import Aborted, ConfigError, InvalidRequest, UnknownRequest, as_error
 from ..limits import Limits
-from ..messages import Request, require
+from ..messages import Request, must_be, require
 from ..metrics import Metrics, Samples, labelled
 from ..options import check_request
 from ..transport.caller_side.client import Backend
@@ -22,7 +22,7 @@ from .admission import Admission
 from .body import Json
 from .call import Call
 from .chunks import DONE_ID, ChunkFormatter
-from .errors import Disconnected, NotMaster, Refused, UnknownModel, describe
+from .errors import Disconnected, Refused, describe
 from .formatter import Formatter
 from .master import other_master
 from .reply import Reply
@@ -56,7 +56,7 @@ class Pipeline:
         _check_limits(self.limits, client.limits, given=set(limits))
         self.routes = _find_routes()
         self._other_master = other_master(ips)
-        self._admission = Admission(self.limits.max_concurrency, self.limits.max_waiting_time)
+        self.admission = Admission(self.limits.max_concurrency, self.limits.max_waiting_time)
         self._metrics = Metrics(*_OUTCOMES.values(), PROMPT_TOKENS, COMPLETION_TOKENS)
 
     def handle(
@@ -100,17 +100,18 @@ class Pipeline:
 
     def check_master(self) -> None:
         if self._other_master is not None:
-            raise NotMaster(
-                f"this node takes no requests: send them to the master, {self._other_master}"
-            )
+            message = f"this node takes no requests: send them to the master, {self._other_master}"
+            raise Refused(421, message, "not_master")
 
     def check_model(self, name: object) -> str:
         """Returns the name that the reply will carry."""
         if name is not None and not isinstance(name, str):
-            raise InvalidRequest("model must be a string", "model")
+            raise must_be("model", "a string")
         if self.model is not None and name not in (None, "default", self.model):
             message = f"the model {name!r:.100} is not served here: use {self.model!r}"
-            raise UnknownModel(message, "model")
+            error = Refused(404, message, "model_not_found")
+            error.param = "model"
+            raise error
         return self.model or "default"
 
     def validate(self, call: Call, body: Json) -> list[Request]:
@@ -123,7 +124,7 @@ class Pipeline:
         return requests
 
     def admit(self, reply: Reply, connected: Callable[[], bool]) -> None:
-        self._admission.enter(connected)
+        self.admission.enter(connected)
         reply.on_close.append(self.release)
 
     def submit(self, reply: Reply, requests: list[Request]) -> None:
@@ -149,8 +150,8 @@ class Pipeline:
 
     def release(self, reply: Reply) -> None:
         """Runs exactly once for each admitted call, however it ended."""
-        self._admission.leave()
-        self._count_outcome(reply.error)
+        self.admission.leave()
+        self._metrics.add(_OUTCOMES[_outcome_of(reply.error)])
         if not reply.is_replay:  # whose tokens were counted the first time
             self._count_tokens(reply)
         if reply.call.resumable:
@@ -221,8 +222,8 @@ class Pipeline:
     def metrics(self) -> Samples:
         """This process's own figures, without the engine's."""
         gauges = {
-            "fdcomm_admitted_calls": self._admission.admitted,
-            "fdcomm_waiting_calls": len(self._admission.line),
+            "fdcomm_admitted_calls": self.admission.admitted,
+            "fdcomm_waiting_calls": len(self.admission.line),
         }
         return {**gauges, **self._metrics.samples(), **self.client.metrics()}
 
@@ -262,14 +263,11 @@ class Pipeline:
 
     def _give_up(self, reply: Reply | None, error: BaseException) -> None:
         if reply is None or not reply.on_close:  # never admitted, so `release` won't count it
-            self._count_outcome(error)
+            self._metrics.add(_OUTCOMES[_outcome_of(error)])
         if reply is not None:
             reply.error = reply.error or as_error(error)
             reply.delivered = False
             reply.close()
-
-    def _count_outcome(self, error: BaseException | None) -> None:
-        self._metrics.add(_OUTCOMES[_outcome_of(error)])
 
     def _count_tokens(self, reply: Reply) -> None:
         usage = reply.usage()

@@ -27,7 +27,7 @@ def join_workers(
     metrics = SharedMetrics(directory, slot, own)
     threading.Thread(target=metrics.keep_saving, name="fdcomm-metrics", daemon=True).start()
     app.worker_metrics = metrics.samples
-    app.pipeline._admission.share(Ledger(ledger_fd, slot, workers))
+    app.pipeline.admission.share(Ledger(ledger_fd, slot, workers))
 
 
 class SharedMetrics:

@@ -11,7 +11,7 @@ import pytest
 
 import fdcomm
 from fdcomm.web.admission import Admission
-from fdcomm.web.errors import Disconnected, NotMaster, Refused
+from fdcomm.web.errors import Disconnected, Refused
 
 from ..engines import count, counted
 from ..support import PATIENCE, events, running, streamed_text, wait_until
@@ -58,7 +58,7 @@ def test_the_node_that_comes_first_is_the_master_however_it_is_written(web, ips)
 
 @pytest.mark.parametrize("node", ["192.0.2.7:8000", "2001:db8::7", "[2001:db8::7]:8000"])
 def test_another_master_is_named_as_it_was_written(web, node):
-    with pytest.raises(NotMaster, match=re.escape(node)):
+    with pytest.raises(Refused, match=re.escape(node)):
         fdcomm.Pipeline(web.pipeline.client, ips=node).check_master()
 
 
