@@ -133,7 +133,7 @@ class Session:
             return {
                 "up": int(self._is_up()),
                 "linked": self._links.is_open and self._health.down_since is None,
-                "silent_for": self._health.silent_for(self._clock.now(), not self._unanswered),
+                "silent_for": self._health.silent_for(self._clock.now(), self._is_ready()),
                 "failing": self._health.failing,
                 "capabilities": list(self._health.capabilities),
             }
@@ -181,6 +181,7 @@ class Session:
             self._io.wake()
 
     def _is_ready(self) -> bool:
+        """Every link is up, and the engine has answered on each since it came up."""
         return self._links.is_open and not self._unanswered and self._health.down_since is None
 
     def _is_up(self) -> bool:
@@ -195,7 +196,7 @@ class Session:
         now = self._clock.now()
         obstacle = self._health.outage(now)
         if obstacle is None and is_work:
-            return self._health.unfit_for_work(now, status_is_current=not self._unanswered)
+            return self._health.unfit_for_work(now, status_is_current=self._is_ready())
         return obstacle
 
     def _own_load(self) -> int:
