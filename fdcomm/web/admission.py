@@ -80,7 +80,7 @@ class Admission:
                 interval = LEDGER_INTERVAL if watches_ledger else look_interval
                 waiter.woken.wait(min(deadline - time.monotonic(), interval))
             if not connected():
-                raise Disconnected("the client left while it waited")
+                raise Disconnected("the caller left while it waited")
             if waiter.has_slot:
                 return
             if time.monotonic() >= deadline:

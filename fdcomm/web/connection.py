@@ -100,4 +100,4 @@ class SocketWriter:
                     sent = self._connection.send(rest)
                 rest = rest[sent:]
         except OSError:
-            raise Disconnected("the client left, or stopped reading") from None
+            raise Disconnected("the caller left, or stopped reading") from None

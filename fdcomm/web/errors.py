@@ -20,7 +20,7 @@ Headers = List[Tuple[str, str]]
 
 
 class Disconnected(Error):
-    """The HTTP client left, so there is nobody to tell."""
+    """The HTTP caller left, so there is nobody to tell."""
 
 
 class Refused(Error):

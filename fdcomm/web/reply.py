@@ -34,7 +34,7 @@ KEEPALIVE_COMMENT = ": keepalive\n\n"
 
 
 class Reply:
-    """A stream is an iterable of bytes, which its consumer must close."""
+    """A streamed reply is an iterable of bytes, which its consumer must close."""
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
     __slots__ = (
@@ -68,7 +68,7 @@ class Reply:
         self.keepalive: float | None = None  # seconds of silence before a stream gets a comment
         # Takes all the bytes without blocking, and says whether they have all left.
         self.direct_write: Callable[[bytes], bool] | None = None
-        self.over = False  # the bytes just yielded are the last
+        self.is_last_write = False  # of the bytes just yielded
         self._connected = connected
         self._events = formatter.events  # of at most two windows of outputs for each choice
         self._prompt_tokens = [0] * call.choices
@@ -98,7 +98,7 @@ class Reply:
                 if self._silent and outputs and outputs[0].seq == self.formatter.starts[index]:
                     self._begin_choice(index, outputs)
                 elif outputs:
-                    self.formatter.add(index, outputs)
+                    self.formatter.add(index, outputs)  # for a stream, it is in chunks.py
                 for output in outputs:
                     self._tokens[index] += len(output.token_ids) or count_tokens(output)
                 if last.finish_reason is not None or last.error is not None:
@@ -182,13 +182,13 @@ class Reply:
         self.delivered = True
         while True:
             with self._lock:
-                self.over = self._has_ended()
-                if self.over:
+                self.is_last_write = self._has_ended()
+                if self.is_last_write:
                     self._conclude()
                 data = "".join(self._events).encode()
                 self._events.clear()
-            if self.over:
-                self.close()  # first, so that its slot is free when the client sees the end
+            if self.is_last_write:
+                self.close()  # first, so that its slot is free when the caller sees the end
                 yield data
                 return
             yield data  # even if empty, so that the writer can finish what a direct write left
@@ -224,7 +224,7 @@ class Reply:
             finally:
                 self._lock.acquire()
             if not was_woken and not self._connected():
-                raise Disconnected("the client left")
+                raise Disconnected("the caller left")
 
     def _comment_due(self) -> float:
         return self._wrote_at + (self.keepalive or math.inf)

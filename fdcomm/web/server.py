@@ -80,11 +80,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         self.wfile.chunked = is_chunked
-        reply.direct_write = self.wfile.write_now  # most tokens go this way, while we sleep
+        # The Client's thread writes most tokens itself.
+        # This loop writes the first, the last and any backlog.
+        reply.direct_write = self.wfile.write_now
         for data in reply:
             self.wfile.write(data)
-            if reply.over:
-                # In the same packet, or a client that stops at [DONE] would lose its connection.
+            if reply.is_last_write:
+                # In the same packet, or a caller that stops at [DONE] would lose its connection.
                 self.wfile.end_chunks()
             self.wfile.flush()
 
