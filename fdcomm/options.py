@@ -5,7 +5,6 @@ So no option is ever ignored in silence. The endpoint and the runner both apply 
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import fields
 from typing import Any, Collection
 
@@ -131,6 +130,8 @@ def is_harmless(name: str, value: Any) -> bool:
 
 
 def _undeclared(name: str, capabilities: Collection[str]) -> InvalidRequest:
+    import difflib  # only a refusal needs it, so most processes are spared its memory
+
     known = {*capabilities, *HARMLESS, *(field.name for field in fields(Request))}
     nearest = [] if name in known else difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     guess = f" (did you mean {nearest[0]}?)" if nearest else ""

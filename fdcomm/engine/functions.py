@@ -58,7 +58,7 @@ class Answer:
         self._id = request_id
         self.tokens: Iterator[Any] = iter(())
         self.has_begun = False
-        self._checksum = 0  # of the text so far, which may be too long to keep
+        self._checksum = 0  # for `ending` to compare with, as the text may be too long to keep
 
     def read(self, result: Any) -> None:
         """Take what the call returned: its tokens, or its whole answer."""

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import codecs
 import math
-import re
 from typing import Any, Sequence
 
 from ..errors import Error, InvalidRequest, bad_output
-from ..messages import Logprob, Output, Prompt, Request, count_tokens, is_integer
+from ..messages import (
+    Logprob,
+    Output,
+    Prompt,
+    Request,
+    count_tokens,
+    count_words,
+    is_integer,
+    is_last,
+)
 from .base import blame_engine
 
-STRAY_BYTES = 6  # the most in a model's token: three at each end can belong to its neighbours
-
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # no character of UTF-8 begins with one
 
 
 class Job:
@@ -40,7 +45,7 @@ class Job:
         self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
         keep_stop = bool(request.options.get("include_stop_str_in_output"))
         self._text = TextFilter(request.stop, keep_stop)
-        self._changes_nothing = self._text.transparent and self._prompt is None
+        self._changes_nothing = not request.stop and self._prompt is None
 
     def advance(self, token: Output) -> Output:
         """Count the token, and apply `max_tokens` and stop strings to it."""
@@ -64,33 +69,32 @@ class Job:
             self._tokens = 0
         elif token.finish_reason is None and self._tokens >= self._max_tokens:
             output.finish_reason = "length"
+        is_whole_answer = counted_before == 0 and token.finish_reason is not None
+        if isinstance(output.text, bytes):
+            _require_text(output.text, is_whole_answer and token.finish_reason == "stop")
+            output.logprobs = _with_bytes(output.logprobs, output.text)
         self._filter(output)
 
-        is_whole_answer = counted_before == 0 and token.finish_reason is not None
         if is_whole_answer and not len(token.token_ids):  # count it as a prompt is, by its words
-            words = f"{output.reasoning or ''} {output.text}".split()
-            self._tokens = max(self._tokens, len(words))
+            words = count_words(output.reasoning or "") + count_words(output.text)
+            self._tokens = max(self._tokens, words)
         if token.usage is not None or output.finish_reason is not None:
             self._fill_usage(output)
         return output
 
     def fail(self, error: Error) -> Output:
         """The request's ending, with any text that was being held back."""
-        output = Output(self._id, error=error)
-        output.text = self._text.feed("", last=True, may_stop=False)
-        return output
+        return Output(self._id, self._text.feed("", last=True, may_stop=False), error=error)
 
     def _filter(self, output: Output) -> None:
-        if output.logprobs and isinstance(output.text, bytes):
-            output.logprobs = _with_bytes(output.logprobs, output.text)
-        ends = output.finish_reason is not None or output.error is not None
-        output.text = self._text.feed(output.text, ends, self._tokens >= self._min_tokens)
+        may_stop = self._tokens >= self._min_tokens
+        output.text = self._text.feed(output.text, is_last(output), may_stop)
         if self._text.stopped:
             output.finish_reason = "stop"
             output.error = None
         output.prompt = output.prompt or self._prompt
         self._prompt = None
-        self._changes_nothing = self._text.transparent
+        self._changes_nothing = self._text.is_transparent()
 
     def _fill_usage(self, output: Output) -> None:
         """The engine's own counts stand, even those that came with an earlier token."""
@@ -102,13 +106,24 @@ class Job:
             raise bad_output("the engine's usage must have counts of type int, 0 or more")
 
 
-def _with_bytes(logprobs: list[Logprob], token: bytes) -> list[Logprob]:
+def _require_text(token: bytes, is_whole: bool) -> None:
+    """A model's token may be any one byte, and may begin or end inside a character."""
+    try:
+        if is_whole:
+            token.decode()
+        elif len(token) > 1:
+            codecs.utf_8_decode(token.lstrip(_CONTINUATION_BYTES), "strict", False)
+    except UnicodeDecodeError:
+        raise bad_output(
+            "the engine gave bytes that are not UTF-8 text: decode them, or encode a file in base64"
+        ) from None
+
+
+def _with_bytes(logprobs: list[Logprob] | None, token: bytes) -> list[Logprob] | None:
     """A token that is half a character has no text of its own, so its entry carries its bytes."""
-    if len(logprobs) != 1 or "bytes" in logprobs[0]:
+    if logprobs is None or len(logprobs) != 1:
         return logprobs
-    entry = logprobs[0].copy()
-    entry["bytes"] = list(token)
-    return [entry]
+    return [{"bytes": list(token), **logprobs[0]}]
 
 
 class TextFilter:
@@ -119,10 +134,13 @@ class TextFilter:
         self._keep_stop = keep_stop
         self._longest = max(map(len, self._stops), default=0)
         self._openers = {stop[0] for stop in self._stops}
-        self._decoder: codecs.IncrementalDecoder | None = None
+        self._half_character = b""
         self._held = ""
         self.stopped = False
-        self.transparent = not self._stops  # a str would come out as it went in
+
+    def is_transparent(self) -> bool:
+        """Whether a str would come out as it went in."""
+        return not self._stops and not self._half_character
 
     def feed(self, token: str | bytes, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. After a stop string, `stopped` is true."""
@@ -140,17 +158,12 @@ class TextFilter:
 
     def _decode(self, token: str | bytes, last: bool) -> str:
         if isinstance(token, str):
-            if self._decoder is None:
+            if not self._half_character:
                 return token
-            # Half a character that text follows will never be completed.
-            broken_character = self._decoder.decode(b"", final=bool(token) or last)
-            return broken_character + token
-        if self._decoder is None:
-            self._decoder = _Utf8Decoder("replace")
-            self.transparent = False
-        text = self._decoder.decode(token, last)
-        if "\N{REPLACEMENT CHARACTER}" in text:
-            _require_text(token)
+            token = token.encode(errors="replace")
+        data = self._half_character + token
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._half_character = data[used:]
         return text
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
@@ -173,12 +186,3 @@ class TextFilter:
             if any(stop.startswith(tail) for stop in self._stops):
                 return at
         return len(text)
-
-
-def _require_text(token: bytes) -> None:
-    """A model may give a stray byte. A file has many, or has them among control bytes."""
-    strays = len(token) - len(token.decode(errors="ignore").encode())
-    if strays > STRAY_BYTES or (strays and _CONTROL_BYTE.search(token)):
-        raise bad_output(
-            "the engine gave bytes that are not UTF-8 text: decode them, or encode a file in base64"
-        )

@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 import random
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Sequence
 
 from ..errors import InvalidRequest
@@ -112,14 +114,13 @@ class NgramEngine(Engine):
     # The prompt
 
     def _read_prompt(self, request: Request) -> list[int]:
-        param = _name_of_prompt(request)
         tokens = request.prompt_token_ids or self.encode(request.prompt[:PROMPT_CHARS])
         needed = len(tokens) + (request.max_tokens or 0)
         if needed > CONTEXT or len(request.prompt) > PROMPT_CHARS:
             limit = f"this model's maximum context length is {CONTEXT} tokens"
             message = f"{limit}, for the prompt and max_tokens together"
-            raise InvalidRequest(message, param, "context_length_exceeded")
-        self._require_known(tokens, param)
+            raise InvalidRequest(message, "prompt", "context_length_exceeded")
+        self._require_known(tokens, "prompt")
         return tokens
 
     def _require_known(self, tokens: Sequence[int], param: str) -> None:
@@ -198,7 +199,8 @@ class NgramEngine(Engine):
 
         best = logits[ranked[0]]
         weights = [math.exp((logits[token] - best) / request.temperature) for token in ranked]
-        kept = _count_top_p(weights, request.top_p)
+        sums = list(accumulate(weights))
+        kept = bisect_left(sums, request.top_p * sums[-1]) + 1  # the fewest that reach `top_p`
         # Seeded by position, so the seed and the tokens are all the state that there is.
         dice = random.Random((sequence.seed % 2**65) * 2 * CONTEXT + len(sequence.tokens))
         return dice.choices(ranked[:kept], weights[:kept])[0]
@@ -209,23 +211,3 @@ def _check_options(options: dict[str, Any]) -> None:
     require(top_k is None or is_integer(top_k, -1), "top_k", "an integer, -1 or more")
     for name in ("frequency_penalty", "presence_penalty"):
         require(is_number(options.get(name) or 0, -2, 2), name, "a number from -2 to 2")
-
-
-def _name_of_prompt(request: Request) -> str:
-    """The field of the call that the prompt came from."""
-    if request.embed:
-        return "input"
-    if request.messages and not request.prompt_token_ids:
-        return "messages"
-    return "prompt"
-
-
-def _count_top_p(weights: list[float], top_p: float) -> int:
-    """How many of the largest weights it takes to reach this share of their sum."""
-    enough = top_p * sum(weights)
-    mass = 0.0
-    for count, weight in enumerate(weights, 1):
-        mass += weight
-        if mass >= enough:
-            return count
-    return len(weights)

@@ -10,12 +10,12 @@ import functools
 import queue
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from ..errors import Aborted
 from ..messages import Output, Request, is_last
-from .base import BusyThread, Engine, blame_engine
+from .base import Engine, blame_engine
 
 OUTPUTS_AHEAD = 64  # of one request between two steps; then its thread waits
 STEP_WAIT = 0.005  # seconds that a step waits for an output, before the runner looks for requests
@@ -24,12 +24,12 @@ CLOSE_WAIT = 0.5  # seconds for the threads to clean up when the runner stops
 Emit = Callable[[Output], None]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Task:
     request: Request
     progress_at: float  # its start, or its latest output
     thread_id: int = 0
-    outputs_ahead: int = 0
+    outputs: list[Output] = field(default_factory=list)  # for the next step
     is_over: bool = False  # it has given its last output, or the runner has removed it
 
 
@@ -44,8 +44,7 @@ class ThreadedEngine(Engine):
         self._has_outputs = threading.Condition(self._lock)
         self._may_go_on = threading.Condition(self._lock)
         self._tasks: dict[str, _Task] = {}  # from `add` to `remove`
-        self._busy: dict[int, _Task] = {}  # by `id`, from `add` until its thread is free again
-        self._outputs: list[Output] = []
+        self._busy: set[_Task] = set()  # from `add` until its thread is free again
         self._exit: BaseException | None = None  # a thread's `sys.exit()`, for the runner's thread
 
     # The runner's thread
@@ -68,30 +67,26 @@ class ThreadedEngine(Engine):
         task = _Task(request, time.monotonic())
         with self._lock:
             self._tasks[request.id] = task
-            self._busy[id(task)] = task
+            self._busy.add(task)
         self._unstarted.put(task)
 
     def step(self) -> list[Output]:
+        outputs: list[Output] = []
         with self._lock:
-            if not self._outputs:
+            if not any(task.outputs for task in self._tasks.values()):
                 if self._exit is not None:
                     raise self._exit
                 self._has_outputs.wait(STEP_WAIT)
-            outputs = self._outputs
-            self._outputs = []
-            for output in outputs:
-                self._tasks[output.request_id].outputs_ahead = 0
-            if outputs:
-                self._may_go_on.notify_all()
-            return outputs
+            for task in self._tasks.values():
+                outputs += task.outputs
+                task.outputs.clear()
+            self._may_go_on.notify_all()
+        return outputs
 
     def remove(self, request_id: str) -> None:
         with self._lock:
-            task = self._tasks.pop(request_id)
-            task.is_over = True
-            if task.outputs_ahead:
-                self._outputs = [each for each in self._outputs if each.request_id != request_id]
-                self._may_go_on.notify_all()
+            self._tasks.pop(request_id).is_over = True
+            self._may_go_on.notify_all()
 
     def close(self) -> None:
         """End the threads. One that is stuck in `run` is left behind."""
@@ -107,24 +102,24 @@ class ThreadedEngine(Engine):
 
     # Any thread
 
-    def busy_thread(self) -> BusyThread | None:
+    def last_progress(self) -> tuple[int, float] | None:
+        """If no thread is free, the one that made progress last, and when."""
         with self._lock:
             if len(self._busy) < self._most_threads:
                 return None
-            latest = max(self._busy.values(), key=lambda task: task.progress_at)
-            return BusyThread(latest.thread_id, latest.progress_at)
+            latest = max(self._busy, key=lambda task: task.progress_at)
+            return latest.thread_id, latest.progress_at
 
     def _emit(self, task: _Task, output: Output) -> None:
         """Hand one output to the runner. Raises `Aborted` once the request is over."""
         with self._lock:
-            while task.outputs_ahead >= OUTPUTS_AHEAD and not task.is_over:
+            while len(task.outputs) >= OUTPUTS_AHEAD and not task.is_over:
                 self._may_go_on.wait()
             if task.is_over:
                 raise Aborted("the request is over")
             task.is_over = is_last(output)
-            task.outputs_ahead += 1
             task.progress_at = time.monotonic()
-            self._outputs.append(output)
+            task.outputs.append(output)
             self._has_outputs.notify()
 
     # The pool's threads
@@ -140,7 +135,7 @@ class ThreadedEngine(Engine):
             except BaseException as error:
                 self._fail(task, error)
             with self._lock:
-                del self._busy[id(task)]
+                self._busy.remove(task)
 
     def _fail(self, task: _Task, error: Any) -> None:
         try:

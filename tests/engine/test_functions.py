@@ -161,7 +161,7 @@ def test_a_thread_runs_only_so_far_ahead_of_the_runner():
     made = itertools.count()
     engine = as_engine(lambda request: map(str, made), threads=1, max_batch=1)
     engine.add(fdcomm.Request("r"))
-    wait_until(lambda: len(engine._outputs) == OUTPUTS_AHEAD)
+    wait_until(lambda: len(engine._tasks["r"].outputs) == OUTPUTS_AHEAD)
     engine.remove("r")
     wait_until(lambda: engine.has_room(None))
     assert next(made) <= OUTPUTS_AHEAD + 1
@@ -330,13 +330,14 @@ def test_blocked_code_gets_one_warning_with_its_stack(monkeypatch, caplog, gate,
     assert "--threads" in warning
 
 
-def test_an_idle_or_resting_runner_is_not_blocked():
+def test_a_runner_that_waits_on_purpose_is_not_blocked(monkeypatch, caplog):
+    monkeypatch.setattr(watchdog, "BLOCKED_AFTER", 0.3)
+    monkeypatch.setattr(watchdog, "LOOK_INTERVAL", 0.005)
     desk = Desk()
-    desk.put("a b c")
-    with desk.running(shout, step_ms=20) as runner:
-        wait_until(lambda: runner._jobs and runner._in_engine is None, "a rest")
-        desk.ending("a b c")
-        wait_until(lambda: runner._in_engine is None, "the runner to idle")
+    desk.put("a", max_tokens=1)
+    with desk.running(shout, step_ms=400, batch_wait_ms=400):
+        desk.ending("a")
+        assert "blocked" not in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"threads": 2}, {"threads": 8, "max_batch": 2}])

@@ -116,7 +116,8 @@ PNG = bytes.fromhex(
 
 
 @pytest.mark.parametrize(
-    "result", [PNG, PNG[:8], PNG.splitlines(keepends=True), "привет, мир".encode("cp1251")]
+    "result",
+    [PNG, PNG[:8], PNG.splitlines(), ["a file: ", PNG], "café".encode("cp1252"), [b"caf\xe9 noir"]],
 )
 def test_bytes_that_are_not_text_are_an_error_that_says_so(result):
     error = answer(lambda request: result).error
@@ -127,8 +128,8 @@ def test_bytes_that_are_not_text_are_an_error_that_says_so(result):
 @pytest.mark.parametrize(
     "result, text",
     [
-        ([b"a", b"\xff", b"b\x9c\x85", b"\xe2", b"\x00"], "a?b???\0"),
-        (b"a stray \x80 in a whole answer", "a stray ? in a whole answer"),
+        ([b"a", b"\xff", b"\x9c\x85b", b"c\xe2", b"\x00"], "a???bc?\0"),
+        (Output("", b"cut \xe2", finish_reason="length"), "cut ?"),
         ([b"a"] * 5 + [b"\xe2", b"\x9c\x85"], "aaaaa?"),  # cut by max_tokens
     ],
 )
