@@ -139,6 +139,16 @@ def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, puppet):
         assert running.answer()[0] == 200
 
 
+def test_a_prompt_that_is_kept_for_echo_stays_counted_until_the_reply(start, puppet):
+    web = start()
+    with Raw(web, raw_post({**HELD, "prompt": "x" * 100_000, "echo": True})) as caller:
+        puppet.wait_running(1)
+        assert held(web) > 100_000
+        puppet.gates.add("go")
+        assert caller.answer()[0] == 200
+    assert held(web) == 0
+
+
 @pytest.mark.parametrize(
     ("prompt", "escaped", "least"),
     [
