@@ -7,6 +7,7 @@ from typing import Collection, Iterable, NamedTuple
 
 from ..errors import (
     Aborted,
+    EngineError,
     Error,
     InvalidRequest,
     Overloaded,
@@ -114,9 +115,20 @@ def blame_engine(error: BaseException, *request_ids: str) -> Error:
         if error.__traceback__ is not None:
             passed_on.code = type(passed_on).__name__
         return passed_on
-    if not isinstance(error, InvalidRequest):
-        names = [short_id(request_id) for request_id in request_ids[:LOGGED_IDS]]
-        if len(request_ids) > LOGGED_IDS:
-            names.append(f"and {len(request_ids) - LOGGED_IDS} more")
-        logger.error("the engine failed on %s", ", ".join(names) or "no request", exc_info=error)
-    return as_error(error)
+    if isinstance(error, InvalidRequest):
+        return as_error(error)
+    names = [short_id(request_id) for request_id in request_ids[:LOGGED_IDS]]
+    if len(request_ids) > LOGGED_IDS:
+        names.append(f"and {len(request_ids) - LOGGED_IDS} more")
+    logger.error("the engine failed on %s", ", ".join(names) or "no request", exc_info=error)
+    return as_error(error if isinstance(error, EngineError) else as_engine_fault(error))
+
+
+def as_engine_fault(cause: BaseException) -> BaseException:
+    """Turn an error of fdcomm's into an `EngineError`, whose text HTTP callers don't see."""
+    if not isinstance(cause, Error):
+        return cause
+    name = type(cause).__name__
+    error = EngineError(f"{name}: {cause}", code=name)
+    error.__cause__ = cause
+    return error

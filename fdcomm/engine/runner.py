@@ -12,9 +12,9 @@ import threading
 import time
 from typing import Any, Iterable, Literal, Protocol
 
-from ..errors import Closed, ConfigError, EngineError, Error, Unavailable
+from ..errors import Closed, ConfigError, Error, Unavailable
 from ..messages import Output, Request, is_integer, is_last, is_number
-from .base import RUNNER_OPTIONS, Engine, blame_engine, is_scoring, prepare
+from .base import RUNNER_OPTIONS, Engine, as_engine_fault, blame_engine, is_scoring, prepare
 from .functions import Function, as_engine
 from .job import Job
 from .watchdog import Watchdog
@@ -189,8 +189,9 @@ class Runner:
                 outputs.append(output)
                 if output is not token and is_last(output):  # `advance` copies every ending
                     self._remove(output.request_id)
-        except BaseException as error:  # there is no telling which request caused it
-            outputs += self._fail_all(blame_engine(_as_batch_failure(error), *self._jobs))
+        except BaseException as error:
+            # There is no telling which request caused it, and its text may quote any of them.
+            outputs += self._fail_all(blame_engine(as_engine_fault(error), *self._jobs))
 
     def _rest(self, began: float, is_empty: bool) -> None:
         now = time.monotonic()
@@ -235,16 +236,6 @@ def _seconds(name: str, milliseconds: float) -> float:
     if not is_number(milliseconds, 0, 3_600_000):
         raise ConfigError(f"{name} must be 0 or more, and an hour at most, not {milliseconds!r}")
     return milliseconds / 1000
-
-
-def _as_batch_failure(cause: BaseException) -> BaseException:
-    """HTTP callers see the text of fdcomm's own errors, and this one may quote any of the batch."""
-    if not isinstance(cause, Error):
-        return cause
-    name = type(cause).__name__
-    error = EngineError(f"{name}: {cause}", code=name)
-    error.__cause__ = cause
-    return error
 
 
 def _farewell(request_state: Literal["lost", "unstarted"]) -> Error:

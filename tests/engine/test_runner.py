@@ -323,6 +323,17 @@ def test_an_error_of_fdcomms_keeps_its_type_and_is_marked_if_it_was_raised():
     assert (raised.code, given.code) == ("Overloaded", None)
 
 
+@pytest.mark.parametrize("kind", [fdcomm.Closed, fdcomm.UnknownRequest])
+def test_an_error_from_a_client_of_the_engines_own_is_not_the_callers(kind):
+    def engine(request):
+        raise kind("a secret")
+
+    with over_http(engine) as http:
+        status, body = http.complete(prompt="a")
+    assert status == 500
+    assert "secret" not in str(body)
+
+
 def test_what_a_step_raises_shows_no_caller_anothers_prompt():
     with over_http(Recorder()) as http:
         status, body = http.complete(prompt=["a secret", "quote"], max_tokens=10**6)
