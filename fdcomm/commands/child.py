@@ -7,7 +7,7 @@ later value replaces an earlier one of the same name.
            engines                  to a worker: the addresses to use from now on
            drain_timeout            drain for up to this long, and exit
     up     ready, failure           that it serves, or why it can't
-           health                   from a worker, when it changes: how each engine is
+           health                   from a worker, twice a second: how each engine is
 
 The kernel closes the pipe however the parent dies, and the child then stops at once.
 `multiprocessing` would add a tracker process and memory, and change how an engine starts its own
@@ -57,7 +57,7 @@ class Child:
         self.args = args
         self.said: dict[str, Any] = {}
         self.status: int | None = None  # negative for a signal
-        self.is_frozen = False  # by a signal such as SIGSTOP
+        self.heard_at = -math.inf
         self._unparsed = b""
         self._kill_at = math.inf
         self._files = contextlib.ExitStack()
@@ -100,16 +100,16 @@ class Child:
                 self._pipe.sendall(json.dumps(message).encode() + b"\n")
 
     def poll(self) -> int | None:
-        """Bring `said`, `is_frozen` and `status` up to date, and return the status."""
+        """Bring `said` and `status` up to date, and return the status."""
         if self.status is not None:
             return self.status
         if time.monotonic() > self._kill_at:
             self.kill()
-        status = self._wait()  # first, so that a dead child's last words are read
+        status = self._process.poll()  # first, so that a dead child's last words are read
         self._read_messages()
         if status is not None:
             self.kill()  # its helpers would hold on to memory and addresses
-            self.status = self._process.returncode = status
+            self.status = status
             self._log_crash()
             self._files.close()
         return status
@@ -121,16 +121,7 @@ class Child:
         *messages, self._unparsed = self._unparsed.split(b"\n")
         for message in messages:
             self.said.update(json.loads(message))
-
-    def _wait(self) -> int | None:
-        """As `Popen.poll`, which doesn't tell of a stop."""
-        pid, news = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-        if not pid:
-            return None
-        self.is_frozen = os.WIFSTOPPED(news)
-        if os.WIFSIGNALED(news):
-            return -os.WTERMSIG(news)
-        return os.WEXITSTATUS(news) if os.WIFEXITED(news) else None
+            self.heard_at = time.monotonic()
 
     def _log_crash(self) -> None:
         self._crash_file.seek(0)
@@ -140,6 +131,8 @@ class Child:
 
     def how_it_ended(self) -> str:
         assert self.status is not None
+        if "failure" in self.said:
+            return f"failed ({self.said['failure']})"
         if self.status < 0:
             return f"was killed by signal {-self.status}"
         return f"exited with status {self.status}"
@@ -162,21 +155,14 @@ class Child:
 
 
 def stop_all(children: Sequence[Child], drain_timeout: float, at_once: threading.Event) -> None:
-    """Let them drain, unless `at_once` is set meanwhile. Then stop them at once."""
-
-    def wait(seconds: float, unless: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not unless():
-            if None not in [child.poll() for child in children]:
-                return
-            time.sleep(0.01)
-
+    """Let them drain, unless `at_once` is set meanwhile."""
     for child in children:
         child.stop(drain_timeout)
-    wait(drain_timeout, unless=at_once.is_set)
-    for child in children:
-        child.stop(0)
-    wait(2 * EXIT_WAIT, unless=lambda: False)
+    deadline = time.monotonic() + drain_timeout + 2 * EXIT_WAIT  # even SIGKILL may not end one
+    while None in [child.poll() for child in children] and time.monotonic() < deadline:
+        if drain_timeout and at_once.is_set():
+            return stop_all(children, 0, at_once)
+        time.sleep(0.01)
 
 
 def _search_path() -> str:

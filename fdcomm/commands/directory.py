@@ -7,7 +7,6 @@ import fcntl
 import os
 import shutil
 import socket
-import stat
 import tempfile
 
 from ..errors import ConfigError
@@ -27,34 +26,32 @@ class PrivateDirectory:
         try:
             self.path = tempfile.mkdtemp(prefix="fdcomm-", dir=parent)  # with mode 0700
             # Whatever clears out the sockets, by their age or their kind, takes this one too.
-            self._canary = os.path.join(self.path, "canary")
             with socket.socket(socket.AF_UNIX) as canary:
-                canary.bind(self._canary)
+                canary.bind(f"{self.path}/canary")
         except OSError as error:
             raise ConfigError(f"can't make a directory for sockets in {parent}: {error}") from None
         self._descriptor = os.open(self.path, os.O_RDONLY)
-        self._as_made = os.fstat(self._descriptor)
         with contextlib.suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # systemd-tmpfiles spares what is locked
 
-    def is_intact(self) -> bool:
-        try:
-            now = os.lstat(self.path)
-            canary = os.lstat(self._canary)
-        except OSError:
-            return False
-        is_same = os.path.samestat(now, self._as_made) and now.st_mode == self._as_made.st_mode
-        return is_same and stat.S_ISSOCK(canary.st_mode)
+    def check(self) -> None:
+        has_sockets = os.path.exists(f"{self.path}/canary")
+        if not (has_sockets and _is_ours(self.path) and os.stat(self.path).st_mode & 0o077 == 0):
+            raise DirectoryDamaged
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            os.fchmod(self._descriptor, 0o700)
         remove_directory(self.path)
         os.close(self._descriptor)
 
 
 def remove_directory(path: str) -> None:
+    if _is_ours(path):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_ours(path: str) -> bool:
     """If ours was deleted, another user may have taken its name."""
-    with contextlib.suppress(OSError):
-        if os.lstat(path).st_uid == os.geteuid():
-            shutil.rmtree(path, ignore_errors=True)
+    try:
+        return os.lstat(path).st_uid == os.geteuid()
+    except OSError:
+        return False

@@ -6,7 +6,6 @@ The main thread starts it, asks it for the engines' health, and drains it.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import threading
@@ -14,7 +13,6 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from ..errors import Error
 from ..metrics import Samples
 from ..web.pipeline import Pipeline
 from ..web.server import WebServer
@@ -35,28 +33,27 @@ def run_worker(args: Namespace, signals: Signals, parent: Parent) -> None:
     """One of several, on the socket that its parent listens on."""
     signals.catch()
     with Endpoint(args, socket.socket(fileno=args.listener), signals) as endpoint:
-        told: dict[str, Any] = {}
+        is_ready = False
         while not signals.stop.is_set():
             if "engines" in parent.said:
                 endpoint.use_engines(parent.said["engines"])
-            news: dict[str, Any] = {"health": endpoint.health()}
-            if "ready" in told or endpoint.is_up():
-                news["ready"] = True
-            if news != told:
-                parent.tell(**news)
-                told = news
-            signals.stop.wait(TEND_INTERVAL if "ready" in told else POLL_INTERVAL)
+            if args.command == "serve":
+                parent.tell(health=endpoint.health())
+            if not is_ready and endpoint.is_up():
+                is_ready = True
+                parent.tell(ready=True)
+            signals.stop.wait(TEND_INTERVAL if is_ready else POLL_INTERVAL)
 
 
-def health_of(client: Any) -> str | None:
+def health_of(client: Any) -> str:
     vitals = client.vitals()
     if not vitals["linked"]:
-        return None  # the trouble may be this process's own
+        return "frozen"  # libzmq keeps a link up through any step, as long as the process runs
     if vitals["silent_for"] > client.limits.stall_timeout:
         return "stalled"
-    if vitals["failing"]:
-        return "failing"
-    return "fit" if vitals["up"] else None  # such as one that drains
+    if not vitals["up"]:
+        return "draining"
+    return "failing" if vitals["failing"] else "fit"
 
 
 class Endpoint:
@@ -67,15 +64,11 @@ class Endpoint:
         self._args = args
         self._signals = signals
         self._clients: dict[str, Any] = {}  # by address
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(listener.close)
-            self._backend = make_backend(args, self._connect)
-            on_failure.callback(self._backend.close)
-            self._server = self._make_web_server(listener)
-            on_failure.pop_all()
+        self._backend = make_backend(args, self._connect)
+        self._server = self._make_web_server(listener)
         logs.keep_loggers_on()  # a tokenizer's file may have configured logging
         collect_garbage_less()
-        self._has_an_engine()  # start connecting
+        self._backend.vitals()  # start connecting
         threading.Thread(
             target=self._server.serve_forever, name="fdcomm-accept", daemon=True
         ).start()
@@ -106,19 +99,10 @@ class Endpoint:
 
     def is_up(self) -> bool:
         """`http` starts without an engine, but the curl line that `serve` prints has to work."""
-        return self._args.command == "http" or self._has_an_engine()
-
-    def _has_an_engine(self) -> bool:
-        try:
-            self._backend.check(0)
-        except Error:
-            return False
-        return True
+        return self._args.command == "http" or bool(self._backend.vitals()["up"])
 
     def health(self) -> dict[str, str]:
-        """How the engine at each address is, where this process can tell."""
-        every = {address: health_of(client) for address, client in self._clients.items()}
-        return {address: health for address, health in every.items() if health}
+        return {address: health_of(client) for address, client in self._clients.items()}
 
     def use_engines(self, addresses: list[str]) -> None:
         """With --replicas, the engines change while the endpoint runs."""

@@ -36,16 +36,16 @@ LEFTOVERS_WAIT = 1.0  # seconds that a failed engine's threads and helpers get t
 def run_engine(args: Namespace, signals: Signals, parent: Parent | None) -> None:
     if parent is None:  # a child's stacks go to a file that its parent reads
         faulthandler.enable(2)
-    not_the_engines = _what_delays_exit()
     try:
         _load_and_run(args, signals, parent)
     except BaseException as error:
-        # A dead engine must not look alive. A child may also be stuck printing to a full pipe.
-        if parent is not None or _what_delays_exit() - not_the_engines:
-            timer = threading.Timer(LEFTOVERS_WAIT, _exit_now, [_exit_status(error), parent])
-            timer.daemon = True
-            timer.start()
+        # Python waits for the engine's threads and helpers, but a dead engine must not look alive.
+        timer = threading.Timer(LEFTOVERS_WAIT, _exit_now, [_exit_status(error), parent])
+        timer.daemon = True
+        timer.start()
         raise
+    if parent is not None:  # nor may they hold up its successor for the rest of a long drain
+        signals.stop_at_once.set()
 
 
 def _load_and_run(args: Namespace, signals: Signals, parent: Parent | None) -> None:
@@ -99,18 +99,6 @@ def _stop_when_asked(runner: Runner, server: Any, signals: Signals, parent: Pare
     _exit_now(0, parent)
 
 
-def _what_delays_exit() -> set[Any]:
-    """The threads and processes that Python waits for at exit."""
-    running: list[Any] = [*threading.enumerate(), *_helpers()]
-    return {each for each in running if not each.daemon}
-
-
-def _helpers() -> list[Any]:
-    """The engine's own processes. An engine that has none is spared the import."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing.active_children() if multiprocessing else []
-
-
 def _exit_status(error: BaseException) -> int:
     if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
         return (error.code or 0) % 256  # as the kernel has it; -1 would read as a signal
@@ -119,8 +107,9 @@ def _exit_status(error: BaseException) -> int:
 
 def _exit_now(status: int, parent: Parent | None) -> NoReturn:
     logs.flush_before_sudden_exit()
-    for helper in _helpers():
-        helper.kill()
+    if "multiprocessing" in sys.modules:  # an engine that has no helpers is spared the import
+        for helper in sys.modules["multiprocessing"].active_children():
+            helper.kill()
     if parent is not None:
         parent.clear_up()
     os._exit(status)

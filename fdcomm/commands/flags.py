@@ -106,9 +106,6 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
         self.add_argument("--version", action="version", version=f"fdcomm {__version__}")
-        # Better messages for every `type=int` and `type=float`, the layers' too.
-        self.register("type", int, values.whole_number)  # type: ignore[arg-type, unused-ignore]
-        self.register("type", float, values.number)  # type: ignore[arg-type, unused-ignore]
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")

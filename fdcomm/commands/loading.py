@@ -12,6 +12,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Iterator
 
 from ..engine.ngram import NgramEngine
@@ -49,31 +50,24 @@ def load(reference: str) -> Any:
     source = os.path.expanduser(source)
     sys.argv = [source]  # its code may call `parse_args()`, and fdcomm's flags are not for it
     with explaining_failure(reference):
-        module = _import_file(source) if source.endswith(".py") else _import_module(source)
+        if source.endswith(".py"):
+            module = _import_file(os.path.abspath(source))
+        else:
+            sys.path.insert(0, os.getcwd())
+            module = importlib.import_module(source)
         return operator.attrgetter(name)(module)
 
 
-def _import_module(name: str) -> Any:
-    if "/" in name:
-        raise ConfigError("a file's name must end in .py, and a module's has dots for slashes")
-    sys.path.insert(0, os.getcwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: str) -> Any:
-    path = os.path.abspath(path)
+def _import_file(path: str) -> ModuleType:
+    """From the source: cached bytecode can miss an edit that kept the file's size and second."""
     sys.path.insert(0, os.path.dirname(path))
     name = Path(path).stem
     if name in sys.modules:
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    # From the source: cached bytecode can miss an edit that kept the file's size and second.
-    with open(path, "rb") as file:
-        code = compile(file.read(), path, "exec", dont_inherit=True)
-    exec(code, vars(module))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -96,10 +90,7 @@ def explaining_failure(reference: str) -> Iterator[None]:
         raise
     except BaseException as error:
         logger.debug("can't load %s", reference, exc_info=error)
-        reason = _describe(error)
-        if error.__cause__ is not None:
-            reason += f", caused by {_describe(error.__cause__)}"
-        raise ConfigError(f"can't load {reference}: {reason}") from None
+        raise ConfigError(f"can't load {reference}: {_describe(error)}") from None
 
 
 def _describe(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Keep a child process running: restart it when it dies, and give up when that is of no use.
+"""Keep a child process running: restart it when it dies, and give up when it can't start.
 
 Only the main thread uses this module. The caller passes the time in.
 """
@@ -9,13 +9,17 @@ import logging
 from argparse import Namespace
 
 from ..errors import Error
+from ..limits import LONGEST_TIME
 from .child import Child
-from .directory import DirectoryDamaged, PrivateDirectory
+from .directory import PrivateDirectory
 
 logger = logging.getLogger(__name__)
 
-FIRST_BACK_OFF = 0.1  # seconds before a restart; it doubles with each that fails, up to 1.6
-MOST_DEATHS = 5  # in a row, with no child getting ready in between; then the parent gives up
+FIRST_BACK_OFF = 0.1  # seconds before a restart. Each death doubles it
+LONGEST_BACK_OFF = 1.6
+STEADY_AFTER = 30.0  # seconds of service, after which the back-off starts again
+MOST_DEATHS = 5  # with no child getting ready in between, so that no request can cause them
+RECONNECT_WAIT = 3.0  # seconds that a worker may need to reach an engine that is well
 
 
 class Place:
@@ -27,18 +31,18 @@ class Place:
         self._command = command
         self._home = home
         self._deaths = 0
+        self._back_off = FIRST_BACK_OFF
         self.fill(self.start_child(args))
 
     def start_child(self, args: Namespace) -> Child:
-        if not self._home.is_intact():
-            raise DirectoryDamaged
+        self._home.check()
         return Child(self.name, self._command, args)
 
     def fill(self, child: Child) -> None:
         self.child = child
+        self._ready_at: float | None = None
         self._restart_at: float | None = None
         self._healthy_at: float | None = None
-        self._is_leaving = False
 
     def tend(self, now: float, may_give_up: bool) -> None:
         """Call this often. It raises when restarting is of no use."""
@@ -47,53 +51,45 @@ class Place:
                 self.fill(self.start_child(self.child.args))
             return
         status = self.child.poll()
-        if "ready" in self.child.said:
+        if self._ready_at is None and "ready" in self.child.said:
+            self._ready_at = now
             self.has_served = True
             self._deaths = 0
-        if status is not None:
-            self._restart_at = now + self._back_off(status, may_give_up)
-
-    def _back_off(self, status: int, may_give_up: bool) -> float:
+        if status is None:
+            return
         how = self.child.how_it_ended()
-        failure = self.child.said.get("failure", "")
         if status > 0 and not self.has_served:
-            raise Error(failure or f"the {self.name} {how} before it was ready")
-        if self._home.path in failure:  # such as a file in the way of its socket
-            raise DirectoryDamaged
+            raise Error(
+                self.child.said.get("failure", f"the {self.name} {how} before it was ready")
+            )
         self._deaths += 1
         if self._deaths >= MOST_DEATHS and may_give_up:
-            reason = failure or f"it {how}"
-            raise Error(f"the {self.name} died {self._deaths} times in a row: {reason}")
-        doublings = min(self._deaths, MOST_DEATHS) - 1
-        delay: float = FIRST_BACK_OFF * 2**doublings
-        reason = f": {failure}" if failure else ""
-        logger.warning("the %s %s, and restarts in %g s%s", self.name, how, delay, reason)
-        return delay
+            raise Error(f"the {self.name} died {self._deaths} times in a row: it {how}")
+        if self._ready_at is not None and now - self._ready_at >= STEADY_AFTER:
+            self._back_off = FIRST_BACK_OFF
+        logger.warning("the %s %s, and restarts in %g s", self.name, how, self._back_off)
+        self._restart_at = now + self._back_off
+        self._back_off = min(2 * self._back_off, LONGEST_BACK_OFF)
 
-    def watch_health(self, now: float, reports: set[str], patience: float, drain: float) -> None:
+    def watch_health(self, now: float, reports: set[str], patience: float) -> None:
         """End an engine that has been unhealthy for `patience` seconds. `tend` then restarts it.
 
-        `reports` are how the workers that can hear it find it. A worker's own trouble makes no
-        report, and one good report outweighs the rest.
+        `reports` are how the workers find it. The best one counts, as the trouble may be a
+        worker's own. A model may take any time to load.
         """
-        fault = self._fault(reports)
-        if fault is None or self._healthy_at is None:
+        is_unhealthy = self.child.is_ready and reports and not reports & {"fit", "draining"}
+        if not is_unhealthy or self._healthy_at is None:
             self._healthy_at = now
-        if fault is None or now - self._healthy_at < patience:
             return
-        if not self._is_leaving:
-            logger.warning("the %s has been %s for %g s, and is ended", self.name, fault, patience)
-        if fault != "failing":
+        fault = next(fault for fault in ("failing", "stalled", "frozen") if fault in reports)
+        if fault == "frozen":
+            patience = max(patience, RECONNECT_WAIT)
+        if now - self._healthy_at < patience:
+            return
+        logger.warning("the %s has been %s for %g s, and is ended", self.name, fault, patience)
+        self._healthy_at = now
+        if fault == "failing":
+            # It still runs, so its open requests get all the time that their own limits allow.
+            self.child.stop(LONGEST_TIME)
+        else:
             self.child.kill()
-        elif not self._is_leaving:
-            self.child.stop(drain)  # it still runs, so a slow request may yet succeed
-        self._is_leaving = True
-
-    def _fault(self, reports: set[str]) -> str | None:
-        if not self.child.is_ready:
-            return None  # a model may take any time to load
-        if self.child.is_frozen:
-            return "frozen"
-        if not reports or not reports <= {"stalled", "failing"}:
-            return None
-        return "failing" if "failing" in reports else "stalled"

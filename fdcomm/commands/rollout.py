@@ -10,7 +10,6 @@ import copy
 import itertools
 import logging
 import threading
-import time
 from typing import Callable, Iterator, Sequence
 
 from .child import Child
@@ -18,7 +17,6 @@ from .places import Place
 
 logger = logging.getLogger(__name__)
 
-REACH_WAIT = 30.0  # seconds for every worker to reach an engine that is ready
 DRAIN_TIMEOUT = 300.0  # seconds for an old engine's calls, unless --drain-timeout is given
 
 Steps = Iterator[None]  # a generator that yields whenever it has to wait
@@ -46,32 +44,24 @@ class Rollout:
     def _replace_all(self) -> Steps:
         logger.info("replacing the engines, one at a time")
         for place in self._replicas:
-            if self._asked.is_set():
-                return
             args = copy.copy(place.child.args)
             args.bind = f"ipc://{args.directory}/new{next(self._serial_numbers)}"
             new = self.extra = place.start_child(args)
-            yield from self._wait_for(new)
-            if not (new.is_ready and self._is_reached(args.bind)):
-                why = _why_not(new)
-                logger.error("the new %s is given up, and the old engines stay: %s", new.name, why)
-                yield from self._retire(new)
+            # A model may take any time to load. Another SIGHUP ends the wait.
+            while new.poll() is None and not self._is_reached(args.bind):
+                if self._asked.is_set():
+                    yield from self._retire(new)
+                    return
+                yield
+            if new.status is not None:
+                logger.error("the old engines stay: the new %s %s", new.name, new.how_it_ended())
+                self.extra = None
                 return
             old = place.child
             place.fill(new)
             yield from self._retire(old)
             logger.info("the %s is replaced", place.name)
         logger.info("every engine is replaced")
-
-    def _wait_for(self, new: Child) -> Steps:
-        """A model may take any time to load. Another SIGHUP ends the wait."""
-        while new.poll() is None and not new.is_ready and not self._asked.is_set():
-            yield
-        deadline = time.monotonic() + REACH_WAIT
-        while new.poll() is None and new.is_ready and time.monotonic() < deadline:
-            if self._is_reached(new.args.bind):
-                return
-            yield
 
     def _retire(self, engine: Child) -> Steps:
         self.extra = engine
@@ -82,11 +72,3 @@ class Rollout:
         while engine.poll() is None:
             yield
         self.extra = None
-
-
-def _why_not(new: Child) -> str:
-    if new.status is not None:
-        return new.said.get("failure") or f"it {new.how_it_ended()}"
-    if new.is_ready:
-        return f"not every worker reached it in {REACH_WAIT:g} s"
-    return "it was still loading when another SIGHUP came"

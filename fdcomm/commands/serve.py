@@ -13,6 +13,7 @@ import shlex
 import signal
 import socket
 import tempfile
+import time
 from argparse import Namespace
 from typing import Any
 
@@ -34,6 +35,8 @@ from .signals import Signals
 
 logger = logging.getLogger(__name__)
 
+REPORT_LIFETIME = 3 * TEND_INTERVAL  # a worker that is silent for longer may itself be frozen
+
 
 def run_serve(args: Namespace, signals: Signals) -> None:
     Access(args.api_key, args.allow_origin, args.allow_anyone).check_host(args.host)
@@ -54,7 +57,6 @@ def run_serve(args: Namespace, signals: Signals) -> None:
 class Supervisor:
     def __init__(self, args: Namespace, listener: socket.socket, signals: Signals) -> None:
         self._args = args
-        self._limits = Limits.of(limits_in(args))
         self._listener = listener
         self._signals = signals
         self._engines: list[Place] = []
@@ -119,16 +121,15 @@ class Supervisor:
         if self._endpoint is not None:
             return [self._endpoint.health()]
         children = [place.child for place in self._workers]
-        awake = [child for child in children if child.status is None and not child.is_frozen]
-        return [child.said.get("health", {}) for child in awake]
+        oldest = time.monotonic() - REPORT_LIFETIME
+        return [child.said.get("health", {}) for child in children if child.heard_at > oldest]
 
     def _watch_health(self, now: float) -> None:
         by_worker = self._health_by_worker()
-        patience = self._args.restart_unhealthy
         for engine in self._engines:
             address = engine.child.args.bind
             reports = {health[address] for health in by_worker if address in health}
-            engine.watch_health(now, reports, patience, drain=self._limits.stall_timeout)
+            engine.watch_health(now, reports, self._args.restart_unhealthy)
 
     def _is_reached(self, address: str) -> bool:
         reports = [health.get(address) for health in self._health_by_worker()]
@@ -194,7 +195,8 @@ class Supervisor:
 
     def _stop_workers(self) -> None:
         children = [place.child for place in self._workers]
-        stop_all(children, self._limits.drain_timeout, self._signals.stop_at_once)
+        drain_timeout = Limits.of(limits_in(self._args)).drain_timeout
+        stop_all(children, drain_timeout, self._signals.stop_at_once)
 
 
 def _refuse_per_step_engines(args: Namespace) -> None:

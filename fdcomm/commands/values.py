@@ -28,17 +28,6 @@ _MILLISECONDS = {"ms": 1, "s": 1000}
 _WITH_UNIT = re.compile(r"(\d+\.?\d*|\.\d+) *([a-z]+)")
 
 
-def number(text: str) -> float:
-    return _quantity(text, {}, "a number such as 0.5")
-
-
-def whole_number(text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} is not a whole number such as 1024") from None
-
-
 def seconds(text: str) -> float:
     return _quantity(text, _SECONDS, "a time such as 2.5 (seconds), 500ms, 30s, 5m or 1h")
 
@@ -128,8 +117,6 @@ def chat_template(text: str) -> str:
             f"--chat-template {file} names no file, and has none of a template's {{}}<>: "
             "give a file's path, or the template's text"
         )
-    if Path(file).is_char_device() or Path(file).is_block_device():  # it may never end
-        raise ConfigError(f"can't read the chat template {file}: it is a device")
     template = text_in(file, "chat template")
     if not template.strip():
         raise ConfigError(f"the chat template {file} is empty")

@@ -7,9 +7,7 @@ import pytest
 from fdcomm import Error
 from fdcomm.commands import places
 from fdcomm.commands.endpoint import health_of
-from fdcomm.limits import Limits
-
-DRAIN = 300
+from fdcomm.limits import LONGEST_TIME, Limits
 
 
 class PretendChild:
@@ -18,7 +16,6 @@ class PretendChild:
         self.said = {}
         self.status = None
         self.is_ready = True
-        self.is_frozen = False
         self.orders = []
 
     def poll(self):
@@ -37,16 +34,17 @@ class PretendChild:
 @pytest.fixture
 def place(monkeypatch):
     monkeypatch.setattr(places, "Child", PretendChild)
-    directory = SimpleNamespace(path="/private", is_intact=lambda: True)
+    directory = SimpleNamespace(check=lambda: None)
     return places.Place("engine", "engine", None, directory)
 
 
-def die(place, was_ready=False, may_give_up=True):
+def die(place, served_for=None, may_give_up=True):
     """Returns the seconds until the restart."""
     child = place.child
-    child.status = -9
-    if was_ready:
+    if served_for is not None:
         child.said["ready"] = True
+        place.tend(-served_for, may_give_up)
+    child.status = -9
     for tenths in range(100):
         place.tend(tenths / 10, may_give_up)
         if place.child is not child:
@@ -54,14 +52,14 @@ def die(place, was_ready=False, may_give_up=True):
 
 
 def test_it_backs_off_and_gives_up_when_restarts_fail(place):
-    assert [die(place, was_ready=True), die(place), die(place), die(place)] == [0.1, 0.2, 0.4, 0.8]
+    assert [die(place, served_for=1), die(place), die(place), die(place)] == [0.1, 0.2, 0.4, 0.8]
     with pytest.raises(Error, match="died 5 times in a row"):
         die(place)
 
 
-def test_requests_that_crash_one_engine_after_another_never_end_serve(place):
-    die(place)
-    assert {die(place, was_ready=True) for _ in range(50)} == {0.1}
+def test_crashes_after_getting_ready_back_off_and_never_end_serve(place):
+    assert [die(place, served_for=1) for _ in range(50)] == [0.1, 0.2, 0.4, 0.8] + [1.6] * 46
+    assert die(place, served_for=30) == 0.1
 
 
 def test_it_keeps_trying_while_another_replica_serves(place):
@@ -72,7 +70,7 @@ def test_it_keeps_trying_while_another_replica_serves(place):
 
 def orders_after(place, reports_by_second):
     for second, reports in enumerate(reports_by_second):
-        place.watch_health(second, set(reports), patience=60, drain=DRAIN)
+        place.watch_health(second, set(reports), patience=60)
     return place.child.orders
 
 
@@ -81,10 +79,11 @@ def orders_after(place, reports_by_second):
     [
         pytest.param([["stalled"]] * 61, ["kill"], id="stalled"),
         pytest.param([["stalled"]] * 60, [], id="not yet"),
-        pytest.param([["failing"]] * 99, [DRAIN], id="a failing one may finish its requests"),
-        pytest.param([["failing"]] * 61 + [["stalled"]], [DRAIN, "kill"], id="and then stalls"),
+        pytest.param([["frozen"]] * 61, ["kill"], id="frozen"),
+        pytest.param([["failing"]] * 61 + [["draining"]] * 999, [LONGEST_TIME], id="failing"),
+        pytest.param([["failing"]] * 61 + [["stalled"]] * 60, [LONGEST_TIME, "kill"], id="both"),
         pytest.param([["failing"]] * 59 + [["fit"]] + [["failing"]] * 59, [], id="broken spell"),
-        pytest.param([["stalled", "fit"]] * 999, [], id="one worker finds it well"),
+        pytest.param([["frozen", "fit"]] * 999, [], id="one worker finds it well"),
         pytest.param([[]] * 999, [], id="no worker can tell"),
     ],
 )
@@ -92,11 +91,9 @@ def test_only_an_unbroken_spell_of_bad_health_ends_an_engine(place, reports_by_s
     assert orders_after(place, reports_by_second) == orders
 
 
-@pytest.mark.parametrize(("is_ready", "orders"), [(True, ["kill"]), (False, [])])
-def test_a_frozen_engine_needs_no_report_and_one_that_loads_is_left_alone(place, is_ready, orders):
-    place.child.is_frozen = True
-    place.child.is_ready = is_ready
-    assert orders_after(place, [[]] * 61) == orders
+def test_an_engine_that_loads_is_left_alone(place):
+    place.child.is_ready = False
+    assert orders_after(place, [["frozen"]] * 999) == []
 
 
 @pytest.mark.parametrize(
@@ -106,11 +103,11 @@ def test_a_frozen_engine_needs_no_report_and_one_that_loads_is_left_alone(place,
         pytest.param({"silent_for": 299}, "fit", id="a long step"),
         pytest.param({"up": 0, "silent_for": 301}, "stalled", id="stalled"),
         pytest.param({"failing": True}, "failing", id="failing"),
-        pytest.param({"up": 0}, None, id="draining"),
-        pytest.param({"up": 0, "linked": False, "failing": True}, None, id="the worker's outage"),
+        pytest.param({"up": 0, "failing": True}, "draining", id="draining"),
+        pytest.param({"up": 0, "linked": False, "failing": True}, "frozen", id="out of reach"),
     ],
 )
-def test_a_worker_reports_only_what_is_the_engines_fault(vitals, health):
+def test_how_a_worker_finds_an_engine(vitals, health):
     well = {"up": 1, "linked": True, "silent_for": 0, "failing": False}
     client = SimpleNamespace(vitals=lambda: {**well, **vitals}, limits=Limits())
     assert health_of(client) == health

@@ -71,15 +71,14 @@ def test_a_tilde_is_the_home_directory(tmp_path):
         ("serve --cache-bytes=", "512M"),
         ("serve --grace 1,5", "2.5"),
         ("serve --grace 5M_", "30s"),
-        ("serve --max-batch 1k", "whole number"),
-        ("serve --kv-blocks 1,024", "whole number"),
+        ("serve --max-batch 1k", "--max-batch"),
         ("serve --host localhost:8000", "--port"),
         ("serve --host http://localhost", "leave out http://"),
         ("serve --engine-arg =1", "KEY=VALUE"),
         ("serve --log-error-text", "--log-error-text"),
         ("serve --log-level loud", "warning"),
         ("http --connect ipc://a,ipc://b", "its own flag"),
-        ("complete --connect ipc://a --temperature 0,7 x", "0.5"),
+        ("complete --connect ipc://a --temperature 0,7 x", "--temperature"),
     ],
 )
 def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
@@ -104,8 +103,6 @@ def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
         ("serve --store=", "--store is empty"),
         ("serve --host= --allow-anyone", "--host is empty"),
         ("serve --chat-template=", "--chat-template is empty"),
-        ("serve --kv-blocks 9", "--kv-blocks needs --split or --role"),
-        ("serve --tokenizer a:b", "--tokenizer needs --dialect fastdeploy"),
         ("http", "--connect"),
         ("http --prefill ipc://p", "--decode"),
         ("http --workers 2 --connect ipc://e --reply-address tcp://127.0.0.1:1", "--reply-address"),
@@ -114,6 +111,12 @@ def test_a_value_that_can_not_be_read_gets_a_hint(capsys, line, hint):
 def test_flags_are_checked_before_anything_starts(line, cause):
     with pytest.raises(ConfigError, match=cause):
         parse(*line.split())
+
+
+def test_a_flag_of_a_layer_that_is_not_in_use_gets_a_warning(caplog):
+    parse("serve", "--kv-blocks", 9, "--tokenizer", "a:b")
+    assert "--kv-blocks does nothing without --split or --role" in caplog.text
+    assert "--tokenizer does nothing without --dialect fastdeploy" in caplog.text
 
 
 def test_an_unhealthy_engine_is_restarted_after_a_minute_by_default():
@@ -150,7 +153,6 @@ def test_a_chat_template_is_read_from_a_pipe(tmp_path):
         ("folder", "Is a directory"),
         ("empty", "is empty"),
         ("wide", "UTF-8"),
-        ("/dev/null", "device"),
     ],
 )
 def test_a_chat_template_that_can_not_be_read_is_named(tmp_path, path, cause):
