@@ -7,7 +7,7 @@ later value replaces an earlier one of the same name.
            engines                  to a worker: the addresses to use from now on
            drain_timeout            drain for up to this long, and exit
     up     ready, failure           that it serves, or why it can't
-           health                   from a worker, twice a second: how each engine is
+           health                   from a worker, again and again: how each engine is
 
 The kernel closes the pipe however the parent dies, and the child then stops at once.
 `multiprocessing` would add a tracker process and memory, and change how an engine starts its own

@@ -26,6 +26,7 @@ from .tuning import collect_garbage_less, keep_to_one_core, share_freed_memory
 
 TEND_INTERVAL = 0.5  # seconds between looks at children and engines; each costs an idle server
 POLL_INTERVAL = 0.05  # the same, while something is about to happen: a start, or a drain's end
+QUIET_INTERVAL = 2.0  # the same, for a worker whose engines are well and never change
 LAST_WORDS_WAIT = 1.0  # seconds beyond the drain, for open calls to send their error
 
 
@@ -37,12 +38,14 @@ def run_worker(args: Namespace, signals: Signals, parent: Parent) -> None:
         while not signals.stop.is_set():
             if "engines" in parent.said:
                 endpoint.use_engines(parent.said["engines"])
-            if args.command == "serve":
-                parent.tell(health=endpoint.health())
+            health = endpoint.health() if args.command == "serve" else {}
+            parent.tell(health=health)
             if not is_ready and endpoint.is_up():
                 is_ready = True
                 parent.tell(ready=True)
-            signals.stop.wait(TEND_INTERVAL if is_ready else POLL_INTERVAL)
+            is_quiet = set(health.values()) <= {"fit"} and not args.replicas
+            interval = QUIET_INTERVAL if is_quiet else TEND_INTERVAL
+            signals.stop.wait(interval if is_ready else POLL_INTERVAL)
 
 
 def health_of(client: Any) -> str:

@@ -26,7 +26,7 @@ from . import logs, values
 from .checks import check_workers
 from .child import Child, stop_all
 from .directory import DirectoryDamaged, PrivateDirectory
-from .endpoint import POLL_INTERVAL, TEND_INTERVAL, Endpoint
+from .endpoint import POLL_INTERVAL, QUIET_INTERVAL, TEND_INTERVAL, Endpoint
 from .ends import make_client
 from .flags import limits_in
 from .places import Place
@@ -35,7 +35,7 @@ from .signals import Signals
 
 logger = logging.getLogger(__name__)
 
-REPORT_LIFETIME = 3 * TEND_INTERVAL  # a worker that is silent for longer may itself be frozen
+REPORT_LIFETIME = QUIET_INTERVAL + 1  # a worker that is silent for longer may itself be frozen
 
 
 def run_serve(args: Namespace, signals: Signals) -> None:
