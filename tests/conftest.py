@@ -1,12 +1,11 @@
 import os
 import signal
-import tempfile
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from .support import MODES, tcp_address  # noqa: E402
+from .support import MODES, short_directory, tcp_address  # noqa: E402
 
 
 def pytest_configure():
@@ -23,8 +22,7 @@ def _no_settings_from_the_shell(monkeypatch):
 
 @pytest.fixture
 def ipc_directory():
-    """pytest's own directories are too deep for a socket's path."""
-    with tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp") as directory:
+    with short_directory() as directory:
         yield directory
 
 

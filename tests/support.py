@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MODES = ["per-query", "per-step", "per-worker"]
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 PATIENCE = 30  # seconds: far more than anything takes, so that only a hang reaches it
+PATIENT = {"grace": PATIENCE, "connect_timeout": PATIENCE, "stall_timeout": PATIENCE}
 IMPORTABLE = {"PYTHONPATH": str(ROOT)}  # the matrix's environments don't install the package
 
 
@@ -74,6 +75,11 @@ def free_port():
         else:
             _reservations.append(reservation)
             return base
+
+
+def short_directory():
+    """A temporary directory for ipc addresses. pytest's own are too deep for a socket's path."""
+    return tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp")
 
 
 def tcp_address():

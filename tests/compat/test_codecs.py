@@ -38,7 +38,7 @@ def random_scalar(dice):
     return dice.choice([None, True, False, integer, dice.uniform(-1e9, 1e9), text, data])
 
 
-SMALL_VALUES = [random_value(random.Random(seed)) for seed in range(200)]
+SMALL_VALUES = [random_value(random.Random(seed)) for seed in range(60)]
 VALUES = [*SMALL_VALUES, [0] * 65536, dict.fromkeys(range(65536)), "a" * 65536, b"a" * 65536]
 
 

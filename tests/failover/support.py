@@ -96,8 +96,7 @@ class Engines:
                 self.kill(number)
 
     def kill(self, number):
-        self.processes[number].signal(signal.SIGKILL)
-        self.processes[number].wait()
+        self.processes[number].kill()
 
     @contextlib.contextmanager
     def frozen(self, number):

@@ -24,16 +24,12 @@ from ..support import (
     events,
     free_port,
     in_background,
-    raw_post,
     streamed_text,
     text_of,
-    total,
     wait_until,
 )
 from . import proc
 from .relay import Relay
-
-__all__ = ["total"]  # some tests take it from here
 
 # `make soak` sets this to the share of the full sizes that it wants.
 SOAK = float(os.environ.get("SOAK_SCALE", 0))
@@ -47,13 +43,18 @@ REPLIES = 3
 
 def one_mode(mode):
     """For a slow test of something that the modes share. A soak still runs it in all three."""
-    return pytest.mark.parametrize("mode", MODES if SOAK else [mode])
+    return cases("mode", [mode], full=MODES)
 
 
-def spread(name, values):
-    """Each value in a mode of its own. A soak runs every value in every mode."""
-    pairs = itertools.product(MODES, values) if SOAK else zip(reversed(MODES), values)
-    return pytest.mark.parametrize(("mode", name), list(pairs))
+def cases(names, quick, full):
+    """Parametrise with the cases that take different paths, and in a soak with them all."""
+    return pytest.mark.parametrize(names, full if SOAK else quick)
+
+
+def spread(name, values, quick=None):
+    """Each quick value in a mode of its own. A soak runs every value in every mode."""
+    pairs = zip(reversed(MODES), quick or values)
+    return cases(("mode", name), list(pairs), full=list(itertools.product(MODES, values)))
 
 
 def loosened(seconds):
@@ -269,11 +270,6 @@ class Sse:
         return last["error"]
 
 
-def raw_call(**body):
-    """A completion call, for a bare socket."""
-    return raw_post(body)
-
-
 def failure_of(stream, prompt):
     """Read a Python stream to a bad end, before which there must have been no gap."""
     outputs = []
@@ -309,7 +305,3 @@ def is_ready(client):
     except fdcomm.Error:
         return False
     return True
-
-
-def kill(process):
-    process.kill()

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from .rig import one_mode
+from .rig import cases, one_mode
 
 TOOLS = """
 import os, sys, threading, time
@@ -130,7 +130,7 @@ read("before")
 """
 
 
-@pytest.mark.parametrize("mode", ["per-query", "per-worker"])
+@cases("mode", ["per-worker"], full=["per-query", "per-worker"])
 def test_parent_and_forked_children_each_get_their_own_replies(rig):
     rig.engine()
     files = rig.files()

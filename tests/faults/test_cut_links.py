@@ -5,9 +5,9 @@ import random
 import threading
 
 from ..engines import counted
-from ..support import PATIENCE, text_of, total, wait_until
+from ..support import MODES, PATIENCE, text_of, total, wait_until
 from .relay import Cut
-from .rig import SOAK, Sse, one_mode
+from .rig import SOAK, Sse, cases, one_mode
 
 READERS = 8
 
@@ -66,6 +66,7 @@ def read_through_cuts(rig, proxy, read, least_cuts, least_tokens):
     rig.record("total of tokens through cuts", sum(finished.values()))
 
 
+@cases("mode", ["per-query", "per-step"], full=MODES)  # the next test is per-worker
 def test_streams_are_whole_and_run_once_however_links_are_cut(rig):
     rig.shrink(grace=PATIENCE)
     proxy, replies = rig.engine_behind_proxy("--step-ms", 1)

@@ -60,6 +60,7 @@ def test_health_is_503_until_the_first_engine_is_up(rig):
     assert rig.journal("added") == ["next"]
 
 
+@one_mode("per-query")
 def test_restart_within_the_grace_fails_old_streams_and_never_splices_them(rig):
     rig.shrink(grace=PATIENCE)
     engine = rig.engine()
@@ -103,7 +104,8 @@ def test_serve_restarts_a_dead_engine_and_gives_up_on_one_that_keeps_dying(rig):
     assert rig.files() == []
 
 
-@spread("trick", ["block holding the GIL", "block"])
+# test_long_waits shows that a step that frees the GIL fails nothing early.
+@spread("trick", ["block holding the GIL", "block"], quick=["block holding the GIL"])
 def test_long_step_fails_nothing(rig, trick):
     rig.engine()
     rig.shrink(grace=0.5)

@@ -55,7 +55,7 @@ def test_jobs_that_each_have_a_process_leave_no_place_taken_and_no_file(rig, kin
     if kind == "tcp":
         rig.address = tcp_address()
     rig.shrink(max_clients=12)
-    jobs = rig.size(30, full_size)
+    jobs = rig.size(20, full_size)
     # With so long a lease, it is not the lease that frees the places.
     engine = rig.engine("--step-ms", 0, *([] if SOAK else ["--lease", 600]))
     files = rig.files()

@@ -10,7 +10,7 @@ import fdcomm
 from fdcomm.limits import MIB
 
 from ..engines import counted
-from ..support import HAS_GIL, PATIENCE, text_of, total, wait_until
+from ..support import HAS_GIL, PATIENCE, raw_post, text_of, total, wait_until
 from . import proc
 from .rig import (
     ENDLESS,
@@ -19,7 +19,6 @@ from .rig import (
     failure_of,
     is_ready,
     one_mode,
-    raw_call,
     spread,
     steady_stream,
 )
@@ -57,7 +56,7 @@ class HttpDoor:
         return stream.error()["code"] == "overloaded"
 
 
-@spread("Door", [HttpDoor, PythonDoor])
+@spread("Door", [HttpDoor, PythonDoor], quick=[HttpDoor])  # the endpoint reads with a Client
 def test_paused_reader_gets_everything_and_one_that_never_reads_fails_alone(rig, Door):
     rig.shrink(cache_bytes=24 * MIB, window=16)
     budget = rig.limits.cache_bytes
@@ -142,7 +141,7 @@ def test_work_of_an_http_caller_that_left_is_aborted_and_freed(rig):
     web = rig.endpoint()
     stream = Sse(web, "streamed")
     with socket.create_connection((web.host, web.port)) as caller:
-        caller.sendall(raw_call(prompt="whole", max_tokens=ENDLESS))
+        caller.sendall(raw_post({"prompt": "whole", "max_tokens": ENDLESS}))
         rig.wait_for("added", "whole")
     with rig.within(3, "an HTTP caller's leaving aborts its work"):
         stream.response.close()

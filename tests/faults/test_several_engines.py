@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,7 @@ import fdcomm
 from fdcomm.failover.pool import BLOCKED_AFTER
 
 from ..failover.support import Engines
-from ..support import HAS_GIL, PATIENCE, events, serving, wait_until
+from ..support import HAS_GIL, PATIENCE, events, serving, short_directory, wait_until
 from .rig import SOAK
 
 pytestmark = pytest.mark.parametrize("mode", ["per-worker"])
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.parametrize("mode", ["per-worker"])
 def shared():
     limits = {} if SOAK else {"grace": 0.3, "sync_interval": 0.05}
     with contextlib.ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp"))
+        directory = stack.enter_context(short_directory())
         engines = Engines(stack, f"ipc://{directory}/engine", 2)
         nodes = engines.nodes(**limits)
         yield engines, nodes, stack.enter_context(serving(fdcomm.Pipeline(nodes)))

@@ -15,7 +15,7 @@ from fdcomm.transport.addresses import Lookup
 from ..engines import count, counted
 from ..support import PATIENCE, free_port, running, tcp_address, text_of, wait_until
 from .puppet import digest
-from .rig import SOAK, assert_serves, one_mode, steady_stream
+from .rig import SOAK, assert_serves, cases, one_mode, steady_stream
 
 RATE = 10_000_000 / 8  # bytes a second
 SLOW_NAME = "slow-peer.invalid"
@@ -25,8 +25,12 @@ def texts_of(stream):
     return (output.text for output in stream)
 
 
-def send_large_messages(rig, size):
-    """A prompt, and then an output, each beside a stream that must survive it."""
+@one_mode("per-worker")
+@cases("size", ["largest"], full=[3_000_000, "largest"])  # each outlasts a heartbeat
+def test_a_large_prompt_and_a_large_output_cross_a_narrow_link_beside_a_stream(rig, size):
+    rig.shrink(message_bytes=2 * MIB)
+    if size == "largest":
+        size = rig.limits.message_bytes - KIB
     relay, replies = rig.engine_behind_proxy("--step-ms", 20, link={"bytes_per_second": RATE})
     client = rig.client(**replies)
     assert_serves(client)
@@ -48,17 +52,6 @@ def send_large_messages(rig, size):
         assert text.count(".") == size
         assert time.monotonic() - began > 1.9 * link_time, "the relay doesn't throttle"
     assert relay.hang_ups == 0
-
-
-@one_mode("per-worker")
-def test_a_large_prompt_and_a_large_output_cross_a_narrow_link(rig):
-    send_large_messages(rig, rig.size(2_000_000, 3_000_000))  # either outlasts a heartbeat
-
-
-@one_mode("per-query")
-def test_so_does_the_largest_message(rig):
-    rig.shrink(message_bytes=2 * MIB)
-    send_large_messages(rig, rig.limits.message_bytes - KIB)
 
 
 @one_mode("per-worker")

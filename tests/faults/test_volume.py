@@ -8,9 +8,9 @@ import socket
 from fdcomm.limits import MIB
 
 from ..engines import counted
-from ..support import PATIENCE, allow_descriptors, wait_until
+from ..support import PATIENCE, allow_descriptors, raw_post, wait_until
 from . import proc
-from .rig import ENDLESS, Sse, assert_serves, one_mode, raw_call
+from .rig import ENDLESS, Sse, assert_serves, one_mode
 
 CALLERS = 4
 GAUGES = ("requests_running", "requests_waiting", "cached_requests", "admitted_calls")
@@ -39,7 +39,7 @@ def test_1100_calls_at_once_get_200_or_429_on_the_same_few_zeromq_sockets(rig):
             caller = socket.create_connection((web.host, web.port), PATIENCE)
             callers.append(stack.enter_context(caller))
         for caller in callers:
-            caller.sendall(raw_call(prompt="x", max_tokens=ENDLESS, stream=True))
+            caller.sendall(raw_post({"prompt": "x", "max_tokens": ENDLESS, "stream": True}))
         statuses = [caller.recv(12)[9:] for caller in callers]
         assert statuses.count(b"200") == 1024
         assert statuses.count(b"429") == 76

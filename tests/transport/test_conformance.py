@@ -1,4 +1,4 @@
-"""One suite for every mode, over ipc and tcp. The test plays the engine."""
+"""What a Client and a Server promise each other. The test plays the engine."""
 
 import gc
 import json
@@ -13,17 +13,28 @@ import fdcomm
 from fdcomm import Output
 
 from ..engines import count, counted
-from ..support import PATIENCE, Process, running, text_of, wait_until
+from ..support import PATIENCE, PATIENT, Process, running, text_of, total, wait_until
 
-PATIENT = {"grace": PATIENCE, "connect_timeout": PATIENCE, "stall_timeout": PATIENCE}
-
-
-# Only per-worker mode makes its sockets in another way over tcp.
-pytestmark = pytest.mark.parametrize(
-    "mode, address",
+# For a test of how messages travel. Only per-worker mode makes its sockets in another way over tcp.
+every_link = pytest.mark.parametrize(
+    "mode, kind",
     [("per-query", "tcp"), ("per-step", "ipc"), ("per-worker", "ipc"), ("per-worker", "tcp")],
-    indirect=True,
 )
+
+
+@pytest.fixture
+def mode():
+    return "per-worker"
+
+
+@pytest.fixture
+def kind():
+    return "ipc"
+
+
+@pytest.fixture
+def address(kind, request):
+    return request.getfixturevalue(kind)
 
 
 @pytest.fixture
@@ -53,6 +64,7 @@ def cancellations(server):
     return wait_until(server.cancelled, "a cancellation")
 
 
+@every_link
 def test_a_request_and_its_outputs_arrive_whole(server, client):
     stream = client.generate(
         "héllo", max_tokens=3, temperature=0, stop="x", seed=7, flavour=["mint"]
@@ -79,6 +91,7 @@ def test_a_request_and_its_outputs_arrive_whole(server, client):
     wait_until(lambda: server.metrics()["fdcomm_cache_bytes"] == 0, "the log to be freed")
 
 
+@every_link
 def test_many_threads_each_get_their_own_outputs(address, mode):
     with running(count, address, mode), fdcomm.Client(
         address, **PATIENT
@@ -87,6 +100,7 @@ def test_many_threads_each_get_their_own_outputs(address, mode):
         assert list(texts) == [counted(f"t{n}.", 300) for n in range(24)]
 
 
+@every_link
 def test_attaching_before_during_or_after_replays_at_once(server, client):
     request_id = client.submit("p", meta={"mine": 1})
     early = client.attach(request_id)
@@ -110,6 +124,7 @@ def test_attaching_before_during_or_after_replays_at_once(server, client):
     assert server.metrics()["fdcomm_cached_requests"] == 1
 
 
+@pytest.mark.parametrize("mode", ["per-step"])  # where it must also take the first one's place
 def test_another_process_attaches(server, client):
     request_id = client.submit("p")
     client.close()
@@ -137,6 +152,7 @@ def test_attaching_to_what_is_not_kept_is_a_typed_error(address, mode):
             client.attach(request_id)
 
 
+@every_link
 def test_closing_or_dropping_a_stream_aborts_its_request(server, client):
     closed = client.generate("p")
     dropped = client.generate("p")
@@ -183,6 +199,7 @@ def test_an_error_comes_after_the_text_before_it_and_keeps_its_type(server, clie
     assert caught.value.param == "top_k" and list(stream) == []
 
 
+@every_link
 def test_what_cannot_be_sent_fails_its_own_request_alone(server, client):
     deep = json.loads("[" * 100 + "]" * 100)
     faults = [
@@ -214,15 +231,6 @@ def test_a_repeated_id_is_refused_and_the_first_is_unharmed(server, client):
     assert ids_of(first) == [0]
 
 
-def test_a_timeout_ends_the_wait_and_aborts(server, client):
-    client.check()
-    for on_outputs in (None, lambda outputs: None):
-        stream = client.generate("p", timeout=0.05, on_outputs=on_outputs)
-        with pytest.raises(fdcomm.Timeout):
-            stream.wait()
-    wait_until(lambda: server.metrics()["fdcomm_requests_aborted_total"] == 2)
-
-
 def test_a_callback_gets_everything_and_one_that_raises_fails_alone(address, mode):
     with running(count, address, mode) as server, fdcomm.Client(address, **PATIENT) as client:
         got = []
@@ -234,6 +242,7 @@ def test_a_callback_gets_everything_and_one_that_raises_fails_alone(address, mod
         wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
 
 
+@every_link
 def test_a_paused_callback_gets_one_window_and_later_the_rest(server):
     with fdcomm.Client(server.address, window=8, **PATIENT) as client:
         got = []
@@ -248,6 +257,7 @@ def test_a_paused_callback_gets_one_window_and_later_the_rest(server):
         assert ids_of(got) == list(range(100))
 
 
+@every_link
 def test_commands_are_answered_once_each_and_a_slow_one_holds_up_nothing(server, client):
     release = threading.Event()
     calls = []
@@ -273,26 +283,23 @@ def test_commands_are_answered_once_each_and_a_slow_one_holds_up_nothing(server,
         assert slow.result() is True
 
 
+@every_link
 def test_both_ends_count_the_same_traffic(server, client):
-    def added(samples, name):
-        return sum(
-            value for sample, value in samples.items() if sample.startswith(f"fdcomm_{name}")
-        )
-
     assert 'fdcomm_bytes_sent_total{side="engine"}' in client.control("get_metrics")
 
     def agree(source, sink, unit):
-        sent = added(source.metrics(), f"{unit}_sent")
-        return sent == added(sink.metrics(), f"{unit}_received") > 0
+        sent = total(source.metrics(), f"fdcomm_{unit}_sent_total")
+        return sent == total(sink.metrics(), f"fdcomm_{unit}_received_total") > 0
 
     for unit in ("messages", "bytes"):
         wait_until(partial(agree, client, server, unit))
         wait_until(partial(agree, server, client, unit))
     client.submit("p")
     client.attach(server.receive(0).id).close()
-    wait_until(lambda: added(client.metrics(), "round_trip_seconds_count") > 0)
+    wait_until(lambda: total(client.metrics(), "fdcomm_round_trip_seconds_count") > 0)
 
 
+@every_link
 def test_a_server_that_closes_still_delivers_finished_results(server, client):
     got = []
     stream = client.generate("p", on_outputs=got.extend)

@@ -13,9 +13,7 @@ import fdcomm
 from fdcomm import Output
 
 from ..engines import count, counted
-from ..support import PATIENCE, Process, running, text_of, wait_until
-
-PATIENT = {"grace": PATIENCE, "connect_timeout": PATIENCE, "stall_timeout": PATIENCE}
+from ..support import PATIENCE, PATIENT, Process, running, text_of, wait_until
 
 
 @pytest.mark.parametrize("unread", [0, 1])
@@ -83,13 +81,7 @@ def test_a_kept_result_does_not_expire_under_its_reader(ipc):
         ipc, window=4, **PATIENT
     ) as client:
         stream = client.generate("p", max_tokens=50, resumable=True)
-        wait_until(
-            lambda: (
-                server.metrics()["fdcomm_requests_running"]
-                + server.metrics()["fdcomm_requests_waiting"]
-                == 0
-            )
-        )
+        wait_until(lambda: client.status(stream.id)["state"] == "finished")
         client.submit("later, and unread", max_tokens=1)
         wait_until(lambda: server.metrics()["fdcomm_results_expired_total"] == 1)
         assert text_of(stream) == counted("p", 50)

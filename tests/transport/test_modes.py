@@ -138,15 +138,9 @@ def test_an_engine_that_cannot_connect_back_names_the_address(tcp):
 
 
 def test_aggregation_merges_what_waits_and_start_still_counts_outputs(ipc, mode):
-    with running(count, ipc, mode, aggregate=True) as server, fdcomm.Client(ipc) as client:
+    with running(count, ipc, mode, aggregate=True), fdcomm.Client(ipc) as client:
         request_id = client.submit("p", max_tokens=10)
-        wait_until(
-            lambda: (
-                server.metrics()["fdcomm_requests_running"]
-                + server.metrics()["fdcomm_requests_waiting"]
-                == 0
-            )
-        )
+        wait_until(lambda: client.status(request_id)["state"] == "finished")
         (output,) = client.attach(request_id, start=7)
         assert (output.text, output.seq, output.count, output.finish_reason) == (
             "p7 p8 p9 ",
@@ -156,12 +150,12 @@ def test_aggregation_merges_what_waits_and_start_still_counts_outputs(ipc, mode)
         )
 
 
-def test_an_oversized_request_or_output_fails_alone(ipc, mode):
+def test_an_oversized_request_or_output_fails_alone(ipc):
     def engine(request):
         yield "x" * request.options["size"]
 
     engine.capabilities = ["size"]
-    with running(engine, ipc, mode, message_bytes=1000), fdcomm.Client(ipc) as client:
+    with running(engine, ipc, message_bytes=1000), fdcomm.Client(ipc) as client:
         with pytest.raises(fdcomm.InvalidRequest, match="message_bytes is 1000"):
             client.generate("x" * 10_000_000, size=1)
         with pytest.raises(fdcomm.EngineError, match="message_bytes is 1000"):
@@ -178,11 +172,9 @@ def test_a_bad_argument_is_refused_at_once(ipc, arguments):
             kind(ipc, **arguments)
 
 
-def test_a_trace_shows_who_what_and_which_but_no_text(ipc, mode):
+def test_a_trace_shows_who_what_and_which_but_no_text(ipc):
     lines = []
-    with running(count, ipc, mode, trace=lines.append), fdcomm.Client(
-        ipc, trace=lines.append
-    ) as client:
+    with running(count, ipc, trace=lines.append), fdcomm.Client(ipc, trace=lines.append) as client:
         stream = client.generate("SECRET", max_tokens=1, id="cmpl-\n" + "0123abcd" * 4)
         stream.wait()
     shown = "\n".join(lines)

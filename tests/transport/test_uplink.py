@@ -12,7 +12,7 @@ import fdcomm
 from fdcomm.limits import BATCH_BYTES, FRAME_MESSAGES
 from fdcomm.transport.caller_side.uplink import MOST_FRAMES, WORTH_A_FRAME, Uplink
 
-from ..support import PATIENCE, wait_until
+from ..support import PATIENCE, total, wait_until
 
 
 class Recorder:
@@ -158,9 +158,4 @@ def test_the_engine_reads_each_good_line_of_a_frame_up_to_the_limit(ipc):
             up.send_string('{"v":0}\n' * 100_000 + c)
             up.send_string(d)
             assert [server.receive(PATIENCE).id for _ in range(3)] == ["a", "b", "d"]
-            assert (
-                sum(
-                    value for name, value in server.metrics().items() if "messages_rejected" in name
-                )
-                == 2
-            )
+            assert total(server.metrics(), "fdcomm_messages_rejected_total") == 2

@@ -1,5 +1,4 @@
 import contextlib
-import tempfile
 
 import pytest
 
@@ -7,56 +6,47 @@ pytest.register_assert_rewrite("tests.web.rig")
 
 from fdcomm.engine.ngram import NgramEngine  # noqa: E402
 
-from ..support import running  # noqa: E402
-from .rig import Puppet, endpoint, take_server_settings, under_wsgi  # noqa: E402
+from .rig import ScriptedEngine, endpoint, started, take_server_settings, under_wsgi  # noqa: E402
 
 CORPUS = (
     "the cat sat on the mat and the dog sat on the cat .\n\nthe dog ran to the mat .\n\na cat ran ."
 )
 
 
-@contextlib.contextmanager
-def _started(engine):
-    with tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp") as directory:
-        engine.address = f"ipc://{directory}/engine"
-        with running(engine, engine.address, sync_interval=0.05):
-            yield engine
-
-
 @pytest.fixture(scope="module")
-def _puppet():
-    with _started(Puppet()) as engine:
+def _scripted():
+    with started(ScriptedEngine()) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
-def _web(_puppet):
-    with endpoint(_puppet.address) as web:
+def _web(_scripted):
+    with endpoint(_scripted.address) as web:
         yield web
 
 
 @pytest.fixture
-def puppet(_puppet):
+def scripted(_scripted):
     """Every test that uses it also shows that it leaves no work running."""
-    _puppet.seen.clear()
-    _puppet.gates.clear()
-    yield _puppet
-    _puppet.wait_running(0)
+    _scripted.seen.clear()
+    _scripted.gates.clear()
+    yield _scripted
+    _scripted.wait_running(0)
 
 
 @pytest.fixture
-def web(_web, puppet):
-    """A shared endpoint with the default settings, in front of the puppet."""
+def web(_web, scripted):
+    """A shared endpoint with the default settings, in front of the scripted engine."""
     return _web
 
 
 @pytest.fixture
-def start(puppet):
-    """Starts an endpoint of the test's own in front of the puppet."""
+def start(scripted):
+    """Starts an endpoint of the test's own in front of the scripted engine."""
     with contextlib.ExitStack() as stack:
 
         def start_endpoint(*arguments, **settings):
-            return stack.enter_context(endpoint(puppet.address, *arguments, **settings))
+            return stack.enter_context(endpoint(scripted.address, *arguments, **settings))
 
         yield start_endpoint
 
@@ -79,7 +69,7 @@ def start_either(request, start):
 
 @pytest.fixture(scope="module")
 def ngram():
-    with _started(NgramEngine(CORPUS)) as engine, endpoint(engine.address) as web:
+    with started(NgramEngine(CORPUS)) as engine, endpoint(engine.address) as web:
         web.engine = engine
         yield web
 

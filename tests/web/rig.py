@@ -12,16 +12,14 @@ from wsgiref.validate import validator
 
 import fdcomm
 
-from ..support import PATIENCE, Http, choices_of, raw_post, serving, wait_until  # noqa: F401
-
-post = raw_post
+from ..support import PATIENCE, Http, running, serving, short_directory, wait_until
 
 HI = [{"role": "user", "content": "hi"}]
 CHAT = "/v1/chat/completions"
 SOCKET_BUFFER = 128 * 1024  # fixed, so that a slow reader fills it soon on any machine
 
 
-class Puppet(fdcomm.Engine):
+class ScriptedEngine(fdcomm.Engine):
     """Plays a request's `script` option, a piece a step; with none, it counts for ever.
 
     A piece is text, a list of bytes, the fields of an Output, {"raise": message}, or {"wait": name}
@@ -76,6 +74,15 @@ def _parts_of(piece):
 
 
 NEVER = {"wait": "never"}
+
+
+@contextlib.contextmanager
+def started(engine, **server_arguments):
+    """Yields the engine, running on a thread at an `address` of its own."""
+    with short_directory() as directory:
+        engine.address = f"ipc://{directory}/engine"
+        with running(engine, engine.address, sync_interval=0.05, **server_arguments):
+            yield engine
 
 
 def take_server_settings(arguments):

@@ -45,7 +45,7 @@ def fetch(web, method, path, body=None, headers=None):
 # With no key
 
 
-def test_only_a_local_caller_is_served_but_the_probes_are_open(start_either, puppet):
+def test_only_a_local_caller_is_served_but_the_probes_are_open(start_either, scripted):
     web = start_either()
     for headers in NOT_LOCAL:
         answer = complete(web, headers)
@@ -53,7 +53,7 @@ def test_only_a_local_caller_is_served_but_the_probes_are_open(start_either, pup
         assert re.search("--api-key.*--allow-anyone", answer[1]["error"]["message"])
         assert fetch(web, "GET", "/health", headers=headers).status == 200
     assert fetch(web, "GET", "/metrics", headers=NOT_LOCAL[0]).status == 200
-    assert puppet.seen == []
+    assert scripted.seen == []
     for host in ("localhost", "LocalHost:8000", "127.0.0.2:80", "[::1]", "[::1]:8000"):
         assert complete(web, {"Host": host})[0] == 200, host
 
@@ -107,14 +107,14 @@ def test_allow_anyone_serves_any_caller(start_either):
 
 @pytest.mark.parametrize("allow_anyone", [False, True])
 def test_a_page_may_call_only_its_own_host_or_one_that_allows_it(
-    start_either, puppet, allow_anyone
+    start_either, scripted, allow_anyone
 ):
     web = start_either(allow_origin=PAGE, allow_anyone=allow_anyone)
     for origin in (PAGE + ".example", PAGE + ":8443", "http://127.0.0.1:1", "null", ""):
         answer = complete(web, {"Origin": origin, "Content-Type": "text/plain"})
         assert refusal(answer) == FORBIDDEN, origin
         assert "--allow-origin" in answer[1]["error"]["message"]
-    assert puppet.seen == []
+    assert scripted.seen == []
     for origin in (PAGE, web.url, web.url.replace("http", "https")):
         assert complete(web, {"Origin": origin})[0] == 200, origin
 

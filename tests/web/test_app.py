@@ -88,7 +88,7 @@ def test_a_call_is_one_line_that_leads_from_either_id_to_its_outcome(start_eithe
     ]
 
 
-def test_each_way_of_failing_has_its_line(start, lines, puppet, quick_looks):
+def test_each_way_of_failing_has_its_line(start, lines, scripted, quick_looks):
     web = start()
     refused = fetch(web, "POST", COMPLETIONS, b"{")
     reply_id = short_id(refused.headers["X-Request-Id"])
@@ -99,7 +99,7 @@ def test_each_way_of_failing_has_its_line(start, lines, puppet, quick_looks):
     assert re.fullmatch(r"POST completions 200 .* completion_tokens=1 error=\w+", lines(2)[1])
 
     with Raw(web, raw_post({"prompt": "p", "script": [NEVER]})):
-        puppet.wait_running(1)
+        scripted.wait_running(1)
     assert re.fullmatch(r"POST completions 499 .* error=disconnected", lines(3)[2])
 
 
@@ -135,13 +135,13 @@ def test_no_line_is_built_while_the_log_is_off(web, monkeypatch, caplog):
     assert built == []
 
 
-def test_the_engine_gets_the_tracing_headers_and_never_the_key(start_either, puppet):
+def test_the_engine_gets_the_tracing_headers_and_never_the_key(start_either, scripted):
     tracing = {"X-Request-Id": "order-17", "Traceparent": "00-ab-cd-01"}
     headers = {**tracing, "Authorization": "Bearer key", "Cookie": "c=d", "tracestate": "x" * 513}
     body = {**SHORT, "n": 2}
     assert start_either(api_key="key").call("POST", COMPLETIONS, body, headers)[0] == 200
     expected = {name.lower(): value for name, value in tracing.items()}
-    assert [request.headers for request in puppet.seen] == [expected, expected]
+    assert [request.headers for request in scripted.seen] == [expected, expected]
 
 
 # Streams for browsers and proxies
@@ -162,12 +162,12 @@ def test_an_event_source_that_asked_for_it_is_stopped_by_a_204(start_either, cap
     assert "error=" not in line
 
 
-def test_a_silent_stream_gets_its_status_line_and_comments(start_either, puppet):
+def test_a_silent_stream_gets_its_status_line_and_comments(start_either, scripted):
     body = {"prompt": "p", "stream": True, "script": [{"wait": "go"}, "a"]}
     with start_either(keepalive=0.02).open("POST", COMPLETIONS, body) as response:
         assert response.status == 200
         assert response.readline().startswith(b":")
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert streamed_text([data for _, data in events(response)]) == "a"
 
 

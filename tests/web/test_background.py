@@ -13,7 +13,7 @@ import fdcomm
 from ..engines import counted
 from ..support import ROOT, wait_until
 from .rig import NEVER, endpoint, gauge, outcomes, refusal
-from .tooling import CITY, FLAT_TOOLS, TWO_CALLS, ToolPuppet, sdk, served, typed_events
+from .tooling import CITY, FLAT_TOOLS, TWO_CALLS, ToolEngine, sdk, served, typed_events
 
 RESPONSES = "/v1/responses"
 BACKGROUND = {"model": "m", "input": "hi", "background": True}
@@ -21,7 +21,7 @@ BACKGROUND = {"model": "m", "input": "hi", "background": True}
 
 @pytest.fixture(scope="module")
 def _two_workers():
-    with served(ToolPuppet(), aggregate=True) as web, endpoint(web.address) as other:
+    with served(ToolEngine(), aggregate=True) as web, endpoint(web.address) as other:
         web.other = other
         yield web
 
@@ -137,7 +137,7 @@ def test_a_cancelled_one_stops_and_can_still_be_retrieved_until_it_is_deleted(fi
 
 def test_a_queued_one_is_answered_and_cancelled_without_running(monkeypatch):
     monkeypatch.setattr("fdcomm.responses.call.REFUSAL_WAIT", 0.01)
-    with served(ToolPuppet(), max_batch=1) as web:
+    with served(ToolEngine(), max_batch=1) as web:
         running = begin(web, script=["a", NEVER])
         queued = begin(web, script=["b"])
         assert web.call("GET", queued)[1]["status"] == "queued"

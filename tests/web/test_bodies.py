@@ -102,16 +102,16 @@ def held(web):
     return web.metrics()["fdcomm_bodies_bytes"]
 
 
-def test_large_bodies_wait_for_room_while_small_ones_pass(start_either, puppet):
+def test_large_bodies_wait_for_room_while_small_ones_pass(start_either, scripted):
     web = start_either(bodies_bytes=400_000, max_concurrency=1)
     with Raw(web, raw_post(HELD)) as first:
-        puppet.wait_running(1)
+        scripted.wait_running(1)
         calls = [in_background(web.complete, **LARGE) for _ in range(8)]
         wait_until(lambda: held(web) > 400_000 and gauge(web, "waiting_calls"))
         assert web.complete(prompt=[])[0] == 400  # it was read
         assert gauge(web, "waiting_calls") <= 2
         assert held(web) < 400_000 + 301_000 + 8 * SMALL_BYTES
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert first.answer()[0] == 200
     assert [call.result()[0] for call in calls] == [200] * 8
     assert held(web) == 0
@@ -128,23 +128,23 @@ def test_a_body_that_finds_no_room_in_time_gets_a_429(start):
     assert web.complete(**LARGE)[0] == 200  # alone, even one above the budget is served
 
 
-def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, puppet):
+def test_a_body_holds_nothing_before_it_arrives_or_once_it_runs(start, scripted):
     web = start(bodies_bytes=100_000, max_waiting_time=0)
     announcement = b"POST /v1/completions HTTP/1.1\r\nContent-Length: 15000000\r\n\r\n"
     with Raw(web, announcement), Raw(web, raw_post({**LARGE, **HELD})) as running:
-        puppet.wait_running(1)
+        scripted.wait_running(1)
         wait_until(lambda: held(web) == 0)
         assert web.complete(**LARGE)[0] == 200
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert running.answer()[0] == 200
 
 
-def test_a_prompt_that_is_kept_for_echo_stays_counted_until_the_reply(start, puppet):
+def test_a_prompt_that_is_kept_for_echo_stays_counted_until_the_reply(start, scripted):
     web = start()
     with Raw(web, raw_post({**HELD, "prompt": "x" * 100_000, "echo": True})) as caller:
-        puppet.wait_running(1)
+        scripted.wait_running(1)
         assert held(web) > 100_000
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert caller.answer()[0] == 200
     assert held(web) == 0
 
@@ -158,15 +158,17 @@ def test_a_prompt_that_is_kept_for_echo_stays_counted_until_the_reply(start, pup
     ],
     ids=["ids", "an escaped emoji", "an emoji"],
 )
-def test_a_waiting_body_counts_for_what_it_takes_once_parsed(start, puppet, prompt, escaped, least):
+def test_a_waiting_body_counts_for_what_it_takes_once_parsed(
+    start, scripted, prompt, escaped, least
+):
     data = json.dumps({"prompt": prompt, "script": ["a"]}, ensure_ascii=escaped).encode()
     web = start(max_concurrency=1)
     with Raw(web, raw_post(HELD)) as first:
-        puppet.wait_running(1)
+        scripted.wait_running(1)
         call = in_background(web.call, "POST", COMPLETIONS, data)
         wait_until(lambda: gauge(web, "waiting_calls") == 1)
         assert held(web) > least
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert first.answer()[0] == 200
     assert call.result()[0] == 200
 

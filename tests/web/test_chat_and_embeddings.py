@@ -6,7 +6,7 @@ import pytest
 
 from ..engines import counted
 from ..support import choices_of, streamed_text
-from .rig import CHAT, HI, Puppet, endpoint, refusal
+from .rig import CHAT, HI, ScriptedEngine, endpoint, refusal
 from .tooling import served
 
 
@@ -56,13 +56,13 @@ def test_chat_choices_open_in_order_before_any_text(web):
     ]
 
 
-def test_a_chat_has_no_length_limit_unless_given_and_the_newer_field_wins(web, puppet):
+def test_a_chat_has_no_length_limit_unless_given_and_the_newer_field_wins(web, scripted):
     assert chat(web, script=["x"] * 40)[1]["usage"]["completion_tokens"] == 40
     _, body = chat(web, max_tokens=5, max_completion_tokens=2)
-    assert body["choices"][0]["message"]["content"] == counted(puppet.seen[-1].prompt, 2)
+    assert body["choices"][0]["message"]["content"] == counted(scripted.seen[-1].prompt, 2)
 
 
-def test_messages_reach_the_engine_as_plain_text(web, puppet):
+def test_messages_reach_the_engine_as_plain_text(web, scripted):
     parts = [{"type": "text", "text": "12"}, {"type": "text", "text": "34"}]
     messages = [
         {"role": "developer", "content": parts, "name": "n"},
@@ -71,7 +71,7 @@ def test_messages_reach_the_engine_as_plain_text(web, puppet):
         {"role": "function", "content": None, "name": "f"},
     ]
     assert chat(web, messages=messages, max_tokens=1)[0] == 200
-    assert puppet.seen[0].messages == [
+    assert scripted.seen[0].messages == [
         {"role": "system", "content": "12\n34", "name": "n"},
         {"role": "assistant", "content": ""},
         {"role": "assistant", "content": "No."},
@@ -116,7 +116,7 @@ def test_chat_logprobs_list_each_token_with_its_bytes_and_alternatives(ngram):
 
 
 def test_a_trusted_template_overrides_the_default_which_is_for_chats_alone():
-    engine = Puppet()
+    engine = ScriptedEngine()
     engine.capabilities = ["chat_template", "chat_template_kwargs"]
     settings = {"chat_template": "default", "trust_request_chat_template": True}
     cases = [
@@ -148,10 +148,10 @@ def test_a_trusted_template_overrides_the_default_which_is_for_chats_alone():
         {"suffix": {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}},
     ],
 )
-def test_an_untrusted_template_never_reaches_the_engine(web, puppet, path, given):
+def test_an_untrusted_template_never_reaches_the_engine(web, scripted, path, given):
     body = {"messages": HI, "prompt": "p", "input": "p", "max_tokens": 1, **given}
     assert "--trust-request-chat-template" in web.call("POST", path, body)[1]["error"]["message"]
-    assert puppet.seen == []
+    assert scripted.seen == []
 
 
 def test_embeddings_come_in_input_order_with_usage(ngram):

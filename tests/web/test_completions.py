@@ -122,10 +122,10 @@ def test_usage_is_streamed_once_for_the_whole_call(web):
         ([[5], [6, 7]], [("", [5]), ("", [6, 7])]),
     ],
 )
-def test_a_prompt_takes_four_shapes(web, puppet, prompt, expected):
+def test_a_prompt_takes_four_shapes(web, scripted, prompt, expected):
     _, body = web.complete(prompt=prompt, max_tokens=1)
     assert [choice["index"] for choice in body["choices"]] == list(range(len(expected)))
-    assert [(request.prompt, request.prompt_token_ids) for request in puppet.seen] == expected
+    assert [(request.prompt, request.prompt_token_ids) for request in scripted.seen] == expected
 
 
 def test_choices_are_ordered_by_prompt_then_sample_each_with_its_own_logprobs(ngram):

@@ -10,8 +10,8 @@ import fdcomm
 from fdcomm.messages import short_id
 
 from ..engines import shout
-from ..support import PATIENCE, in_background, running, wait_until
-from .rig import CHAT, HI, NEVER, Raw, endpoint, post, refusal
+from ..support import PATIENCE, in_background, raw_post, running, wait_until
+from .rig import CHAT, HI, NEVER, Raw, endpoint, refusal
 from .tooling import CHAT_TOOLS, served
 
 COMPLETIONS = "/v1/completions"
@@ -127,15 +127,15 @@ def test_a_completion_obeys_max_completion_tokens(web):
         (2**64 - 1, [2**64 - 1, 0, 1]),
     ],
 )
-def test_each_sample_has_a_seed_of_its_own_and_minus_one_is_random(web, puppet, seed, seeds):
+def test_each_sample_has_a_seed_of_its_own_and_minus_one_is_random(web, scripted, seed, seeds):
     assert web.complete(prompt=["a", "b"], n=3, seed=seed, max_tokens=1)[0] == 200
-    assert [request.seed for request in puppet.seen] == seeds * 2
+    assert [request.seed for request in scripted.seen] == seeds * 2
 
 
-def test_the_choices_of_a_call_are_one_group(web, puppet):
+def test_the_choices_of_a_call_are_one_group(web, scripted):
     call_id = web.complete(prompt=["a", "b"], max_tokens=1)[1]["id"]
     web.complete(prompt="a", max_tokens=1)
-    assert [request.group for request in puppet.seen] == [call_id, call_id, None]
+    assert [request.group for request in scripted.seen] == [call_id, call_id, None]
 
 
 def test_asking_an_embedder_for_text_is_an_error_that_says_so():
@@ -256,7 +256,7 @@ def test_a_call_that_waits_for_outputs_keeps_neither_its_body_nor_its_requests(s
     web = start(Watching)
     gc.disable()
     try:
-        with Raw(web, post({**PROMPTS[path], "stream": stream, "script": [NEVER]}, path)):
+        with Raw(web, raw_post({**PROMPTS[path], "stream": stream, "script": [NEVER]}, path)):
             wait_until(lambda: [ref() for ref in watched] == [None, None])
             web.pipeline.client.close()
     finally:
@@ -284,7 +284,7 @@ def test_nor_does_a_call_that_was_turned_away(start):
         gc.enable()
 
 
-def test_an_open_response_keeps_no_long_instructions_but_the_engine_gets_them(web, puppet):
+def test_an_open_response_keeps_no_long_instructions_but_the_engine_gets_them(web, scripted):
     body = {"input": "p", "instructions": "x" * 70_000, "max_output_tokens": 1}
     assert web.call("POST", RESPONSES, body)[1]["instructions"] is None
-    assert puppet.seen[0].messages[0]["content"] == body["instructions"]
+    assert scripted.seen[0].messages[0]["content"] == body["instructions"]

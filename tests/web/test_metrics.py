@@ -10,8 +10,8 @@ from fdcomm.metrics import total
 from fdcomm.web.app import App, Incoming
 
 from ..engines import count
-from ..support import ROOT, events, running, wait_until
-from .rig import NEVER, Raw, endpoint, post
+from ..support import ROOT, events, raw_post, running, wait_until
+from .rig import NEVER, Raw, endpoint
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_prometheus_reads_them_and_the_manual_lists_each(used):
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
-def test_the_gauges_rise_with_work_and_fall_when_it_is_aborted(start, puppet, quick_looks):
+def test_the_gauges_rise_with_work_and_fall_when_it_is_aborted(start, scripted, quick_looks):
     web = start(max_concurrency=1)
     body = {"prompt": "p", "n": 2, "script": [NEVER]}
 
@@ -72,7 +72,7 @@ def test_the_gauges_rise_with_work_and_fall_when_it_is_aborted(start, puppet, qu
         names = ("requests_running", "admitted_calls", "waiting_calls")
         return [samples[f"fdcomm_{name}"] for name in names]
 
-    with Raw(web, post(body)), Raw(web, post(body)):
+    with Raw(web, raw_post(body)), Raw(web, raw_post(body)):
         wait_until(lambda: gauges() == [2, 1, 1])
     wait_until(lambda: gauges() == [0, 0, 0])
 

@@ -9,7 +9,7 @@ from fdcomm.failover import Nodes
 
 from ..support import Process, choices_of, events, running, serving, wait_until
 from .rig import CHAT, HI, endpoint
-from .tooling import CHAT_TOOLS, FLAT_TOOLS, TWO_CALLS, ToolPuppet, typed_events
+from .tooling import CHAT_TOOLS, FLAT_TOOLS, TWO_CALLS, ToolEngine, typed_events
 
 RESPONSES = "/v1/responses"
 EVENTS = RESPONSES + "/%s?stream=true"
@@ -33,16 +33,16 @@ def read(web, method, path, body=None):
 def test_a_call_replays_from_the_store_after_a_restart(
     ipc, tmp_path, route, fields, replay, aggregate
 ):
-    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
+    with running(ToolEngine(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
         call_id, live = read(web, "POST", route, {"script": TWO_CALLS, "stream": True, **fields})
-    with running(ToolPuppet(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
+    with running(ToolEngine(), ipc, store=tmp_path, aggregate=aggregate), endpoint(ipc) as web:
         assert read(web, "GET", replay % call_id) == (call_id, live)
     assert b"Oslo" in live
 
 
 def test_a_call_cut_by_the_loss_of_its_engine_goes_on_at_the_next(ipc):
-    lost = ToolPuppet()
-    following = ToolPuppet()
+    lost = ToolEngine()
+    following = ToolEngine()
     lost.capabilities = ["script", "tools", "retries"]
     following.capabilities = ["script", "tools", "retries"]
     following.gates.add("never at first")

@@ -14,23 +14,23 @@ from fdcomm.web.admission import Admission
 from fdcomm.web.errors import Disconnected, Refused
 
 from ..engines import count, counted
-from ..support import PATIENCE, events, running, streamed_text, wait_until
-from .rig import NEVER, Raw, endpoint, gauge, outcomes, post, refusal
-from .tooling import ToolPuppet
+from ..support import PATIENCE, events, raw_post, running, streamed_text, wait_until
+from .rig import NEVER, Raw, endpoint, gauge, outcomes, refusal
+from .tooling import ToolEngine
 
 SHORT = {"prompt": "p", "max_tokens": 1}
 HELD = {"prompt": "held", "script": [{"wait": "go"}, "done"]}
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-def assert_only_a_later_call_runs(web, puppet):
+def assert_only_a_later_call_runs(web, scripted):
     """The engine takes requests in order, so this shows that none was sent before."""
     with web.pipeline.client.generate("later", max_tokens=1) as stream:
         stream.wait()
-    assert [request.prompt for request in puppet.seen] == ["later"]
+    assert [request.prompt for request in scripted.seen] == ["later"]
 
 
-def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, puppet):
+def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, scripted):
     # The address is reserved for documentation, and nothing is sent to it.
     web = start(ips="192.0.2.7, 127.0.0.1", model="m")
     answer = web.complete(model="other", prompt=[])
@@ -38,7 +38,7 @@ def test_a_node_that_is_not_the_master_names_it_and_runs_nothing(start, puppet):
     assert "192.0.2.7" in answer[1]["error"]["message"]
     assert web.complete(**SHORT)[0] == 421
     assert [web.call(method, "/v1/streams/x")[0] for method in ("GET", "DELETE")] == [421, 421]
-    assert_only_a_later_call_runs(web, puppet)
+    assert_only_a_later_call_runs(web, scripted)
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_ips_without_a_host_stop_the_start(web, ips):
         fdcomm.Pipeline(web.pipeline.client, ips=ips)
 
 
-def test_another_model_is_a_404_and_runs_nothing(start, puppet):
+def test_another_model_is_a_404_and_runs_nothing(start, scripted):
     web = start(model="m")
     assert refusal(web.complete(**SHORT, model="other")) == (404, "model", "model_not_found")
-    assert_only_a_later_call_runs(web, puppet)
+    assert_only_a_later_call_runs(web, scripted)
     for name in ("m", "default", None):
         assert web.complete(**SHORT, model=name)[1]["model"] == "m"
     (model,) = web.call("GET", "/v1/models")[1]["data"]
@@ -80,33 +80,33 @@ def test_another_model_is_a_404_and_runs_nothing(start, puppet):
 
 
 @pytest.mark.parametrize("wait", [0, 0.02])
-def test_overload_is_a_429_that_runs_nothing_and_never_raises_the_limit(start, puppet, wait):
+def test_overload_is_a_429_that_runs_nothing_and_never_raises_the_limit(start, scripted, wait):
     web = start(max_concurrency=1, max_waiting_time=wait)
-    with Raw(web, post(HELD)) as holder:
-        puppet.wait_running(1)
+    with Raw(web, raw_post(HELD)) as holder:
+        scripted.wait_running(1)
         for _ in range(4):
             with web.open("POST", "/v1/completions", SHORT) as response:
                 assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert web.complete(prompt=[])[0] == 400  # validation needs no slot
         assert web.health() == 200
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert holder.answer()[0] == 200
-    assert len(puppet.seen) == 1
+    assert len(scripted.seen) == 1
     assert (gauge(web, "admitted_calls"), gauge(web, "waiting_calls")) == (0, 0)
     assert outcomes(web) == {"success": 1, "overloaded": 4, "refused": 1}
 
 
-def test_waiting_calls_take_their_turns_in_order(start, puppet):
+def test_waiting_calls_take_their_turns_in_order(start, scripted):
     web = start(max_concurrency=1, max_waiting_time=-1)
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(Raw(web, post(HELD)))]
-        puppet.wait_running(1)
+        callers = [stack.enter_context(Raw(web, raw_post(HELD)))]
+        scripted.wait_running(1)
         for place in range(1, 5):
-            callers.append(stack.enter_context(Raw(web, post({**SHORT, "prompt": str(place)}))))
+            callers.append(stack.enter_context(Raw(web, raw_post({**SHORT, "prompt": str(place)}))))
             wait_until(lambda place=place: gauge(web, "waiting_calls") == place)
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert [caller.answer()[0] for caller in callers] == [200] * 5
-    assert [request.prompt for request in puppet.seen] == ["held", "1", "2", "3", "4"]
+    assert [request.prompt for request in scripted.seen] == ["held", "1", "2", "3", "4"]
 
 
 def test_admission_holds_its_limit_while_waits_time_out_and_callers_leave():
@@ -140,14 +140,14 @@ def test_a_failure_before_the_first_token_has_its_true_status_and_frees_the_slot
         ({"prompt": "p", "script": [{"logprobs": [5]}]}, 500),
     ]
     one_slot = {"max_concurrency": 1, "max_waiting_time": 0}
-    with running(ToolPuppet(), ipc, message_bytes=2000), endpoint(ipc, **one_slot) as web:
+    with running(ToolEngine(), ipc, message_bytes=2000), endpoint(ipc, **one_slot) as web:
         for body, status in failures:
             for stream in (False, True):
                 assert refusal(web.complete(**body, logprobs=0, stream=stream))[0] == status, body
         assert web.complete(**SHORT)[0] == 200
 
 
-def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, puppet):
+def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, scripted):
     limits = {"stall_timeout": 0.3, "sync_interval": 0.02}
     web = start(max_concurrency=1, max_waiting_time=0, client_limits=limits)
     web.wait_healthy()
@@ -155,7 +155,7 @@ def test_a_request_that_gets_no_answer_is_a_504_and_is_aborted(start, puppet):
     assert refusal(answer) == (504, None, "timeout")
     assert "0.3 s" in answer[1]["error"]["message"]
     assert gauge(web, "admitted_calls") == 0
-    puppet.wait_running(0)
+    scripted.wait_running(0)
 
 
 def test_total_timeout_ends_a_call_whose_tokens_keep_coming(ipc):
@@ -172,17 +172,17 @@ def keepalive_of(seconds):
     return lambda reply: setattr(reply, "keepalive", seconds)
 
 
-def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, puppet):
+def test_keepalive_breaks_each_silence_of_a_stream_with_a_comment(web, scripted):
     script = [{"wait": "first"}, "a", {"wait": "second"}, "b"]
     body = {"prompt": "p", "stream": True, "script": script}
     reply = web.pipeline.handle("completions", body, visit=keepalive_of(0.02))
     with contextlib.closing(reply):
         pieces = filter(None, reply)
         assert [next(pieces), next(pieces)] == [b": keepalive\n\n"] * 2
-        puppet.gates.add("first")
+        scripted.gates.add("first")
         assert any(b'"a"' in piece for piece in pieces)
         assert next(pieces) == b": keepalive\n\n"
-        puppet.gates.add("second")
+        scripted.gates.add("second")
         assert b"".join(pieces).endswith(b"data: [DONE]\n\n")
 
 
@@ -203,7 +203,7 @@ def test_the_slot_is_free_by_the_time_a_client_sees_done(start):
 @streamed_or_not
 @pytest.mark.parametrize("resumable", [False, True])
 def test_a_refusal_of_a_later_prompt_is_a_400_and_aborts_the_earlier_ones(
-    web, puppet, monkeypatch, stream, resumable
+    web, scripted, monkeypatch, stream, resumable
 ):
     monkeypatch.setattr("fdcomm.web.chunks.OTHER_PROMPTS_WAIT", 30)
     body = {
@@ -213,25 +213,25 @@ def test_a_refusal_of_a_later_prompt_is_a_400_and_aborts_the_earlier_ones(
         "resumable": resumable and stream,
     }
     assert refusal(web.complete(**body))[:2] == (400, "prompt")
-    assert len(puppet.seen) == 3
-    puppet.wait_running(0)
+    assert len(scripted.seen) == 3
+    scripted.wait_running(0)
 
 
 def test_an_error_in_a_stream_is_an_event_after_the_text_and_the_connection_goes_on(web):
     with Raw(
-        web, post({"prompt": "p", "script": ["a", "b", {"raise": "boom"}], "stream": True})
+        web, raw_post({"prompt": "p", "script": ["a", "b", {"raise": "boom"}], "stream": True})
     ) as caller:
         *chunks, last = [data for _, data in events(caller.response())]
         assert streamed_text(chunks) == "ab"
         assert refusal((200, last)) == (200, None, "internal_error")
-        caller.send(post(SHORT))
+        caller.send(raw_post(SHORT))
         assert caller.answer()[0] == 200
 
 
 @pytest.mark.parametrize("usage", [{}, {"prompt_tokens": "many", "completion_tokens": 1}])
 def test_malformed_usage_fails_its_own_call_cleanly(ipc, usage):
     with fdcomm.Server(ipc) as server, endpoint(ipc) as web, Raw(
-        web, post({**SHORT, "stream": True})
+        web, raw_post({**SHORT, "stream": True})
     ) as caller:
         request = server.receive(PATIENCE)
         server.send([fdcomm.Output(request.id, "a", finish_reason="stop", usage=usage)])
@@ -241,10 +241,10 @@ def test_malformed_usage_fails_its_own_call_cleanly(ipc, usage):
         assert outcomes(web) == {"error": 1}
 
 
-def test_a_whole_reply_is_bounded(start, puppet):
+def test_a_whole_reply_is_bounded(start, scripted):
     web = start(reply_bytes=50_000)
     assert refusal(web.complete(prompt="p", max_tokens=10**9)) == (400, None, "reply_too_large")
-    puppet.wait_running(0)
+    scripted.wait_running(0)
     assert streamed_text(web.stream(prompt="p", max_tokens=500)) == counted("p", 500)
 
 
@@ -261,29 +261,29 @@ def test_a_whole_reply_is_bounded(start, puppet):
         pytest.param({"stream": True, "max_tokens": 10**9}, id="streamed, at full speed"),
     ],
 )
-def test_a_disconnect_aborts_every_choice_and_frees_the_slot(start, puppet, quick_looks, body):
+def test_a_disconnect_aborts_every_choice_and_frees_the_slot(start, scripted, quick_looks, body):
     web = start()
-    with Raw(web, post({"prompt": ["a", "b"], "n": 2, **body})):
-        puppet.wait_running(4)
-    puppet.wait_running(0)
+    with Raw(web, raw_post({"prompt": ["a", "b"], "n": 2, **body})):
+        scripted.wait_running(4)
+    scripted.wait_running(0)
     wait_until(lambda: outcomes(web) == {"aborted": 1})
     assert gauge(web, "admitted_calls") == 0
 
 
-def test_a_caller_that_leaves_the_queue_never_runs(start, puppet, quick_looks):
+def test_a_caller_that_leaves_the_queue_never_runs(start, scripted, quick_looks):
     web = start(max_concurrency=1, max_waiting_time=-1)
-    with Raw(web, post(HELD)) as holder:
-        puppet.wait_running(1)
-        with Raw(web, post(SHORT)):
+    with Raw(web, raw_post(HELD)) as holder:
+        scripted.wait_running(1)
+        with Raw(web, raw_post(SHORT)):
             wait_until(lambda: gauge(web, "waiting_calls") == 1)
         wait_until(lambda: gauge(web, "waiting_calls") == 0)
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert holder.answer()[0] == 200
-    assert len(puppet.seen) == 1
+    assert len(scripted.seen) == 1
     assert outcomes(web) == {"success": 1, "aborted": 1}
 
 
-def test_closing_a_stream_from_another_thread_wakes_its_reader(start, puppet):
+def test_closing_a_stream_from_another_thread_wakes_its_reader(start, scripted):
     reply = start().pipeline.handle(
         "completions", {"prompt": "p", "script": ["a", NEVER], "stream": True}
     )
@@ -355,7 +355,7 @@ def test_a_subclass_sees_the_steps_in_order_and_can_change_them(start):
 
 @streamed_or_not
 @pytest.mark.parametrize("step", ["check_model", "validate", "admit", "submit", "build_reply"])
-def test_a_step_that_raises_is_a_500_and_leaks_nothing(start, puppet, step, stream):
+def test_a_step_that_raises_is_a_500_and_leaks_nothing(start, scripted, step, stream):
     def broken(self, *arguments):
         getattr(fdcomm.Pipeline, step)(self, *arguments)
         raise KeyError("private")
@@ -386,10 +386,10 @@ def test_an_override_with_the_documented_signatures_gets_the_headers_and_passes_
     assert seen == [f"{web.host}:{web.port}", True]
 
 
-def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):
+def test_a_subclass_that_replaces_a_step_leaks_nothing(start, scripted):
     class Canned(fdcomm.Pipeline):
         def build_reply(self, reply):
-            puppet.wait_running(1)
+            scripted.wait_running(1)
             return {"canned": True}
 
     class Unlimited(fdcomm.Pipeline):
@@ -400,4 +400,4 @@ def test_a_subclass_that_replaces_a_step_leaks_nothing(start, puppet):
     assert web.complete(prompt="p", script=[NEVER]) == (200, {"canned": True})
     assert gauge(web, "admitted_calls") == 0
     assert start(Unlimited).complete(prompt=["a", "refuse"], script=[NEVER])[0] == 400
-    puppet.wait_running(0)
+    scripted.wait_running(0)

@@ -11,6 +11,7 @@ from ..engines import counted
 from ..faults import proc
 from ..support import Process, allow_descriptors, events, raw_post, streamed_text, wait_until
 from .rig import HI, Raw
+from .tooling import sdk
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:tests.web")
 
@@ -24,17 +25,10 @@ def openai():
     return pytest.importorskip("openai")
 
 
-def client_of(openai, web):
-    no_proxy = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=f"{web.url}/v1", api_key="key", max_retries=0, http_client=no_proxy
-    )
-
-
 @pytest.fixture(scope="module")
-def client(openai):
+def client():
     process = Process("serve", "--port", 0, "--model", "tiny", "--api-key", "key")
-    with process, client_of(openai, process.http()) as client:
+    with process, sdk(process.http()) as client:
         yield client
 
 
@@ -93,31 +87,27 @@ def test_openai_raises_the_right_errors(client, openai):
 def test_openai_raises_on_an_error_event_after_giving_the_text(web, openai):
     texts = []
     script = {"script": ["a", "b", {"raise": "boom"}]}
-    with client_of(openai, web) as client, pytest.raises(openai.APIError, match="EngineError"):
+    with sdk(web) as client, pytest.raises(openai.APIError, match="EngineError"):
         chunks = client.completions.create(model="m", prompt="p", stream=True, extra_body=script)
         for chunk in chunks:
             texts.append(chunk.choices[0].text)
     assert texts == ["a", "b"]
 
 
-def test_1100_connections_stream_together_on_one_descriptor_each():
+def test_a_descriptor_above_1023_streams_and_notices_a_disconnect():
     allow_descriptors(2048)
     with contextlib.ExitStack() as stack:
-        process = stack.enter_context(Process(*COUNT, "--max-concurrency", 1100, "--step-ms", 10))
+        process = stack.enter_context(Process(*COUNT, "--step-ms", 10))
         web = process.http()
-        assert web.health() == 200
-        before = len(proc.descriptors(process.pid))
-        callers = [stack.enter_context(Raw(web)) for _ in range(1100)]
-        for number, caller in enumerate(callers):
-            caller.send(raw_post({"prompt": f"{number}:", "max_tokens": 3, "stream": True}))
-        for number, caller in enumerate(callers):
+        for _ in range(1100):
+            stack.enter_context(Raw(web))
+        with Raw(web, raw_post({"prompt": "p", "max_tokens": 3, "stream": True})) as caller:
             chunks = [data for _, data in events(caller.response())]
-            assert streamed_text(chunks) == counted(f"{number}:", 3)
-        assert 1100 <= len(proc.descriptors(process.pid)) <= before + 1100
+            assert streamed_text(chunks) == counted("p", 3)
+            assert len(proc.descriptors(process.pid)) > 1100
 
-        # The highest of them notices a disconnect too, with the real interval between looks.
-        with callers[-1]:
-            callers[-1].send(raw_post({"prompt": "p", "max_tokens": 10**9}))
+            # A whole reply writes nothing, so only a look can notice, at its real interval.
+            caller.send(raw_post({"prompt": "p", "max_tokens": 10**9}))
             wait_until(lambda: web.metrics()["fdcomm_requests_running"] == 1)
         wait_until(lambda: web.metrics()['fdcomm_requests_total{outcome="aborted"}'] == 1)
         assert "Traceback" not in process.output

@@ -7,13 +7,14 @@ import pytest
 
 import fdcomm
 
-from .rig import NEVER, Raw, endpoint, gauge, outcomes, post, refusal
+from ..support import raw_post
+from .rig import NEVER, Raw, endpoint, gauge, outcomes, refusal
 from .tooling import (
     CHAT_TOOLS,
     CITY,
     FLAT_TOOLS,
     TWO_CALLS,
-    ToolPuppet,
+    ToolEngine,
     example_engine,
     sdk,
     served,
@@ -25,7 +26,7 @@ RESPONSES = "/v1/responses"
 
 @pytest.fixture(scope="module")
 def tooled():
-    with served(ToolPuppet()) as web:
+    with served(ToolEngine()) as web:
         yield web
 
 
@@ -233,7 +234,7 @@ def test_the_engine_gets_a_chat(tooled):
 
 
 def test_a_text_format_and_an_effort_become_a_chats_options():
-    engine = ToolPuppet()
+    engine = ToolEngine()
     engine.capabilities = ["response_format", "reasoning_effort"]
     schema = {"name": "city", "schema": CITY, "strict": True}
     with served(engine) as web:
@@ -337,14 +338,14 @@ def test_no_mix_of_values_gives_a_500(tooled):
     assert statuses == {200, 400}
 
 
-def test_it_takes_a_slot_is_counted_and_is_aborted_by_a_disconnect(start, puppet, quick_looks):
+def test_it_takes_a_slot_is_counted_and_is_aborted_by_a_disconnect(start, scripted, quick_looks):
     web = start(max_concurrency=1, max_waiting_time=0)
     assert create(web, max_output_tokens=3)[0] == 200
     assert gauge(web, "completion_tokens_total") == 3
-    with Raw(web, post({"input": "hi", "stream": True, "script": ["a", NEVER]}, RESPONSES)):
-        puppet.wait_running(1)
+    with Raw(web, raw_post({"input": "hi", "stream": True, "script": ["a", NEVER]}, RESPONSES)):
+        scripted.wait_running(1)
         assert create(web)[0] == 429
-    puppet.wait_running(0)
+    scripted.wait_running(0)
     assert outcomes(web)["overloaded"] == 1
 
 

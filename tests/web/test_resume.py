@@ -5,8 +5,8 @@ import pytest
 import fdcomm
 
 from ..engines import count, counted
-from ..support import events, running, streamed_text, wait_until
-from .rig import CHAT, HI, NEVER, Puppet, Raw, endpoint, gauge, post, refusal
+from ..support import events, raw_post, running, streamed_text, wait_until
+from .rig import CHAT, HI, NEVER, Raw, ScriptedEngine, endpoint, gauge, refusal
 
 RESUMABLE = {"stream": True, "resumable": True}
 USAGE = {"stream_options": {"include_usage": True}}
@@ -95,7 +95,7 @@ def test_a_stream_cut_at_every_event_in_turn_goes_on_at_another_endpoint(ngram, 
 
 
 def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(
-    start, puppet, quick_looks
+    start, scripted, quick_looks
 ):
     web = start()
     with begin(web, prompt="p", script=["a", "b", {"wait": "go"}, "c"]) as response:
@@ -104,9 +104,9 @@ def test_a_disconnect_does_not_abort_and_the_rest_is_replayed_and_then_live(
     with resume(web, first["id"], after) as response:
         stream = events(response)
         assert streamed_text([next(stream)[1]]) == "b"
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert streamed_text([data for _, data in stream]) == "c"
-    assert len(puppet.seen) == 1
+    assert len(scripted.seen) == 1
 
 
 @pytest.mark.parametrize("aggregate", [False, True])
@@ -124,7 +124,7 @@ def test_a_failure_is_replayed_too(web):
     assert first[-1][1]["error"]["code"] == "internal_error"
 
 
-class FailsOnce(Puppet):
+class FailsOnce(ScriptedEngine):
     """Choice 1 fails at a gate, and the others never end."""
 
     def add(self, request):
@@ -145,13 +145,13 @@ def test_when_one_choice_fails_the_others_stop_and_a_replay_tells_why(ipc, quick
         assert read(resume(web, call_id))[-1][1]["error"]["code"] == "internal_error"
 
 
-def test_a_failure_that_only_the_endpoint_sees_stops_every_choice(web, puppet):
+def test_a_failure_that_only_the_endpoint_sees_stops_every_choice(web, scripted):
     script = ["a", {"wait": "go"}, {"logprobs": [5]}, NEVER]
     response = begin(web, path=CHAT, messages=HI, n=3, script=script)
-    puppet.wait_running(3)
-    puppet.gates.add("go")
+    scripted.wait_running(3)
+    scripted.gates.add("go")
     assert "bad output" in read(response)[-1][1]["error"]["message"]
-    puppet.wait_running(0)
+    scripted.wait_running(0)
 
 
 def test_a_delete_that_the_engine_does_not_answer_is_a_503_so_that_it_is_retried(web, monkeypatch):
@@ -182,12 +182,12 @@ def test_the_meta_has_just_the_fields_that_stored_results_have(web):
         assert set(meta["call"]) == shared | own
 
 
-def test_delete_aborts_every_choice_and_tells_the_reader(web, puppet):
+def test_delete_aborts_every_choice_and_tells_the_reader(web, scripted):
     with begin(web, prompt="p", n=3, script=["a", NEVER]) as response:
         path = "/v1/streams/" + response.headers["X-Request-Id"]
         assert web.call("DELETE", path)[1]["deleted"] is True
         assert read(response)[-1][1]["error"]["code"] == "aborted"
-    puppet.wait_running(0)
+    scripted.wait_running(0)
     assert [refusal(web.call(method, path))[0] for method in ("GET", "DELETE")] == [404, 404]
 
 
@@ -199,7 +199,7 @@ def test_a_stream_is_a_404_after_result_ttl(ipc):
 
 
 def test_a_stream_that_outgrew_the_cache_is_a_404_and_not_worth_a_retry(ipc):
-    engine = Puppet()
+    engine = ScriptedEngine()
     script = ["a", {"wait": "go"}, *"b" * 500]
     with running(engine, ipc, cache_bytes=20_000), endpoint(ipc) as web:
         response = begin(web, prompt="p", max_tokens=999, script=script)
@@ -209,7 +209,7 @@ def test_a_stream_that_outgrew_the_cache_is_a_404_and_not_worth_a_retry(ipc):
 
 
 def test_an_ordinary_stream_has_no_event_ids_and_cannot_be_resumed(web):
-    with Raw(web, post({"prompt": "p", "stream": True, "script": ["a", NEVER]})) as caller:
+    with Raw(web, raw_post({"prompt": "p", "stream": True, "script": ["a", NEVER]})) as caller:
         event_id, chunk = next(events(caller.response()))
         assert event_id is None
         assert web.call("GET", "/v1/streams/" + chunk["id"])[0] == 404

@@ -13,8 +13,8 @@ import pytest
 import fdcomm
 
 from ..engines import counted
-from ..support import PATIENCE, Http, events, running, streamed_text, wait_until
-from .rig import GET_HEALTH, NEVER, Raw, endpoint, gauge, outcomes, post, refusal
+from ..support import PATIENCE, Http, events, raw_post, running, streamed_text, wait_until
+from .rig import GET_HEALTH, NEVER, Raw, endpoint, gauge, outcomes, refusal
 
 SHORT = {"prompt": "p", "max_tokens": 3}
 STREAM = {**SHORT, "stream": True}
@@ -26,7 +26,14 @@ def read_stream(response):
 
 def test_one_connection_carries_pipelined_requests_of_every_kind(web):
     head = b"HEAD /health HTTP/1.1\r\n\r\n"
-    requests = post(STREAM) + post({"prompt": []}) + b"\r\n" + head + post(SHORT) + post(STREAM)
+    requests = (
+        raw_post(STREAM)
+        + raw_post({"prompt": []})
+        + b"\r\n"
+        + head
+        + raw_post(SHORT)
+        + raw_post(STREAM)
+    )
     with Raw(web, requests) as caller:
         assert streamed_text(read_stream(caller.response())) == counted("p", 3)
         assert caller.answer()[0] == 400
@@ -36,7 +43,7 @@ def test_one_connection_carries_pipelined_requests_of_every_kind(web):
 
 
 def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
-    with Raw(web, post(STREAM)) as caller:
+    with Raw(web, raw_post(STREAM)) as caller:
         response = caller.response()
         assert dict(response.headers) == {
             "Date": response.headers["Date"],
@@ -49,31 +56,31 @@ def test_a_stream_is_chunked_and_tells_proxies_not_to_buffer(web):
         }
 
 
-def test_a_token_is_sent_before_the_next_one_exists(web, puppet):
+def test_a_token_is_sent_before_the_next_one_exists(web, scripted):
     script = ["a", {"wait": "b"}, "b", {"wait": "c"}, "c"]
-    with Raw(web, post({"prompt": "p", "stream": True, "script": script})) as caller:
+    with Raw(web, raw_post({"prompt": "p", "stream": True, "script": script})) as caller:
         stream = events(caller.response())
         for text in "abc":
-            puppet.gates.add(text)
+            scripted.gates.add(text)
             assert next(stream)[1]["choices"][0]["text"] == text
 
 
 def test_http_1_0_gets_no_chunks_and_a_close(web):
-    with Raw(web, post(STREAM, version="1.0", headers="Connection: keep-alive\r\n")) as caller:
+    with Raw(web, raw_post(STREAM, version="1.0", headers="Connection: keep-alive\r\n")) as caller:
         head, _, body = caller.file.read().partition(b"\r\n\r\n")
     assert b"chunked" not in head
     assert [event[:6] for event in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
 
 
 def test_http_1_0_keeps_its_connection_only_if_it_asks(web):
-    asking = post(SHORT, version="1.0", headers="Connection: keep-alive\r\n")
-    with Raw(web, asking + post(SHORT, version="1.0")) as caller:
+    asking = raw_post(SHORT, version="1.0", headers="Connection: keep-alive\r\n")
+    with Raw(web, asking + raw_post(SHORT, version="1.0")) as caller:
         assert caller.answer()[0] == 200
         assert caller.answer()[0] == 200
         assert caller.is_closed()
 
 
-@pytest.mark.parametrize("data", [GET_HEALTH, post(STREAM), post({"n": 0}), b"hello\n"])
+@pytest.mark.parametrize("data", [GET_HEALTH, raw_post(STREAM), raw_post({"n": 0}), b"hello\n"])
 def test_every_reply_has_the_date_and_an_id(web, data):
     before = int(time.time())
     with Raw(web, data) as caller:
@@ -112,7 +119,7 @@ def test_an_unknown_route_is_a_404_and_a_wrong_method_a_405(web):
 
 def test_a_caller_that_expects_100_is_told_to_go_on_only_if_its_body_is_welcome(start):
     web = start(body_bytes=100)
-    head, blank, body = post(SHORT, headers="Expect: 100-continue\r\n").partition(b"\r\n\r\n")
+    head, blank, body = raw_post(SHORT, headers="Expect: 100-continue\r\n").partition(b"\r\n\r\n")
     with Raw(web, head + blank) as caller:
         assert caller.file.read(25) == b"HTTP/1.1 100 Continue\r\n\r\n"
         caller.send(body)
@@ -149,7 +156,7 @@ def test_what_http_server_itself_refuses_has_the_shape_of_any_error(web, data, s
 
 @pytest.mark.parametrize("cut", [10, 40, -3], ids=["line", "header", "body"])
 def test_a_truncated_request_is_a_400(web, cut):
-    with Raw(web, post(SHORT)[:cut]) as caller:
+    with Raw(web, raw_post(SHORT)[:cut]) as caller:
         caller.socket.shutdown(socket.SHUT_WR)
         assert "the connection closed" in caller.answer()[1]["error"]["message"]
 
@@ -184,13 +191,13 @@ def test_the_time_that_a_body_waits_for_memory_is_not_held_against_its_sender(st
     assert web.complete(**SHORT, user="x" * 200_000)[0] == 200
 
 
-def test_an_idle_connection_is_closed_but_a_slow_reply_is_not_idle(start, puppet):
+def test_an_idle_connection_is_closed_but_a_slow_reply_is_not_idle(start, scripted):
     web = start(idle_timeout=0.3, request_timeout=0.3)
-    with Raw(web, post({"prompt": "p", "script": [{"wait": "go"}, "a"]})) as busy:
-        puppet.wait_running(1)
+    with Raw(web, raw_post({"prompt": "p", "script": [{"wait": "go"}, "a"]})) as busy:
+        scripted.wait_running(1)
         with Raw(web) as silent:
             assert silent.is_closed()
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert busy.answer()[0] == 200
         assert busy.is_closed()
 
@@ -201,9 +208,9 @@ def test_a_connection_beyond_the_limit_gets_a_503(start, monkeypatch):
     with Raw(web) as first, Raw(web), Raw(web) as third:
         assert refusal(third.answer()) == (503, None, "overloaded")
         assert third.is_closed()
-        for byte in post(SHORT):  # a client that was still sending is not reset
+        for byte in raw_post(SHORT):  # a client that was still sending is not reset
             third.send(bytes([byte]))
-        first.send(post(SHORT))
+        first.send(raw_post(SHORT))
         assert first.answer()[0] == 200
     wait_until(lambda: web.complete(**SHORT)[0] == 200)
 
@@ -235,18 +242,6 @@ def padded(request):
 BIG = {"prompt": "p", "max_tokens": 2000, "stream": True}  # 4 MB, more than a socket's buffers hold
 
 
-def test_a_reader_that_pauses_holds_up_nobody_and_then_gets_everything(ipc):
-    with running(padded, ipc) as server, endpoint(ipc) as web, Raw(web, post(BIG)) as slow:
-        response = slow.response()
-        wait_until(lambda: server.metrics()["fdcomm_requests_running"] == 0)
-        assert web.stream(**SHORT)[-1] == "[DONE]"
-        # The backlog is in the engine's cache, not in the endpoint.
-        assert server.metrics()["fdcomm_cache_bytes"] > 1_500_000
-        chunks = read_stream(response)
-    assert streamed_text(chunks).split() == [str(number) for number in range(2000)]
-    assert chunks[-1] == "[DONE]"
-
-
 def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
     cut = []
     real = os.write
@@ -264,22 +259,9 @@ def test_a_direct_write_that_is_cut_short_loses_nothing(web, monkeypatch):
     assert cut
 
 
-def test_a_reader_that_outgrows_the_budget_gets_a_true_prefix_and_an_error(ipc):
-    body = {**BIG, "max_tokens": 10**9}
-    with running(padded, ipc, cache_bytes=3_000_000) as server, endpoint(ipc) as web:
-        slow = Raw(web, post(body))
-        with slow:
-            response = slow.response()
-            wait_until(lambda: server.metrics()["fdcomm_results_evicted_total"] == 1)
-            assert web.stream(**SHORT)[-1] == "[DONE]"
-            *chunks, last = read_stream(response)
-    assert streamed_text(chunks).split() == [str(number) for number in range(len(chunks))]
-    assert last["error"]["code"] == "overloaded"
-
-
 def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc):
     with running(padded, ipc) as server, endpoint(ipc, write_timeout=0.1) as web:
-        slow = Raw(web, post(BIG))
+        slow = Raw(web, raw_post(BIG))
         with slow:
             wait_until(lambda: outcomes(web) == {"aborted": 1})
             wait_until(lambda: server.metrics()["fdcomm_cached_requests"] == 0)
@@ -291,8 +273,8 @@ def test_a_reader_that_never_reads_again_is_dropped_and_its_stream_looks_cut(ipc
 
 
 @contextlib.contextmanager
-def unstarted(puppet):
-    with fdcomm.Client(puppet.address) as client:
+def unstarted(scripted):
+    with fdcomm.Client(scripted.address) as client:
         server = fdcomm.WebServer(fdcomm.Pipeline(client), port=0)
         with server:
             yield server, Http(server.server_address[1]), client
@@ -304,8 +286,8 @@ def serve(server):
     return thread
 
 
-def test_a_burst_of_connections_waits_in_the_backlog(puppet):
-    with unstarted(puppet) as (server, web, _), contextlib.ExitStack() as stack:
+def test_a_burst_of_connections_waits_in_the_backlog(scripted):
+    with unstarted(scripted) as (server, web, _), contextlib.ExitStack() as stack:
         request = b"GET /v1/models HTTP/1.1\r\n\r\n"
         callers = [stack.enter_context(Raw(web, request)) for _ in range(128)]
         serve(server)
@@ -313,11 +295,11 @@ def test_a_burst_of_connections_waits_in_the_backlog(puppet):
         assert server.drain(PATIENCE)
 
 
-def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
-    with unstarted(puppet) as (server, web, _):
+def test_drain_closes_idle_connections_and_lets_busy_ones_finish(scripted):
+    with unstarted(scripted) as (server, web, _):
         thread = serve(server)
         body = {"prompt": "p", "stream": True, "script": ["a", {"wait": "go"}, "b"]}
-        with Raw(web, post(SHORT)) as idle, Raw(web, post(body)) as busy:
+        with Raw(web, raw_post(SHORT)) as idle, Raw(web, raw_post(body)) as busy:
             idle.answer()
             response = busy.response()
             wait_until(lambda: server.threads.working == 1, "the idle one's thread to leave it")
@@ -325,7 +307,7 @@ def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
             assert idle.is_closed()
             with pytest.raises(ConnectionRefusedError):
                 web.health()
-            puppet.gates.add("go")
+            scripted.gates.add("go")
             assert streamed_text(read_stream(response)) == "ab"
             assert busy.is_closed()
             assert server.drain(PATIENCE)
@@ -333,8 +315,8 @@ def test_drain_closes_idle_connections_and_lets_busy_ones_finish(puppet):
         assert not thread.is_alive()
 
 
-def test_a_request_that_arrives_during_a_drain_gets_a_503(puppet):
-    with unstarted(puppet) as (server, web, _):
+def test_a_request_that_arrives_during_a_drain_gets_a_503(scripted):
+    with unstarted(scripted) as (server, web, _):
         serve(server)
         assert web.complete(**SHORT)[0] == 200
         server.draining = True  # its first step
@@ -342,32 +324,34 @@ def test_a_request_that_arrives_during_a_drain_gets_a_503(puppet):
         assert server.drain(PATIENCE)
 
 
-def test_closing_the_client_ends_every_open_call_with_an_error(puppet):
-    with unstarted(puppet) as (server, web, client):
+def test_closing_the_client_ends_every_open_call_with_an_error(scripted):
+    with unstarted(scripted) as (server, web, client):
         serve(server)
         body = {"prompt": "p", "script": ["a", NEVER]}
-        with Raw(web, post(body)) as whole, Raw(web, post({**body, "stream": True})) as streamed:
+        with Raw(web, raw_post(body)) as whole, Raw(
+            web, raw_post({**body, "stream": True})
+        ) as streamed:
             response = streamed.response()
-            puppet.wait_running(2)
+            scripted.wait_running(2)
             client.close()
             assert whole.answer()[0] == 503
             assert read_stream(response)[-1]["error"]["code"] == "unavailable"
         assert server.drain(PATIENCE)
 
 
-def test_a_server_that_never_served_drains_at_once_and_stays_stopped(puppet):
-    with unstarted(puppet) as (server, _, _):
+def test_a_server_that_never_served_drains_at_once_and_stays_stopped(scripted):
+    with unstarted(scripted) as (server, _, _):
         assert server.drain(0)
         server.serve_forever()
 
 
-def test_a_server_that_is_driven_one_connection_at_a_time_keeps_each_open(puppet):
-    with unstarted(puppet) as (server, web, _), Raw(web) as caller:
+def test_a_server_that_is_driven_one_connection_at_a_time_keeps_each_open(scripted):
+    with unstarted(scripted) as (server, web, _), Raw(web) as caller:
         server.socket.settimeout(PATIENCE)
         server.handle_request()
         for _ in range(2):
             wait_until(lambda: not server.threads.working, "its thread to leave it")
-            caller.send(post(SHORT))
+            caller.send(raw_post(SHORT))
             assert caller.answer()[0] == 200
 
 

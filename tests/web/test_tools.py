@@ -9,7 +9,7 @@ from .rig import CHAT, HI, endpoint, refusal
 from .tooling import (
     CHAT_TOOLS,
     TWO_CALLS,
-    ToolPuppet,
+    ToolEngine,
     argues,
     example_engine,
     opens,
@@ -22,7 +22,7 @@ WITH_TOOLS = {"messages": HI, "tools": CHAT_TOOLS}
 
 @pytest.fixture(scope="module")
 def tooled():
-    with served(ToolPuppet()) as web:
+    with served(ToolEngine()) as web:
         yield web
 
 
@@ -108,7 +108,7 @@ def test_calls_survive_merging_at_either_end(tokens_per_event):
     # The helper takes a call for whole once the next begins, so these don't interleave.
     script = [*TWO_CALLS[:4], argues(0, '"Rome"}'), *TWO_CALLS[4:6], ""]
     extras = {"script": script, "max_streaming_response_tokens": tokens_per_event}
-    with served(ToolPuppet(), aggregate=True) as web, sdk(web) as client:
+    with served(ToolEngine(), aggregate=True) as web, sdk(web) as client:
         arguments = {"model": "m", "n": 2, "extra_body": extras, **WITH_TOOLS}
         with client.chat.completions.stream(**arguments) as stream:
             choices = stream.get_final_completion().choices

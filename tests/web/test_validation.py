@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from .rig import CHAT, HI, Puppet, refusal
+from .rig import CHAT, HI, ScriptedEngine, refusal
 from .tooling import served
 
 COMPLETIONS = "/v1/completions"
@@ -198,8 +198,8 @@ def test_what_real_clients_send_is_taken(ngram, client):
 
 
 def test_an_engine_that_takes_any_option_gets_each_as_an_option_and_nothing_else():
-    puppet = Puppet()
-    puppet.capabilities = ["*"]
+    scripted = ScriptedEngine()
+    scripted.capabilities = ["*"]
     extras = {
         "user": "alice",
         "colour": {"a": [1]},
@@ -208,10 +208,10 @@ def test_an_engine_that_takes_any_option_gets_each_as_an_option_and_nothing_else
         "handoff": {},
         "timeout": 0,
     }
-    with served(puppet) as web:
+    with served(scripted) as web:
         fields = {"max_tokens": 1, "temperature": 0.5, "top_p": 0.25, "gone": None}
         _, body = web.complete(prompt="p", **fields, **extras)
-    (request,) = puppet.seen
+    (request,) = scripted.seen
     assert request.options == extras
     assert (request.temperature, request.top_p, request.embed, request.handoff) == (
         0.5,
@@ -271,21 +271,21 @@ def test_prompt_token_ids_are_the_prompt(ngram, path, beside):
     assert answer["usage"]["prompt_tokens"] == 3
 
 
-def test_several_lists_of_prompt_token_ids_are_several_prompts_and_none_is_absent(web, puppet):
+def test_several_lists_of_prompt_token_ids_are_several_prompts_and_none_is_absent(web, scripted):
     web.complete(prompt="", prompt_token_ids=[[5], [6, 7]], max_tokens=1)
     web.complete(prompt="p", prompt_token_ids=[], max_tokens=1)
-    assert [request.prompt_token_ids for request in puppet.seen] == [[5], [6, 7], None]
+    assert [request.prompt_token_ids for request in scripted.seen] == [[5], [6, 7], None]
     answer = web.call("POST", CHAT, {"prompt_token_ids": [[5], [6]]})
     assert refusal(answer)[:2] == (400, "prompt_token_ids")
 
 
-def test_half_an_emoji_becomes_a_replacement_character(web, puppet, ngram):
+def test_half_an_emoji_becomes_a_replacement_character(web, scripted, ngram):
     cut = "😀 a \ud83d"
     whole = "😀 a \ufffd"
     web.complete(prompt=[cut], stop=cut, max_tokens=1)
     message = {"role": "user", "content": [{"type": "text", "text": cut}], "name": cut}
     web.call("POST", CHAT, {"messages": [message], "max_tokens": 1})
-    completion, chat = puppet.seen
+    completion, chat = scripted.seen
     assert (completion.prompt, completion.stop) == (whole, [whole])
     assert chat.messages == [{"role": "user", "content": whole, "name": whole}]
     assert ngram.complete(prompt=cut, echo=True, max_tokens=0)[1]["choices"][0]["text"] == whole

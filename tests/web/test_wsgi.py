@@ -73,14 +73,14 @@ def test_head_has_no_body(web):
 
 
 @pytest.mark.parametrize("pieces_read", [0, 1])
-def test_closing_the_iterator_aborts_the_stream(start, puppet, pieces_read):
+def test_closing_the_iterator_aborts_the_stream(start, scripted, pieces_read):
     web = start()
     body = {"prompt": "p", "stream": True, "script": ["a", NEVER]}
     _, iterable = call(fdcomm.WsgiApp(web.pipeline), "POST", "/v1/completions", body)
     assert all(b'"a"' in next(iterable) for _ in range(pieces_read))
-    assert len(puppet.running) == 1
+    assert len(scripted.running) == 1
     iterable.close()
-    puppet.wait_running(0)
+    scripted.wait_running(0)
     assert gauge(web, "admitted_calls") == 0
 
 
@@ -111,7 +111,7 @@ def test_the_body_is_read_within_its_bounds(start, prompt, extra, status):
     assert fetch(app, "POST", "/v1/completions", {"prompt": prompt}, **extra)[0] == status
 
 
-def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
+def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, scripted):
     with under_wsgi(web.pipeline) as site:
         chunks = site.stream(prompt="p", max_tokens=600, resumable=True)
         assert streamed_text(chunks) == counted("p", 600)
@@ -121,7 +121,7 @@ def test_a_real_server_streams_resumes_and_aborts_on_a_disconnect(web, puppet):
         endless = {"prompt": "p", "max_tokens": 10**9, "stream": True}
         with site.open("POST", "/v1/completions", endless) as response:
             next(events(response))
-        puppet.wait_running(0)
+        scripted.wait_running(0)
 
 
 def test_a_body_that_the_site_has_already_read_is_named_as_the_cause(web):
@@ -154,33 +154,33 @@ server.serve_forever()
 
 
 @pytest.mark.parametrize("order", ["patch first", "import first"])
-def test_under_gevent_no_kind_of_wait_holds_up_the_other_greenlets(puppet, order):
+def test_under_gevent_no_kind_of_wait_holds_up_the_other_greenlets(scripted, order):
     if importlib.util.find_spec("gevent") is None:
         pytest.skip("gevent is not installed")
     gated = {"prompt": "p", "script": ["a", {"wait": "go"}, "b"]}
     large = {**gated, "user": "x" * 150_000}
     program = (sys.executable, "-c")
-    with Process(GEVENT_SITE, puppet.address, order, program=program) as process:
+    with Process(GEVENT_SITE, scripted.address, order, program=program) as process:
         site = process.http().wait_healthy()
         streamed = in_background(site.stream, **gated)
         whole = [in_background(site.complete, **gated)]
-        puppet.wait_running(2)
+        scripted.wait_running(2)
         # One waits for a slot, and the other for room for its body.
         whole += [in_background(site.complete, **large) for _ in range(2)]
         wait_until(lambda: site.metrics()["fdcomm_waiting_calls"] == 1)
         wait_until(lambda: site.metrics()["fdcomm_bodies_bytes"] > 200_000)
-        puppet.gates.add("go")
+        scripted.gates.add("go")
         assert streamed_text(streamed.result(PATIENCE)) == "ab"
         for call in whole:
             assert call.result(PATIENCE)[1]["choices"][0]["text"] == "ab"
 
 
-def test_the_manuals_subclass_runs_mounted_in_flask(puppet):
+def test_the_manuals_subclass_runs_mounted_in_flask(scripted):
     site = pytest.importorskip("flask").Flask("site")
     names = {"site": site}
     manual = (ROOT / "docs" / "http.md").read_text()
     for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(code.replace("tcp://127.0.0.1:5555", puppet.address), names)
+        exec(code.replace("tcp://127.0.0.1:5555", scripted.address), names)
     mount = pytest.importorskip("werkzeug.middleware.dispatcher").DispatcherMiddleware
     site.wsgi_app = mount(site.wsgi_app, {"/llm": fdcomm.WsgiApp(names["pipeline"])})
     with names["pipeline"].client:

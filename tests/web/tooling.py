@@ -3,12 +3,11 @@
 import contextlib
 import json
 import runpy
-import tempfile
 
 import pytest
 
-from ..support import ROOT, running
-from .rig import Puppet, endpoint
+from ..support import ROOT
+from .rig import ScriptedEngine, endpoint, started
 
 CITY = {
     "type": "object",
@@ -22,7 +21,7 @@ FLAT_TOOLS = [{"type": "function", **FUNCTION}]
 
 
 def opens(index, name, **fields):
-    """A piece of the puppet's script that opens a call."""
+    """A piece of the scripted engine's script that opens a call."""
     return {"tool_calls": [{"index": index, "function": {"name": name}, **fields}]}
 
 
@@ -43,7 +42,7 @@ TWO_CALLS = [
 ]
 
 
-class ToolPuppet(Puppet):
+class ToolEngine(ScriptedEngine):
     capabilities = ("script", "tools", "logprobs")
 
 
@@ -54,20 +53,19 @@ def example_engine():
 @contextlib.contextmanager
 def served(engine, **server_arguments):
     """Yields an endpoint, with its `engine` and that engine's `address`."""
-    with contextlib.ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="fd-", dir="/tmp"))
-        address = f"ipc://{directory}/engine"
-        stack.enter_context(running(engine, address, sync_interval=0.05, **server_arguments))
-        web = stack.enter_context(endpoint(address))
+    with started(engine, **server_arguments), endpoint(engine.address) as web:
         web.engine = engine
-        web.address = address
+        web.address = engine.address
         yield web
 
 
 def sdk(web):
     """The official client, which is told not to retry, so that no failure is hidden."""
     openai = pytest.importorskip("openai")
-    return openai.OpenAI(base_url=web.url + "/v1", api_key="unused", max_retries=0)
+    no_proxy = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=f"{web.url}/v1", api_key="key", max_retries=0, http_client=no_proxy
+    )
 
 
 def typed_events(lines):
