@@ -18,7 +18,7 @@ course: .venv/.run  ## write my_minifd.py, your copy of the course's starter
 	@$(DEV)/python docs/course/start.py
 
 test: .venv/.dev
-	$(DEV)/python -m pytest -q -n 4 $(ARGS)
+	$(DEV)/python -m pytest -q -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(DEV)/ruff check .

@@ -113,7 +113,11 @@ def run(row, arguments):
         versions = subprocess.check_output([python, "-c", VERSIONS], env=env, text=True)
     except subprocess.CalledProcessError:
         return "FAILED", f"couldn't set up {row.pyzmq} for {row.python.path}"
-    tests = subprocess.run([python, "-m", "pytest", "-q", "-n", "4", *arguments], cwd=ROOT, env=env)
+    tests = subprocess.run(
+        [python, "-m", "pytest", "-q", "-n", "4", "--dist", "worksteal", *arguments],
+        cwd=ROOT,
+        env=env,
+    )
     verdict = "FAILED" if tests.returncode else "passed"
     return verdict, versions.strip()
 
