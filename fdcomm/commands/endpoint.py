@@ -56,7 +56,9 @@ def health_of(client: Any) -> str:
         return "stalled"
     if not vitals["up"]:
         return "draining"
-    return "failing" if vitals["failing"] else "fit"
+    if not vitals["failing"]:
+        return "fit"
+    return "failing with requests open" if client.load() else "failing"
 
 
 class Endpoint:

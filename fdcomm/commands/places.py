@@ -9,7 +9,7 @@ import logging
 from argparse import Namespace
 
 from ..errors import Error
-from ..limits import LONGEST_TIME
+from ..limits import Limits
 from .child import Child
 from .directory import PrivateDirectory
 
@@ -81,6 +81,8 @@ class Place:
         if not is_unhealthy or self._healthy_at is None:
             self._healthy_at = now
             return
+        if "failing with requests open" in reports:
+            return  # one of them may be making progress
         fault = next(fault for fault in ("failing", "stalled", "frozen") if fault in reports)
         if fault == "frozen":
             patience = max(patience, RECONNECT_WAIT)
@@ -89,7 +91,6 @@ class Place:
         logger.warning("the %s has been %s for %g s, and is ended", self.name, fault, patience)
         self._healthy_at = now
         if fault == "failing":
-            # It still runs, so its open requests get all the time that their own limits allow.
-            self.child.stop(LONGEST_TIME)
+            self.child.stop(Limits.drain_timeout)  # a request may have come since the report
         else:
             self.child.kill()

@@ -9,7 +9,9 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
+import math
 import threading
+import time
 from typing import Callable, Iterator, Sequence
 
 from .child import Child
@@ -17,6 +19,7 @@ from .places import Place
 
 logger = logging.getLogger(__name__)
 
+REACH_WAIT = 30.0  # seconds for every worker to reach an engine that is ready
 DRAIN_TIMEOUT = 300.0  # seconds for an old engine's calls, unless --drain-timeout is given
 
 Steps = Iterator[None]  # a generator that yields whenever it has to wait
@@ -48,8 +51,12 @@ class Rollout:
             args.bind = f"ipc://{args.directory}/new{next(self._serial_numbers)}"
             new = self.extra = place.start_child(args)
             # A model may take any time to load. Another SIGHUP ends the wait.
+            deadline = math.inf
             while new.poll() is None and not self._is_reached(args.bind):
-                if self._asked.is_set():
+                if new.is_ready:
+                    deadline = min(deadline, time.monotonic() + REACH_WAIT)
+                if self._asked.is_set() or time.monotonic() > deadline:
+                    logger.warning("the old engines stay: the new %s was not reached", new.name)
                     yield from self._retire(new)
                     return
                 yield

@@ -164,10 +164,14 @@ class Sockets:
 
 
 def _clean_secret(secret: str | None) -> str:
-    given = os.environ.get("FDCOMM_SECRET", "") if secret is None else secret
+    """Empty if there is none: `secret` is "", or else the variable is not set."""
+    given = os.environ.get("FDCOMM_SECRET") if secret is None else secret or None
+    if given is None:
+        return ""
     clean = os.fsdecode(given).strip()  # one that was read from a file ends in a newline
-    if given and not clean:
-        raise ConfigError("the secret (FDCOMM_SECRET) is only white space")
+    if not clean:  # usually a variable that was never set, so it must not turn encryption off
+        remedy = "give it a value, or unset it"
+        raise ConfigError(f"the secret (FDCOMM_SECRET) is empty or only white space: {remedy}")
     return clean
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import tempfile
+import time
 from argparse import Namespace
 from pathlib import Path
 
@@ -116,8 +117,7 @@ def test_an_unhealthy_engine_is_replaced(served, illness):
     assert not proc.is_alive(pid)
 
 
-def test_a_failing_engine_finishes_a_slow_request_before_it_is_replaced(with_workers, tmp_path):
-    """The drain has no deadline, so the thread that never ends must not hold up the restart."""
+def test_a_failing_engine_is_replaced_only_when_it_has_no_request_open(with_workers, tmp_path):
     process, web = with_workers
     pid = engine_pids(process)[-1]
     gate = tmp_path / "gate"
@@ -125,10 +125,13 @@ def test_a_failing_engine_finishes_a_slow_request_before_it_is_replaced(with_wor
     wait_until(lambda: web.metrics()["fdcomm_requests_running"], "the engine to have it")
     for _ in range(20):
         assert answer(web, "raise") is None
-    process.wait_for("has been failing")
-    wait_until(lambda: web.complete(prompt="raise")[0] == 503, "the engine to drain")
+    began = time.monotonic()
+    while time.monotonic() < began + 2:  # well beyond --restart-unhealthy
+        assert web.complete(prompt="raise")[0] == 500, "it must go on taking calls"
     gate.touch()
     assert slow.result(PATIENCE).endswith(f" {pid}")
+    for _ in range(20):
+        assert answer(web, "raise") is None
     wait_for_new_engine(process, web, after=pid)
 
 
