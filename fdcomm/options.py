@@ -95,6 +95,14 @@ HARMLESS: dict[str, tuple[Any, ...] | None] = {
 # Options that come with a capability of another name
 _COVERED_BY = {"tool_choice": "tools", "parallel_tool_calls": "tools"}
 
+# What to do in place of a field that belongs elsewhere
+_INSTEAD = {
+    "n": "leave it out, and call generate once for each choice",
+    "max_completion_tokens": "use max_tokens",
+    "messages": "post a chat to /v1/chat/completions",
+    "prompt": "post a prompt to /v1/completions",
+}
+
 
 def check_request(request: Request, capabilities: Collection[str]) -> None:
     """Raise InvalidRequest if the request asks for something that the engine doesn't declare.
@@ -130,6 +138,8 @@ def is_harmless(name: str, value: Any) -> bool:
 
 
 def _undeclared(name: str, capabilities: Collection[str]) -> InvalidRequest:
+    if name in _INSTEAD:
+        return InvalidRequest(f"this engine can't honour {name}: {_INSTEAD[name]}", name)
     import difflib  # only a refusal needs it, so most processes are spared its memory
 
     known = {*capabilities, *HARMLESS, *(field.name for field in fields(Request))}

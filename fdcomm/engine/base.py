@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Collection, Iterable, NamedTuple
+from typing import Collection, Iterable
 
 from ..errors import (
     Aborted,
@@ -25,13 +25,6 @@ logger = logging.getLogger(__name__)
 LOGGED_IDS = 8  # of a batch that fails together
 RUNNER_OPTIONS = ("include_stop_str_in_output", "return_token_ids")  # it obeys them for any engine
 _PASSING_ERRORS = (Overloaded, Unavailable, Timeout, Aborted)  # they are no fault of an engine's
-
-
-class BusyThread(NamedTuple):
-    """A thread that every request waits for."""
-
-    thread_id: int
-    since: float  # its last progress, by `time.monotonic`
 
 
 class Engine:
@@ -70,13 +63,6 @@ class Engine:
         Say True to one that could never fit, and refuse it in `add`.
         """
         return True
-
-    def busy_thread(self) -> BusyThread | None:
-        """For an engine that computes on threads of its own: if none is free, the last to progress.
-
-        Its steps return even when they are all stuck. The watchdog's thread calls this too.
-        """
-        return None
 
     def close(self) -> None:
         """Called when the runner stops, after the last `remove`."""

@@ -86,13 +86,15 @@ class Answer:
         if not isinstance(returned, (str, bytes, Output)):
             return Output(self._id, finish_reason="stop")
         ending = _whole_answer(self._id, returned)
+        ending.token_ids = []
+        if self._checksum == crc32(b""):  # the tokens had no text
+            return ending
         if ending.text and crc32(_bytes_of(ending.text)) != self._checksum:
             raise bad_output(
                 "the engine gave tokens, and then returned another text: "
                 "give that as a token too, or return nothing"
             )
         ending.text = ""
-        ending.token_ids = []
         return ending
 
     def close(self) -> None:

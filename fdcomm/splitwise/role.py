@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, Callable, ClassVar, Iterable, Sequence, TypeVar
 
 from .. import errors
-from ..engine.base import BusyThread, Engine, blame_engine
+from ..engine.base import Engine, blame_engine
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import LONGEST_TIME
 from ..messages import Output, Request, is_number
@@ -164,9 +164,6 @@ class Role(Engine):
 
     def has_room(self, request: Request) -> bool:
         return self._engine.has_room(request)
-
-    def busy_thread(self) -> BusyThread | None:
-        return self._engine.busy_thread()
 
     # The hand-off
 

@@ -366,3 +366,12 @@ def test_with_every_thread_stuck_the_engine_is_stalled(ipc, gate, settings):
         gate.set()
         assert text_of(first) == text_of(second) == "done"
         wait_until(lambda: not is_stalled(), "the stall to end")
+
+
+def test_a_returned_text_is_the_answer_after_tokens_that_had_no_text(ipc):
+    def engine(request):
+        yield ""
+        return "x"
+
+    with running(engine, ipc), fdcomm.Client(ipc) as client:
+        assert text_of(client.generate("a")) == "x"

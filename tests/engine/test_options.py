@@ -58,7 +58,8 @@ def test_ids_that_come_with_their_text_need_no_capability():
     [
         ({"max_token": 5}, "max_token", "did you mean max_tokens"),
         ({"mod": "calm"}, "mod", "did you mean mood"),
-        ({"n": 3}, "n", "leave it out"),
+        ({"n": 3}, "n", "once for each choice"),
+        ({"max_completion_tokens": 3}, "max_completion_tokens", "use max_tokens"),
         ({"top_k": 3}, "top_k", "add 'top_k' to its capabilities"),
         ({"tool_choice": "required"}, "tool_choice", "add 'tools' to"),
         ({"logprobs": 0}, "logprobs", "add 'logprobs' to"),
