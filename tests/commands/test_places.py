@@ -7,7 +7,10 @@ import pytest
 from fdcomm import Error
 from fdcomm.commands import places
 from fdcomm.commands.endpoint import health_of
-from fdcomm.limits import LONGEST_TIME, Limits
+from fdcomm.limits import Limits
+
+DRAIN = Limits.drain_timeout
+BUSY = "failing with requests open"
 
 
 class PretendChild:
@@ -80,8 +83,10 @@ def orders_after(place, reports_by_second):
         pytest.param([["stalled"]] * 61, ["kill"], id="stalled"),
         pytest.param([["stalled"]] * 60, [], id="not yet"),
         pytest.param([["frozen"]] * 61, ["kill"], id="frozen"),
-        pytest.param([["failing"]] * 61 + [["draining"]] * 999, [LONGEST_TIME], id="failing"),
-        pytest.param([["failing"]] * 61 + [["stalled"]] * 60, [LONGEST_TIME, "kill"], id="both"),
+        pytest.param([["failing"]] * 61 + [["draining"]] * 999, [DRAIN], id="failing"),
+        pytest.param([["failing"]] * 61 + [["stalled"]] * 60, [DRAIN, "kill"], id="both"),
+        pytest.param([[BUSY]] * 999, [], id="a request may be making progress"),
+        pytest.param([[BUSY]] * 60 + [["failing"]], [DRAIN], id="its last request ends"),
         pytest.param([["failing"]] * 59 + [["fit"]] + [["failing"]] * 59, [], id="broken spell"),
         pytest.param([["frozen", "fit"]] * 999, [], id="one worker finds it well"),
         pytest.param([[]] * 999, [], id="no worker can tell"),
@@ -103,6 +108,7 @@ def test_an_engine_that_loads_is_left_alone(place):
         pytest.param({"silent_for": 299}, "fit", id="a long step"),
         pytest.param({"up": 0, "silent_for": 301}, "stalled", id="stalled"),
         pytest.param({"failing": True}, "failing", id="failing"),
+        pytest.param({"failing": True, "load": 1}, BUSY, id="failing and busy"),
         pytest.param({"up": 0, "failing": True}, "draining", id="draining"),
         pytest.param({"up": 0, "linked": False, "failing": True}, "frozen", id="out of reach"),
     ],
@@ -110,4 +116,5 @@ def test_an_engine_that_loads_is_left_alone(place):
 def test_how_a_worker_finds_an_engine(vitals, health):
     well = {"up": 1, "linked": True, "silent_for": 0, "failing": False}
     client = SimpleNamespace(vitals=lambda: {**well, **vitals}, limits=Limits())
+    client.load = lambda: vitals.get("load", 0)
     assert health_of(client) == health
