@@ -32,6 +32,8 @@ def short_id(request_id: str) -> str:
 
 # Requests
 
+SLICE_CHARS = 65536
+
 
 @dataclass
 class Request:
@@ -142,10 +144,10 @@ class Request:
 
 def count_words(text: str) -> int:
     """In slices, as a list of all the words would take ten times the text's memory."""
-    words = 0
-    for start in range(0, len(text), 65536):
-        words += len(text[start : start + 65536].split())
-        if start and not (text[start - 1].isspace() or text[start].isspace()):
+    words = len(text[:SLICE_CHARS].split())
+    for start in range(SLICE_CHARS, len(text), SLICE_CHARS):
+        words += len(text[start : start + SLICE_CHARS].split())
+        if not (text[start - 1].isspace() or text[start].isspace()):
             words -= 1  # the cut went through it
     return words
 

@@ -112,9 +112,11 @@ def _check_streams(message: Fields) -> None:
     for name in names:
         if type(name) is not str or len(name) > ID_CHARS + 32:
             raise ValueError("a name is too long, or not a string")
-    for start, limit in [*want.values(), (message.get("start", 0), message.get("limit", 0))]:
+    for start, limit in want.values():
         if not (is_integer(start, 0) and is_integer(limit, 0)):
-            raise ValueError("an output's number must be an integer, 0 or more")
+            raise ValueError("want holds pairs of integers")
+    if message.get("start", 0) < 0:
+        raise ValueError("start must be 0 or more")
 
 
 def joins_pieces(message: Fields) -> bool:
@@ -231,7 +233,7 @@ def _encode_parts(output: Output, count: int) -> str:
             parts[name] = _as_list(value)
         if not isinstance(parts[name], kind):
             raise TypeError(f"{name} must be {kind.__name__}")
-    if not is_shallow([output.extra, output.tool_calls], JSON_DEPTH + 1):
+    if not (is_shallow(output.extra) and is_shallow(output.tool_calls)):
         raise ValueError(f"extra or tool_calls is nested more than {JSON_DEPTH} deep")
     if output.error is not None:
         parts["error"] = errors.to_dict(output.error)

@@ -248,8 +248,11 @@ class Pipeline:
         first = requests[0]  # the others differ only in their prompts and seeds
         if not (first.options or first.prompt_token_ids or first.embed) and first.logprobs is None:
             return
-        self.client.check()  # which waits for the engine's first status
-        capabilities = self.client.vitals()["capabilities"]
+        vitals = self.client.vitals()
+        if not vitals["up"]:
+            self.client.check()  # which waits for the engine's first status
+            vitals = self.client.vitals()
+        capabilities = vitals["capabilities"]
         has_ours = self.chat_template and first.options.get("chat_template") == self.chat_template
         if has_ours and "chat_template" not in capabilities and "*" not in capabilities:
             # The caller never sent it, so only the server's owner has a remedy.

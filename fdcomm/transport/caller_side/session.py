@@ -186,9 +186,11 @@ class Session:
 
     def _is_up(self) -> bool:
         """Whether the engine could take a request this instant."""
-        with contextlib.suppress(Overloaded):  # the thread can't start, so it is not ready
+        if self._is_ready() and not self._obstacle(is_work=True):
+            return True
+        with contextlib.suppress(Overloaded):  # the thread can't start
             self._reach_out()
-        return self._is_ready() and not self._obstacle(is_work=True)
+        return False
 
     def _obstacle(self, is_work: bool) -> Error | None:
         if self._closed:

@@ -98,6 +98,8 @@ class Dispatcher:
     def flush(self, now: float) -> float | None:
         """Send all that can be sent. Returns when to try again, if anything had to stay."""
         owed = [peer for peer in self.peers.values() if peer.ready or peer.status_due]
+        if not owed:
+            return None
         due = [peer for peer in owed if now >= peer.retry_at]
         for peer in due:
             peer.is_blocked = False
@@ -113,8 +115,10 @@ class Dispatcher:
         while True:
             unsent: Unsent = {}
             for peer in peers:
-                if peer.ready and not peer.is_blocked and (runs := peer.take_runs(self._aggregate)):
-                    unsent[peer] = runs
+                if peer.ready and not peer.is_blocked:
+                    runs = peer.take_runs(self._aggregate)
+                    if runs:
+                        unsent[peer] = runs
             if not unsent:
                 return
             MODES[self._mode](self._sockets, unsent)
