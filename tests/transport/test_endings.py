@@ -70,15 +70,13 @@ def test_an_iterators_time_runs_only_while_it_waits(server, client):
     assert text_of(unread) == "late"
 
 
-def test_a_timer_starts_again_when_any_choice_of_its_call_gets_an_output():
+def test_a_timer_starts_again_whenever_there_is_progress():
     queued = Timer(timeout=3)
-    queued.add_wait(0)
-    for _ in range(5):
-        queued.add_wait(2)
-        queued.progress.deliveries += 1
+    for progress in range(5):
+        for seconds in (0, 2):
+            queued.add_wait(seconds, progress)
         assert queued.expiry() is None
-    for seconds in (0, 2, 1):
-        queued.add_wait(seconds)
+    queued.add_wait(1, progress)
     assert isinstance(queued.expiry(), fdcomm.Timeout)
 
 

@@ -26,8 +26,7 @@ from .health import Health
 from .links import Links, Settings
 from .receiver import Receiver
 from .rounds import one_round
-from .stream import Reader
-from .timer import Progress
+from .stream import Group, Reader
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Session:
         self._reply_to: str | None = None
         self._receivers: dict[str, Receiver] = {}  # one for each DEALER
         self._unanswered: set[str] = set()  # the receivers that have yet to get a status
-        self._groups: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakValueDictionary[str, Group] = weakref.WeakValueDictionary()
         self._others_load = 0  # the engine's requests that aren't ours
         self._timed_sync: tuple[str, int] | None = None  # the latest one's name and number
         self._synced_at = 0.0
@@ -89,7 +88,7 @@ class Session:
             if size > largest:
                 raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
             if group is not None:
-                reader.timer.progress = self._groups.setdefault(group, reader.timer.progress)
+                reader.group = self._groups.setdefault(group, Group())
             receiver = min(self._receivers.values(), key=lambda each: len(each.readers))
             receiver.open(reader)
             if confirm:

@@ -31,11 +31,43 @@ class Source(Protocol):
     def leave(self, reader: Reader) -> None: ...
 
 
+class Group:
+    """The streams of one `Request.group`. Some may queue behind others, so they time out as one."""
+
+    deliveries = 0
+
+
 class Reader:
     """The course's `Stream`: a place in the outputs, which the engine has a cursor to match.
 
     The session holds this and not the `Stream`, so a `Stream` that its user drops can be noticed.
     """
+
+    # Every token touches it, and slots spare a miss of the processor's cache.
+    __slots__ = (
+        "asked_in",
+        "attaching",
+        "bell",
+        "callback",
+        "client",
+        "closed",
+        "consumed",
+        "ended",
+        "failure",
+        "group",
+        "key",
+        "limit",
+        "meta",
+        "next",
+        "paused",
+        "redo",
+        "request_id",
+        "state",
+        "submission",
+        "timer",
+        "unread",
+        "window",
+    )
 
     def __init__(
         self,
@@ -61,6 +93,7 @@ class Reader:
         self.asked_in = 0  # the `n` of the message that had its latest submit, attach or redo
 
         self.timer = timer
+        self.group: Group | None = None
         self.callback = callback
         self.unread: deque[Output] = deque()  # a window at most
         # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the timeout.
@@ -82,12 +115,15 @@ class Reader:
         """Half the window is used, so the engine should hear of it before it has to wait."""
         return self.consumed + self.window // 2 >= self.limit and not self.ended
 
+    def add_wait(self, seconds: float) -> None:
+        self.timer.add_wait(seconds, self.group.deliveries if self.group else self.next)
+
     def check_timer(self, seconds: float) -> Error | None:
         """The I/O thread calls it at each tick, with the seconds since the last."""
         is_held_back = self.next >= self.limit
         if self.callback is None or is_held_back:
             return self.timer.total_expiry()
-        self.timer.add_wait(seconds)
+        self.add_wait(seconds)
         return self.timer.expiry()
 
     def hand_over(self, outputs: list[Output]) -> None:
@@ -99,7 +135,8 @@ class Reader:
             pass  # it has rung already
 
     def deliver(self, outputs: list[Output], source: Source) -> None:
-        self.timer.progress.deliveries += 1
+        if self.group is not None:
+            self.group.deliveries += 1
         if self.callback is None:
             self.hand_over(outputs)
             return
@@ -188,11 +225,11 @@ class Stream:
         if reader.callback is not None:
             reader.bell.acquire()  # only its ending comes, and the I/O thread times it
             return
-        reader.timer.add_wait(0)
+        reader.add_wait(0)
         began = time.monotonic()
         if reader.bell.acquire(timeout=reader.timer.seconds_left()):
             return
-        reader.timer.add_wait(time.monotonic() - began)
+        reader.add_wait(time.monotonic() - began)
         expiry = reader.timer.expiry()
         if expiry is not None:
             self.close()

@@ -12,28 +12,20 @@ import time
 from ...errors import Timeout
 
 
-class Progress:
-    """Counts deliveries. The requests of a group share it, as some may queue behind others."""
-
-    def __init__(self) -> None:
-        self.deliveries = 0
-
-
 class Timer:
     def __init__(self, timeout: float, total_timeout: float = 0) -> None:
-        self.progress = Progress()
         self._timeout = timeout
         self._total_timeout = total_timeout
         self._ends_at = time.monotonic() + total_timeout if total_timeout else math.inf
-        self._deliveries = -1  # when `_waited` was last set to zero
+        self._progress = -1  # when `_waited` was last set to zero
         self._waited = 0.0
 
-    def add_wait(self, seconds: float) -> None:
-        """Count a wait, unless something has been delivered since the last one."""
-        if self.progress.deliveries == self._deliveries:
+    def add_wait(self, seconds: float, progress: int) -> None:
+        """Count a wait, unless `progress` has moved since the last one."""
+        if progress == self._progress:
             self._waited += seconds
         else:
-            self._deliveries = self.progress.deliveries
+            self._progress = progress
             self._waited = 0.0
 
     def seconds_left(self) -> float:
