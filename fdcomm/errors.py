@@ -92,7 +92,9 @@ def as_error(error: BaseException) -> Error:
     if error.request_state is None:
         return error
     # That was the state of some request which the engine's code made, not of the caller's.
-    return from_dict({**to_dict(error), "fate": None})
+    copy = copy_of(error)
+    copy.request_state = None
+    return copy
 
 
 def to_dict(error: BaseException) -> dict[str, Any]:

@@ -5,16 +5,13 @@ All of it is checked before a model loads, which may take minutes.
 
 from __future__ import annotations
 
-import logging
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from ..errors import ConfigError
 from ..limits import LONGEST_TIME, Limits
-from .ends import layer, present_layers
+from .ends import layer
 from .flags import flag_of, limits_in
-
-logger = logging.getLogger(__name__)
 
 # The least and the most of each flag that no class checks.
 RANGES = {"workers": (1, 256), "replicas": (1, 256), "restart_unhealthy": (0, LONGEST_TIME)}
@@ -61,17 +58,3 @@ def _check_layers(args: Namespace) -> None:
         raise ConfigError("--replicas can't be used with --split or --dialect fastdeploy")
     if args.replicas or args.retries or args.store is not None:
         layer("failover").check_combination(args)
-    if args.dialect != "fastdeploy":
-        _warn_of_flags("compat", args, "--dialect fastdeploy")
-    if not (args.split or args.role):
-        _warn_of_flags("splitwise", args, "--split or --role")
-
-
-def _warn_of_flags(name: str, args: Namespace, switch: str) -> None:
-    """The layer is not in use, so they change no answer."""
-    its_flags = ArgumentParser()
-    if name in present_layers():
-        layer(name).add_flags(its_flags, args.command)
-    for flag, default in vars(its_flags.parse_args([])).items():
-        if getattr(args, flag, default) != default:
-            logger.warning("%s does nothing without %s", flag_of(flag), switch)

@@ -15,7 +15,11 @@ from .body import Json
 
 
 class Formatter:
-    __slots__ = ("__dict__", "began", "events")
+    __slots__ = (
+        "__dict__",
+        "began",
+        "events",
+    )  # every token touches them, and slots measure faster
     is_stream = False
 
     def __init__(self, choices: int) -> None:

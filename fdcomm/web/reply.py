@@ -1,12 +1,14 @@
 """One call's reply: the lock, the wait and the write. Its formatter decides what is written.
 
+A call is one HTTP request, and each of its choices is one request to the engine.
+
 The Client's thread calls `on_outputs`, and the call's own thread does the rest. `_lock` guards all
 that both touch, the formatter too.
 
 The call's thread sleeps while tokens arrive, because waking it for each one would cost more than
 everything else together. Meanwhile the Client's thread writes a stream's events straight to the
-socket, without blocking. Only when the socket is full does the call's thread wake, to do the
-blocking write.
+socket, without blocking. The call's thread wakes to write the first events, the last, and any that
+the socket can't take.
 """
 
 from __future__ import annotations

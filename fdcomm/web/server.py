@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         """The app finds the route and starts the call. However a stream ends, close it."""
-        status, headers, body = self._ask_app()
+        status, headers, body = self._ask_app()  # the body is bytes, or a streamed Reply
         keep_alive = self.head.keep_alive and not self._input_unread and not self.server.draining
         if isinstance(body, bytes):
             self.send_whole(status, headers, body, keep_alive)
@@ -69,8 +69,11 @@ class Handler(BaseHTTPRequestHandler):
         finally:
             body.close()
 
-    # The app knows which methods each route takes, and reads a body only for a POST.
-    do_GET = do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_POST  # noqa: N815
+    def do_GET(self) -> None:
+        """The same steps. The app knows each route's methods, and reads only a POST's body."""
+        self.do_POST()
+
+    do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_GET  # noqa: N815
 
     def send_events(self, headers: Headers, reply: Reply, keep_alive: bool) -> None:
         # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.

@@ -113,12 +113,6 @@ def test_flags_are_checked_before_anything_starts(line, cause):
         parse(*line.split())
 
 
-def test_a_flag_of_a_layer_that_is_not_in_use_gets_a_warning(caplog):
-    parse("serve", "--kv-blocks", 9, "--tokenizer", "a:b")
-    assert "--kv-blocks does nothing without --split or --role" in caplog.text
-    assert "--tokenizer does nothing without --dialect fastdeploy" in caplog.text
-
-
 def test_an_unhealthy_engine_is_restarted_after_a_minute_by_default():
     assert parse("serve").restart_unhealthy == 60
 

@@ -162,8 +162,8 @@ class Links:
 
     # Using them
 
-    def wait(self, seconds: float) -> tuple[list[tuple[Channel, bytes]], bool]:
-        """The messages that came, and whether a monitor has news."""
+    def receive(self, seconds: float) -> tuple[list[tuple[Channel, bytes]], bool]:
+        """Wait for messages. Returns those that came, and whether a monitor has news."""
         ready = self._io.poll(seconds)
         messages = []
         for channel in (self._pull, *self.dealers.values()):

@@ -1,7 +1,7 @@
 """The caller's side of delivery: accept outputs only in order, and ask again for what was lost.
 
-No socket, thread or clock. `Session._receive_forever` reads the sockets, and calls this with its
-lock held.
+No socket, thread or clock. `Session._receive_forever` reads the sockets, and calls this with the
+session's lock held.
 """
 
 from __future__ import annotations

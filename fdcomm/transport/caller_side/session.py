@@ -2,8 +2,8 @@
 
 The I/O thread makes every socket, so that no Ctrl-C can leave one half made. It owns the result
 sockets and makes every delivery, so a reader sees outputs in order. `_lock` guards the rest: the
-receivers and the health. Messages are posted under it, which keeps them in order. Deliveries, and
-so callbacks, run outside it.
+receivers and the health. Messages are queued for sending under it, which keeps them in order.
+Deliveries, and so callbacks, run outside it.
 """
 
 from __future__ import annotations
@@ -229,7 +229,7 @@ class Session:
     def _receive_forever(self) -> None:
         tick_at = 0.0
         while not (self._closed or self.abandoned):
-            messages, news_of_links = self._links.wait(tick_at - self._clock.now())
+            messages, news_of_links = self._links.receive(tick_at - self._clock.now())
             with self._lock:
                 receivers = list(self._receivers.values())  # a refusal may replace them
                 now = self._clock.tick()

@@ -38,7 +38,7 @@ class Group:
 
 
 class Reader:
-    """The course's `Stream`: a place in the outputs, which the engine has a cursor to match.
+    """The client's place in one request's outputs. The engine keeps a `Cursor` to match it.
 
     The session holds this and not the `Stream`, so a `Stream` that its user drops can be noticed.
     """

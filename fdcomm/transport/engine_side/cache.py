@@ -1,7 +1,7 @@
 """A log of outputs for each request, a cursor in it for each reader, and one budget for them all.
 
 Delivery has one mechanism: a reader is sent `log[sent:limit]`. A live reader, a slow one and a late
-one are all just cursors. Replay is a cursor that `Dispatcher.attach` opens behind the log's end.
+one are all just cursors. Replay is a cursor that `Dispatcher.attach` opens at an earlier row.
 
 No socket, thread or clock. It is called with the time, and with `_lock` of the Server held.
 """

@@ -2,7 +2,8 @@
 
 Replay is `attach`. It gives a late client a cursor in a kept log, and `send_outputs` does the rest.
 
-No socket, thread or clock. It is called with the time, and with the Server's lock held.
+It has no thread or clock, and sends only through `ResultSockets`. It is called with the time, and
+with the Server's lock held.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ class Dispatcher:
                 continue  # the engine hasn't heard yet that it was given up
             cache.append(log, output, now)
             for cursor in log.cursors:
-                peers[cursor.peer_name].ready[cursor] = None
+                peers[cursor.peer_name].ready[cursor] = None  # adds it to that ordered set
             if log.ending is not None:
                 is_repeat = last_error is not None and output.error is last_error
                 last_error = output.error

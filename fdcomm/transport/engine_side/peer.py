@@ -67,7 +67,8 @@ class Peer:
             runs.append(run)
             if cursor.sent < cursor.log.end:
                 self.ready[cursor] = None  # behind the others
-            size += len(run[0])
+            text, _, _ = run
+            size += len(text)
             if size >= BATCH_BYTES:
                 break
         return runs

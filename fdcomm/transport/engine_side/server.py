@@ -1,5 +1,7 @@
 """The engine's end of the transport: its methods, its one lock and its I/O thread.
 
+With `Dispatcher`, this is the course's `Engine`. In the package, an `Engine` is only the model.
+
 The I/O thread owns the request socket. `_lock` guards everything else: the result cache, the
 request queue, the peers and the result sockets. Whoever holds the lock sends, so a step's outputs
 leave on the engine's own thread. No send blocks. `receive` waits on the lock's condition.
