@@ -6,7 +6,7 @@ The runner over it applies `max_tokens`, stop strings, echo and usage.
 from __future__ import annotations
 
 from ..engine.base import Engine
-from ..errors import EngineError, Error
+from ..errors import EngineError, Error, copy_of
 from ..messages import Output, Prompt, Request, is_last
 from .link import Arrival, Link
 from .requests import RequestWriter
@@ -57,7 +57,7 @@ def _read(reader: ResultReader, arrival: Arrival) -> Output | None:
             raise arrival
         return reader.read(arrival)
     except Error as error:
-        failure = error
+        failure = copy_of(error)  # as one that no code raised, so that HTTP callers see its text
     except Exception as error:
         failure = EngineError(f"the engine sent a result that can't be read: {error!r}")
     return Output(reader.request_id, error=failure)
