@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import struct
 import time
 from typing import Any, Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 READ_AT_ONCE = 1024  # messages, so that a flood can't keep a thread from its timers
 REDIAL_INTERVAL = 2.0  # seconds
+HANDSHAKE_SLACK = 0.5  # seconds that a handshake may take beyond twice the link's last
 
 # Plain ints: pyzmq's enums cost more than the send itself.
 _NOW = int(zmq.DONTWAIT)
@@ -62,7 +64,7 @@ class Channel:
     def send(self, *frames: Any, copy: bool = True) -> bool:
         """The course's `try_send`: send one message, now or not at all."""
         if not self._try_to_send(frames, copy):
-            if self.lookup is not None:
+            if self.lookup is not None and self.monitor is None:  # a monitor's own thread redials
                 self.redial()
             # A send looks for new connections only about once a millisecond. This looks at once.
             self.socket.getsockopt(zmq.EVENTS)
@@ -136,10 +138,15 @@ class Channel:
         self.dialed_at = time.monotonic()
 
     def _may_have_given_up(self) -> bool:
-        """libzmq never reconnects after a failed handshake or an oversized frame."""
+        """libzmq never reconnects after a failed handshake or an oversized frame.
+
+        It also gives a handshake time enough for a far link, which outlasts `grace` on a near one.
+        """
         monitor = self.monitor
-        if monitor is None or monitor.up or monitor.shaking_hands:
+        if monitor is None or monitor.up:
             return False
+        if monitor.shaking_hands:
+            return monitor.give_up_slow_handshake()
         return time.monotonic() - max(self.dialed_at, monitor.down_at) > REDIAL_INTERVAL
 
     def close(self, linger_ms: int) -> None:
@@ -173,6 +180,8 @@ class Monitor:
         self.down_at = 0.0
         self.shaking_hands = False
         self.handshake_failed = False  # something listens there, but it hung up or hasn't answered
+        self._connected_at = 0.0
+        self._patience = math.inf  # for the next handshake
 
     def events(self) -> Iterator[tuple[int, int]]:
         """Each event that is waiting, and the descriptor that it is about."""
@@ -189,7 +198,21 @@ class Monitor:
                 self.is_stranger = bool(self._file) and is_strangers(self._file)
             self.up = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.is_stranger
             self.handshake_failed = not (was_up or self.up)
-            if not (self.up or self.shaking_hands):
-                self.down_at = time.monotonic()
+            now = time.monotonic()
+            if self.shaking_hands:
+                self._connected_at = now
+            elif self.up:
+                self._patience = 2 * (now - self._connected_at) + HANDSHAKE_SLACK
+            else:
+                self.down_at = now
             changed = changed or was_up or self.up
         return changed
+
+    def give_up_slow_handshake(self) -> bool:
+        """True only once in an outage, since the link itself may have become slower."""
+        if self.socket.poll(0):
+            return False  # the event that is waiting may be the handshake's end
+        is_slow = time.monotonic() - self._connected_at > self._patience
+        if is_slow:
+            self._patience = math.inf
+        return is_slow

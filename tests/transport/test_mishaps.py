@@ -4,11 +4,14 @@ import math
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
+import zmq
 
 import fdcomm
 from fdcomm import Output
+from fdcomm.transport import channel
 
 from ..engines import count
 from ..support import PATIENCE, python, running, text_of
@@ -136,3 +139,40 @@ def test_an_abstract_address_makes_no_file(ipc_directory, mode, monkeypatch):
         assert os.listdir() == []
         with pytest.raises(fdcomm.ConfigError, match="already in use"):
             fdcomm.Server(address)
+
+
+def test_a_handshake_far_slower_than_the_links_last_is_given_up_once(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(channel, "time", clock)
+    unread = []
+    events = SimpleNamespace(poll=lambda _: len(unread))
+    monitor = channel.Monitor(SimpleNamespace(get_monitor_socket=lambda *_: events))
+
+    def happen(event, then_wait):
+        monitor.events = lambda: [(event, 0)]
+        monitor.update()
+        clock.now += then_wait
+
+    happen(zmq.EVENT_CONNECTED, then_wait=1)
+    assert not monitor.give_up_slow_handshake()  # nothing is known of this link yet
+    happen(zmq.EVENT_HANDSHAKE_SUCCEEDED, then_wait=60)
+    happen(zmq.EVENT_DISCONNECTED, then_wait=0.1)
+    happen(zmq.EVENT_CONNECTED, then_wait=2)
+    assert not monitor.give_up_slow_handshake()
+    clock.now += 1
+    unread.append(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    assert not monitor.give_up_slow_handshake()  # it may be this thread that was slow
+    unread.clear()
+    assert monitor.give_up_slow_handshake()
+    assert not monitor.give_up_slow_handshake()
+
+
+def test_a_sender_never_reads_the_monitor_of_a_link_that_is_down():
+    def refuse(*arguments):
+        raise zmq.Again
+
+    socket = SimpleNamespace(send=refuse, getsockopt=int)
+    link = channel.Channel(socket, zmq.PUSH, None, dict.fromkeys(channel.COUNTERS, 0))
+    link.lookup = link.monitor = object()  # any use of either raises
+    assert link.send(b"a message") is False
