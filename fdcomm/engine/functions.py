@@ -54,6 +54,9 @@ def as_engine(given: Engine | Function, threads: int | None, max_batch: int) -> 
 class Answer:
     """Turns what one call of a function yields, emits and returns into outputs."""
 
+    # Every token touches it, and slots spare a miss of the processor's cache.
+    __slots__ = ("_checksum", "_id", "has_begun", "tokens")
+
     def __init__(self, request_id: str) -> None:
         self._id = request_id
         self.tokens: Iterator[Any] = iter(())

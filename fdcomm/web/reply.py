@@ -102,7 +102,8 @@ class Reply:
                 elif outputs:
                     self.formatter.add(index, outputs)  # for a stream, it is in chunks.py
                 for output in outputs:
-                    self._tokens[index] += len(output.token_ids) or count_tokens(output)
+                    is_bare_text = output.text and not output.token_ids  # which spares a call
+                    self._tokens[index] += output.count if is_bare_text else count_tokens(output)
                 if last.finish_reason is not None or last.error is not None:
                     self._end_choice(index, last)
             except Exception as error:

@@ -14,7 +14,7 @@ from collections import deque
 from typing import Any, Callable, List, NoReturn, Protocol
 
 from ...errors import Aborted, Closed, Error
-from ...messages import Output, is_last
+from ...messages import Output
 from .timer import Timer
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Reader:
             source.leave(self)
             self.failure = Aborted(f"the callback raised {error!r}")
             last = Output(self.request_id, error=self.failure)
-        if is_last(last):
+        if last.finish_reason is not None or last.error is not None:
             ending = Output(self.request_id, "", [], last.finish_reason, error=last.error, count=0)
             self.hand_over([ending])  # for `wait`
             self.callback = None  # it often holds the stream, and a cycle waits for the collector

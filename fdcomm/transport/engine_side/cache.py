@@ -16,7 +16,7 @@ from typing import Any, Callable, Protocol, Tuple
 from ... import errors
 from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import BATCH_BYTES, REMEMBERED_IDS, Limits
-from ...messages import Output, count_tokens, is_last, short_id
+from ...messages import Output, count_tokens, short_id
 from ...metrics import Metrics
 from .. import wire
 from .request_queue import RequestQueue
@@ -31,6 +31,23 @@ EVICTED = "fdcomm_results_evicted_total"
 
 class Log:
     """The outputs of one request, each encoded as a row. `rows[0]` is output number `first`."""
+
+    # Every token touches it, and slots spare a miss of the processor's cache.
+    __slots__ = (
+        "began",
+        "cursors",
+        "ending",
+        "first",
+        "group",
+        "id",
+        "is_command",
+        "keep",
+        "meta",
+        "owner",
+        "rows",
+        "size",
+        "was_read",
+    )
 
     def __init__(
         self, request_id: str, owner: object = None, keep: bool = False, meta: Any = None
@@ -64,6 +81,9 @@ Run = Tuple[str, "Cursor", int]
 
 class Cursor:
     """One reader's place in a log."""
+
+    # Every token touches it, and slots spare a miss of the processor's cache.
+    __slots__ = ("key", "limit", "log", "peer_name", "quoted_key", "sent")
 
     def __init__(self, peer_name: str, key: str, log: Log, sent: int, limit: int) -> None:
         self.peer_name = peer_name
@@ -188,7 +208,7 @@ class ResultCache:
         cost = len(row) + ROW_OVERHEAD
         log.size += cost
         self._logs_size += cost
-        if is_last(output):
+        if output.finish_reason is not None or output.error is not None:
             self._finish(log, wire.from_json(row)[2], now)
 
     def _finish(self, log: Log, parts: wire.Fields, now: float) -> None:
