@@ -17,13 +17,13 @@ import zmq
 
 from ..errors import Aborted, Closed, EngineError, Error, InvalidRequest, Unavailable
 from ..limits import BATCH_BYTES, HEADROOM_BYTES, ID_CHARS, Limits
-from ..messages import Output, Request, is_number, new_id, short_id
+from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..transport.channel import Channel
 from ..transport.clock import PatientClock
 from ..transport.engine_side.cache import Log
 from ..transport.engine_side.commands import Commands
-from ..transport.engine_side.server import CLOSE_WAIT
+from ..transport.engine_side.server import CLOSE_WAIT, reported_gauges
 from ..transport.io_thread import IoThread
 from ..transport.sockets import Sockets
 from ..transport.trace import Trace, watcher
@@ -155,13 +155,8 @@ class Server:
 
     def metrics(self) -> Samples:
         with self._lock:
-            gauges = {
-                f"fdcomm_{name}": value
-                for name, value in self._reported.items()
-                if name.endswith("_used") and is_number(value, 0, 2**63)
-            }
             return {
-                **gauges,
+                **reported_gauges(self._reported),
                 "fdcomm_requests_running": len(self._cache.queue.running),
                 "fdcomm_requests_waiting": len(self._cache.queue),
                 "fdcomm_cached_requests": len(self._requests()),

@@ -151,15 +151,9 @@ class Server:
                 self._io.wake()
 
     def metrics(self) -> Samples:
-        """A reported figure whose name ends in `_used` is a gauge too."""
         with self._lock:
-            reported = {
-                f"fdcomm_{name}": value
-                for name, value in self._reported.items()
-                if name.endswith("_used") and is_number(value, 0, 2**63)
-            }
             return {
-                **reported,
+                **reported_gauges(self._reported),
                 "fdcomm_requests_running": len(self._queue.running),
                 "fdcomm_requests_waiting": len(self._queue),
                 "fdcomm_cached_requests": self._count_cached(),
@@ -379,3 +373,12 @@ def _open_store(directory: str | os.PathLike[str], limits: Limits) -> Store:
         raise ConfigError("this copy of fdcomm has no store: vendor it with all its parts")
     store: Store = found[0].Store(directory, limits)
     return store
+
+
+def reported_gauges(figures: dict[str, Any]) -> Samples:
+    """A reported figure whose name ends in `_used` is a gauge too."""
+    return {
+        f"fdcomm_{name}": value
+        for name, value in figures.items()
+        if name.endswith("_used") and is_number(value, 0, 2**63)
+    }
