@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field, fields
-from operator import attrgetter, itemgetter
-from typing import Any, Callable, NamedTuple, Sequence, TypedDict
+from operator import itemgetter
+from typing import Any, Sequence, TypedDict
 
 from .errors import Error, InvalidRequest
 from .limits import ID_CHARS, JSON_DEPTH, STOP_CHARS, STOP_STRINGS
@@ -204,132 +204,6 @@ class Output:
     seq: int = field(default=0, compare=False)
     count: int = field(default=1, compare=False)
     tool_calls: list[dict[str, Any]] | None = None  # OpenAI's stream deltas
-
-
-def is_last(output: Output) -> bool:
-    return output.finish_reason is not None or output.error is not None
-
-
-def count_tokens(output: Output, blank: int = 0) -> int:
-    """How many tokens an output stands for. `blank` is for an empty one that is not an ending."""
-    if len(output.token_ids):
-        return len(output.token_ids)
-    if output.text or output.reasoning or output.tool_calls:
-        return output.count
-    return 0 if is_last(output) else blank
-
-
-# The optional parts of an output
-
-OBJECT_BYTES = 400  # about what Python spends on an Output, or on one logprob
-NUMBER_BYTES = 32
-
-
-class Part(NamedTuple):
-    kind: type
-    merge: Callable[[list[Any]], Any]  # makes one value of those in consecutive outputs
-    size: Callable[[Any], int]  # about how many bytes a value holds
-    aggregates: bool = False  # an engine may merge it, since a reader loses nothing by that
-
-
-def _chain(lists: list[list[Any]]) -> list[Any]:
-    return [item for each in lists for item in each]
-
-
-def _join_tool_calls(deltas: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """A call's first delta has its id and name, and each brings a piece of its arguments."""
-    by_index: dict[int, list[dict[str, Any]]] = {}
-    for delta in _chain(deltas):
-        by_index.setdefault(delta["index"], []).append(delta)
-    calls = []
-    for first, *later in by_index.values():
-        functions = [delta.get("function") or {} for delta in (first, *later)]
-        arguments = "".join(function.get("arguments") or "" for function in functions)
-        calls.append({**first, "function": {**functions[0], "arguments": arguments}})
-    return calls
-
-
-def _size_of_logprobs(entries: list[Logprob]) -> int:
-    return OBJECT_BYTES * sum(1 + len(entry["top"]) for entry in entries)
-
-
-def _size_of_numbers(numbers: Sequence[float]) -> int:
-    return NUMBER_BYTES * len(numbers)
-
-
-def _size_of_prompt(prompt: Prompt) -> int:
-    numbers = _size_of_numbers(prompt.get("token_ids", []))
-    return len(prompt.get("text", "")) + numbers + _size_of_logprobs(prompt.get("logprobs", []))
-
-
-def _size_as_text(value: Any) -> int:
-    return len(str(value))
-
-
-_first = itemgetter(0)
-_last = itemgetter(-1)
-
-# Merging, measuring and the wire all go by this table, so a new part needs no code in them.
-PARTS = {
-    "finish_reason": Part(str, _last, len, aggregates=True),
-    "logprobs": Part(list, _chain, _size_of_logprobs, aggregates=True),
-    "reasoning": Part(str, "".join, len, aggregates=True),
-    "embedding": Part(list, _last, _size_of_numbers),
-    "usage": Part(dict, _last, _size_as_text, aggregates=True),
-    "prompt": Part(dict, _first, _size_of_prompt),
-    "extra": Part(object, _last, _size_as_text),
-    "error": Part(BaseException, _last, _size_as_text),
-    "tool_calls": Part(list, _join_tool_calls, _size_as_text),
-}
-_values_of_parts: Callable[[Output], tuple[Any, ...]] = attrgetter(*PARTS)
-
-
-def parts_of(output: Output) -> dict[str, Any]:
-    """The optional parts that this output has."""
-    values = zip(PARTS, _values_of_parts(output))
-    return {name: value for name, value in values if value is not None}
-
-
-def is_bare(output: Output) -> bool:
-    """Whether it is only text and token ids, as nearly every output is."""
-    # Spelt out, since going by the table would triple its cost. A test holds the two together.
-    return (
-        output.finish_reason is None
-        and output.logprobs is None
-        and output.reasoning is None
-        and output.embedding is None
-        and output.usage is None
-        and output.prompt is None
-        and output.extra is None
-        and output.error is None
-        and output.tool_calls is None
-    )
-
-
-def size_of(output: Output) -> int:
-    """About how many bytes it holds."""
-    size = OBJECT_BYTES + len(output.text) + _size_of_numbers(output.token_ids)
-    if not is_bare(output):
-        for name, value in parts_of(output).items():
-            size += PARTS[name].size(value)
-    return size
-
-
-def merge(outputs: Sequence[Output]) -> Output:
-    """Join consecutive outputs of one request."""
-    found: dict[str, list[Any]] = {}
-    for output in outputs:
-        if not is_bare(output):
-            for name, value in parts_of(output).items():
-                found.setdefault(name, []).append(value)
-    return Output(
-        outputs[0].request_id,
-        "".join([output.text for output in outputs]),
-        _chain([output.token_ids for output in outputs]),
-        seq=outputs[0].seq,
-        count=sum([output.count for output in outputs]),
-        **{name: PARTS[name].merge(values) for name, values in found.items()},
-    )
 
 
 # Checks. They compare types exactly, because to isinstance() True is an integer.

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from ..engine.base import Engine
 from ..errors import EngineError, Error, copy_of
-from ..messages import Output, Prompt, Request, is_last
+from ..messages import Prompt, Request
+from ..rows import Row, Step, error_row, is_last, row_of
 from .link import Arrival, Link
 from .requests import RequestWriter
 from .results import ResultReader
@@ -32,16 +33,15 @@ class FastDeployEngine(Engine):
         self._readers[wire_id] = ResultReader(request, message.get("max_tokens"), self._writer)
         return prompt
 
-    def step(self) -> list[Output]:
-        outputs: list[Output] = []
+    def step_rows(self) -> Step:
+        step = []
         for wire_id, arrival in self._link.take(STEP_WAIT):
             reader = self._readers.get(wire_id)
-            output = None if reader is None else _read(reader, arrival)
-            if output is not None:
-                outputs.append(output)
-                if is_last(output):
+            if reader is not None and (row := _read(reader, arrival)):
+                step.append((reader.request_id, row))
+                if is_last(row):
                     del self._readers[wire_id]
-        return outputs
+        return step
 
     def remove(self, request_id: str) -> None:
         wire_id = self._writer.wire_id(request_id)
@@ -51,14 +51,15 @@ class FastDeployEngine(Engine):
             self._link.take(0)
 
 
-def _read(reader: ResultReader, arrival: Arrival) -> Output | None:
+def _read(reader: ResultReader, arrival: Arrival) -> Row | None:
     """A fault ends its own request, and no other."""
     try:
         if isinstance(arrival, Error):
             raise arrival
-        return reader.read(arrival)
+        output = reader.read(arrival)
+        return None if output is None else row_of(output)
     except Error as error:
         failure = copy_of(error)  # as one that no code raised, so that HTTP callers see its text
     except Exception as error:
         failure = EngineError(f"the engine sent a result that can't be read: {error!r}")
-    return Output(reader.request_id, error=failure)
+    return error_row(failure)

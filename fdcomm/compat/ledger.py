@@ -7,14 +7,14 @@ the time in, and holds the Server's lock.
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from ..errors import Error, InvalidRequest, Unavailable, bad_output
 from ..limits import BATCH_BYTES, REMEMBERED_IDS, Limits
-from ..messages import Output, short_id
+from ..messages import short_id
 from ..metrics import Metrics
+from ..rows import Row, error_row, output_of
 from ..transport import wire
 from ..transport.engine_side.cache import EVICTED, EXPIRED, Log, ResultCache
 from .recipient import MOST_RESULTS, Recipient
@@ -32,23 +32,24 @@ class Ledger:
         self.due: dict[Recipient, None] = {}  # those that `flush` should look at
         self._ended: list[Log] = []  # since the last `expire`, which must not walk a day's results
 
-    def publish(self, output: Output) -> None:
+    def publish(self, request_id: str, row: Row) -> None:
         queue = self.cache.queue
-        if output.request_id not in queue.running:
+        if request_id not in queue.running:
             return  # the engine hasn't heard yet that it was given up
-        log = self.cache.logs[output.request_id]
-        if output.tool_calls and not log.meta.for_fdcomm:
+        log = self.cache.logs[request_id]
+        text, token_ids, parts = row
+        if parts.get("tool_calls") and not log.meta.for_fdcomm:
             queue.end(log.id, tell_engine=True)
             cause = "the engine made tool calls, which this client can't be sent"
-            output = Output(log.id, error=InvalidRequest(cause, "tools"))
-        elif output.embedding is not None and output.finish_reason is None:
+            row = error_row(InvalidRequest(cause, "tools"))
+        elif "embedding" in parts and "finish_reason" not in parts:
             queue.end(log.id, tell_engine=True)  # a pooling result stands alone
-            output = replace(output, finish_reason="stop")
-        self.append(log, output)
+            row = text, token_ids, {**parts, "finish_reason": "stop"}
+        self.append(log, row)
 
-    def append(self, log: Any, output: Output) -> None:
-        if self._is_cached(log):
-            self.cache.append(log, output)
+    def append(self, log: Any, row: Row) -> None:
+        if self._is_cached(log) and log.ending is None:
+            self.cache.append(log, row)
             if log.ending is not None:
                 self._ended.append(log)
             if log.meta.written < log.end:
@@ -159,7 +160,7 @@ class Ledger:
                 rows = wire.merge_rows(rows)
             results = []
             for row in rows[: recipient.form.results]:
-                output = wire.decode_row(log.id, log.meta.written, wire.from_json(row))
+                output = output_of(wire.decode_row(row), log.id, log.meta.written)
                 log.meta.written += output.count
                 results.append(log.meta.write(output))
             self.cache.trim(log, log.meta.written)

@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import errors
 from ..errors import Aborted, EngineError, Error, InvalidRequest, Unavailable, bad_output
-from ..messages import PARTS, Logprob, Output, Request, count_tokens, parts_of, short_id
+from ..messages import Logprob, Output, Request, short_id
+from ..rows import PARTS, count_tokens, row_of
 from ..transport.wire import LEAST_LOGPROB, Fields
 from .arrays import Array
 from .frames import OURS
@@ -73,7 +74,7 @@ class ResultWriter:
 
         is_pooled = output.embedding is not None
         outputs: Fields = {"data": output.embedding} if is_pooled else self._generated(output)
-        parts = parts_of(output)
+        _, _, parts = row_of(output)
         outputs[OURS] = {name: parts[name] for name in parts if name in _OUR_PARTS}
         now = time.time()
         is_first = output.seq == 0
@@ -194,7 +195,7 @@ class ResultReader:
         if (parts.get("send_idx") or 0) > self._tokens_read:
             lost = f"the engine's outputs from token {self._tokens_read} on were lost on the way"
             raise Unavailable(lost)
-        count = count_tokens(output)
+        count = count_tokens(row_of(output))
         self._tokens_read += count
 
         if OURS in parts:

@@ -20,6 +20,7 @@ from ..errors import Aborted, ConfigError, EngineError, Error, InvalidRequest, U
 from ..limits import BATCH_BYTES, ID_CHARS
 from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
+from ..rows import Row, Step, error_row, row_of
 from ..transport.addresses import Endpoint
 from ..transport.channel import Channel
 from ..transport.engine_side.cache import Log
@@ -99,11 +100,13 @@ class Server(End):
         return None if taken is None else pickle.loads(taken[1])
 
     def send(self, outputs: Iterable[Output]) -> None:
+        self.send_rows([(output.request_id, row_of(output)) for output in outputs])
+
+    def send_rows(self, step: Step) -> None:
         self._check_open()
-        outputs = list(outputs)  # the caller's own code must not run under the lock
         with self._lock:
-            for output in outputs:
-                self._ledger.publish(output)
+            for request_id, row in step:
+                self._ledger.publish(request_id, row)
             self._cache.make_room()
             if self._ledger.due:
                 self._io.wake()
@@ -207,7 +210,7 @@ class Server(End):
             if recipient.identity is None:  # it waits for its subscriber, like any result
                 log = Log(request_id, recipient, meta=writer)
                 self._cache.add(log, now, None)
-                self._ledger.append(log, Output(log.id, error=refusal))
+                self._ledger.append(log, error_row(refusal))
             else:
                 self._ledger.refuse(recipient, writer, refusal)
 
@@ -221,16 +224,17 @@ class Server(End):
         self._start_command(log, args.pop("cmd", None), args)
 
     def _start_command(self, log: Log, name: Any, args: Any) -> None:
-        def reply(output: Output) -> None:
-            if isinstance(output.error, EngineError):
-                logger.error("the command %.100r failed: %r", name, str(output.error))
+        def reply(row: Row) -> None:
+            error = row[2].get("error")
+            if isinstance(error, EngineError):
+                logger.error("the command %.100r failed: %r", name, str(error))
             with self._lock:  # a handler's own thread calls it too
-                self._ledger.append(log, output)
+                self._ledger.append(log, row)
                 self._io.wake()
 
         log.is_command = True
         self._cache.add(log, self._clock.now(), None)
-        self._commands.start(log.id, str(name), args, reply)
+        self._commands.start(str(name), args, reply)
 
     # The I/O thread
 
@@ -246,7 +250,7 @@ class Server(End):
             # Unfinished requests end with an error, as their readers have no other sign.
             error = Unavailable("the engine shut down before the request's end")
             for log in list(self._cache.logs.values()):
-                self._ledger.append(log, Output(log.id, error=error))
+                self._ledger.append(log, error_row(error))
         has_sent = all(self._ledger.flush() for _ in range(ROUNDS))
         if self._closed and (now >= self._close_by or not self._ledger.owes_anyone_present()):
             return None

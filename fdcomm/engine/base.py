@@ -18,6 +18,7 @@ from ..errors import (
 )
 from ..messages import Output, Prompt, Request, is_integer, require, short_id
 from ..options import check_request
+from ..rows import Step, row_of
 from .text import plain_chat
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ class Engine:
         Its text may be bytes of UTF-8. A `finish_reason` or an `error` ends that request.
         """
         raise NotImplementedError
+
+    def step_rows(self) -> Step:
+        """What the runner calls. The package's own engines make their rows with no `Output`."""
+        return [(output.request_id, row_of(output)) for output in self.step()]
 
     def remove(self, request_id: str) -> None:
         """Forget a request. Called exactly once for each `add` that returned, however it ended."""

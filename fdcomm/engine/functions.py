@@ -12,7 +12,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, cast
 from zlib import crc32
 
 from ..errors import Aborted, ConfigError, bad_output
-from ..messages import Output, Request, is_integer, is_last
+from ..messages import Output, Request, is_integer
+from ..rows import NO_PARTS, Row, Step, error_row, is_last, row_of
 from .base import Engine, blame_engine
 from .threads import Emit, ThreadedEngine
 
@@ -63,15 +64,15 @@ def refuse_async(*functions: Function) -> None:
 
 
 class Answer:
-    """Turns what one call of a function yields, emits and returns into outputs."""
+    """Turns what one call of a function yields, emits and returns into rows."""
 
     # Every token touches it, and slots spare a miss of the processor's cache.
-    __slots__ = ("_checksum", "_id", "has_begun", "tokens")
+    __slots__ = ("_checksum", "_whole", "has_begun", "tokens")
 
-    def __init__(self, request_id: str) -> None:
-        self._id = request_id
+    def __init__(self) -> None:
         self.tokens: Iterator[Any] = iter(())
         self.has_begun = False
+        self._whole: Row | None = None  # in place of tokens
         self._checksum = 0  # for `ending` to compare with, as the text may be too long to keep
 
     def read(self, result: Any) -> None:
@@ -82,34 +83,34 @@ class Answer:
         if is_iterable and not is_one_value:
             self.tokens = iter(result)
         else:
-            self.tokens = iter([_whole_answer(self._id, result)])
+            self._whole = _whole_answer(result)
 
-    def output(self, token: Any) -> Output:
+    def row(self, token: Any) -> Row:
         self.has_begun = True
         if type(token) is str:  # nearly every token, so it has a short way
             self._checksum = crc32(token.encode("utf-8", "surrogatepass"), self._checksum)
-            return Output(self._id, token)
-        output = _as_output(self._id, token)
-        self._checksum = crc32(_bytes_of(output.text), self._checksum)
-        return output
+            return token, (), NO_PARTS
+        row = _as_row(token)
+        self._checksum = crc32(_bytes_of(row[0]), self._checksum)
+        return row
 
-    def ending(self, returned: Any) -> Output:
+    def ending(self, returned: Any) -> Row:
         """A returned text is the answer, or else repeats the tokens, which must not go twice."""
+        if self._whole is not None:
+            return self._whole
         if returned is not None and not self.has_begun:
-            return _whole_answer(self._id, returned)
+            return _whole_answer(returned)
         if not isinstance(returned, (str, bytes, Output)):
-            return Output(self._id, finish_reason="stop")
-        ending = _whole_answer(self._id, returned)
-        ending.token_ids = []
+            return _whole_answer("")
+        text, _, parts = _whole_answer(returned)
         if self._checksum == crc32(b""):  # the tokens had no text
-            return ending
-        if ending.text and crc32(_bytes_of(ending.text)) != self._checksum:
+            return text, (), parts
+        if text and crc32(_bytes_of(text)) != self._checksum:
             raise bad_output(
                 "the engine gave tokens, and then returned another text: "
                 "give that as a token too, or return nothing"
             )
-        ending.text = ""
-        return ending
+        return "", (), parts
 
     def close(self) -> None:
         """Let a generator run its `finally` blocks."""
@@ -117,13 +118,11 @@ class Answer:
             self.tokens.close()
 
 
-def _as_output(request_id: str, token: Any, verb: str = "yielded") -> Output:
+def _as_row(token: Any, verb: str = "yielded") -> Row:
     if isinstance(token, (str, bytes)):
-        return Output(request_id, token)  # type: ignore[arg-type]  # the runner decodes bytes
+        return token, (), NO_PARTS
     if isinstance(token, Output) and isinstance(token.text, (str, bytes)):
-        output = Output(**vars(token))  # a copy, as the function may use its own again
-        output.request_id = request_id
-        return output
+        return row_of(token)
     if inspect.isawaitable(token) or inspect.isasyncgen(token):  # a decorator hid it at load
         raise bad_output(_NOT_ASYNC)
     wrong = token.text if isinstance(token, Output) else token
@@ -134,17 +133,12 @@ def _bytes_of(text: str | bytes) -> bytes:
     return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
 
 
-def _whole_answer(request_id: str, answer: Any) -> Output:
+def _whole_answer(answer: Any) -> Row:
     if isinstance(answer, dict):
         answer = json.dumps(answer, ensure_ascii=False, allow_nan=False)
-    output = _as_output(request_id, answer, "returned")
-    if not is_last(output):
-        output.finish_reason = "stop"
-    return output
-
-
-def _failure(request_id: str, error: Any) -> Output:
-    return Output(request_id, error=error)
+    row = _as_row(answer, "returned")
+    text, token_ids, parts = row
+    return row if is_last(row) else (text, token_ids, {**parts, "finish_reason": "stop"})
 
 
 # On the runner's thread
@@ -158,23 +152,23 @@ class GeneratorEngine(Engine):
         self._answers: dict[str, Answer] = {}
 
     def add(self, request: Request) -> None:
-        answer = Answer(request.id)
+        answer = Answer()
         answer.read(self._function(request))
         self._answers[request.id] = answer
 
-    def step(self) -> list[Output]:
-        outputs = []
+    def step_rows(self) -> Step:
+        step = []
         for request_id, answer in self._answers.items():
             try:
                 try:
-                    outputs.append(answer.output(next(answer.tokens)))
+                    step.append((request_id, answer.row(next(answer.tokens))))
                 except StopIteration as stop:
-                    outputs.append(answer.ending(stop.value))
+                    step.append((request_id, answer.ending(stop.value)))
             except (SystemExit, KeyboardInterrupt):
                 raise
             except BaseException as error:
-                outputs.append(_failure(request_id, error))
-        return outputs
+                step.append((request_id, error_row(error)))
+        return step
 
     def remove(self, request_id: str) -> None:
         self._answers.pop(request_id).close()
@@ -184,15 +178,15 @@ class GeneratorEngine(Engine):
 
 
 def _run(function: Function, takes_emit: bool, request: Request, emit: Emit) -> None:
-    answer = Answer(request.id)
+    answer = Answer()
 
     def emit_token(token: Any) -> None:
         try:
-            output = answer.output(token)
+            row = answer.row(token)
         except Exception as error:  # fail here, as the caller's thread may swallow what we raise
-            emit(_failure(request.id, error))
+            emit(error_row(error))
             raise Aborted("the request is over") from error
-        emit(output)
+        emit(row)
 
     result = function(request, emit=emit_token) if takes_emit else function(request)
     if takes_emit and (result is None or answer.has_begun):
@@ -201,9 +195,9 @@ def _run(function: Function, takes_emit: bool, request: Request, emit: Emit) -> 
     answer.read(result)
     try:
         while True:
-            output = answer.output(next(answer.tokens))
-            emit(output)
-            if is_last(output):
+            row = answer.row(next(answer.tokens))
+            emit(row)
+            if is_last(row):
                 return
     except StopIteration as stop:
         emit(answer.ending(stop.value))
@@ -245,27 +239,27 @@ class BatchedEngine(Engine):
     def add(self, request: Request) -> None:
         self._requests[request.id] = request
 
-    def step(self) -> list[Output]:
+    def step_rows(self) -> Step:
         return self._answer(list(self._requests.values()))
 
     def remove(self, request_id: str) -> None:
         del self._requests[request_id]
 
-    def _answer(self, requests: list[Request]) -> list[Output]:
+    def _answer(self, requests: list[Request]) -> Step:
         """If a batch fails, try each of its requests alone, so that only the bad ones fail."""
         try:
             return self._call(requests)
         except BaseException as error:  # `blame_engine` passes an exit on, here or in the runner
             if len(requests) == 1:
-                return [_failure(requests[0].id, error)]
+                return [(requests[0].id, error_row(error))]
             blame_engine(error, *[request.id for request in requests])
-        return [output for request in requests for output in self._answer([request])]
+        return [each for request in requests for each in self._answer([request])]
 
-    def _call(self, requests: list[Request]) -> list[Output]:
+    def _call(self, requests: list[Request]) -> Step:
         result = self._function(list(requests))  # a copy, as the function may sort it
         if result is None or isinstance(result, (str, bytes, Output, Mapping, set)):
             raise bad_output(f"the engine returned {type(result).__name__}, not a list")
         answers = list(result)
         if len(answers) != len(requests):
             raise bad_output(f"the engine gave {len(answers)} answers to {len(requests)} requests")
-        return [_whole_answer(request.id, answer) for request, answer in zip(requests, answers)]
+        return [(request.id, _whole_answer(answer)) for request, answer in zip(requests, answers)]

@@ -1,4 +1,4 @@
-"""One running request: turns the engine's tokens into the outputs that its reader gets."""
+"""One running request: turns the engine's tokens into the rows that its reader gets."""
 
 from __future__ import annotations
 
@@ -6,17 +6,9 @@ import codecs
 import math
 from typing import Any, Sequence
 
-from ..errors import Error, InvalidRequest, bad_output
-from ..messages import (
-    Logprob,
-    Output,
-    Prompt,
-    Request,
-    count_tokens,
-    count_words,
-    is_integer,
-    is_last,
-)
+from ..errors import InvalidRequest, bad_output
+from ..messages import Prompt, Request, count_words, is_integer
+from ..rows import Row, count_tokens, is_last
 from .base import blame_engine
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # no character of UTF-8 begins with one
@@ -25,11 +17,11 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # no character of UTF-8 begins w
 class Job:
     # Every token touches it, and slots spare a miss of the processor's cache.
     __slots__ = (
-        "_changes_nothing",
         "_id",
         "_max_tokens",
         "_min_tokens",
         "_own_usage",
+        "_plain_until",
         "_prompt",
         "_prompt_tokens",
         "_text",
@@ -58,65 +50,71 @@ class Job:
         self._max_tokens = math.inf if request.max_tokens is None else request.max_tokens
         keep_stop = bool(request.options.get("include_stop_str_in_output"))
         self._text = TextFilter(request.stop, keep_stop)
-        self._changes_nothing = not request.stop and self._prompt is None
+        # Below this count, a token that is only text and ids needs no change.
+        self._plain_until = 0 if request.stop or self._prompt else self._max_tokens
 
-    def advance(self, token: Output) -> Output:
+    def advance(self, token: Row) -> Row:
         """Count the token, and apply `max_tokens` and stop strings to it."""
+        text, token_ids, parts = token
+        if not parts and type(text) is str:
+            tokens = self._tokens + (len(token_ids) or 1)
+            if tokens < self._plain_until:
+                self._tokens = tokens
+                return token
+        return self._change(token)
+
+    def _change(self, token: Row) -> Row:
+        text, token_ids, given = token
         counted_before = self._tokens
         self._tokens += count_tokens(token, 1)
-        if (
-            self._changes_nothing
-            and self._tokens < self._max_tokens
-            and type(token.text) is str
-            and token.finish_reason is None
-            and token.error is None
-            and token.usage is None
-        ):
-            return token  # most tokens need no change, and this saves copying them
-
-        output = Output(**vars(token))
-        if token.error is not None:
-            output.error = blame_engine(token.error, self._id)
+        parts = dict(given)
+        if "error" in given:
+            parts["error"] = blame_engine(given["error"], self._id)
         elif self._max_tokens == 0:  # only the prompt was wanted
-            output = Output(self._id, finish_reason="length", prompt=token.prompt)
+            self._prompt = given.get("prompt") or self._prompt
             self._tokens = 0
-        elif token.finish_reason is None and self._tokens >= self._max_tokens:
-            output.finish_reason = "length"
-        is_whole_answer = counted_before == 0 and token.finish_reason is not None
-        if isinstance(output.text, bytes):
-            _require_text(output.text, is_whole_answer and token.finish_reason == "stop")
-            output.logprobs = _with_bytes(output.logprobs, output.text)
-        self._filter(output)
+            text, token_ids, parts = "", [], {"finish_reason": "length"}
+        elif self._tokens >= self._max_tokens:
+            parts.setdefault("finish_reason", "length")
+        is_whole_answer = counted_before == 0 and "finish_reason" in given
+        if isinstance(text, bytes):
+            _require_text(text, is_whole_answer and given["finish_reason"] == "stop")
+            if len(parts.get("logprobs", ())) == 1:  # half a character has no text of its own
+                parts["logprobs"] = [{"bytes": list(text), **parts["logprobs"][0]}]
+        text = self._filter(text, parts)
 
-        if is_whole_answer and not len(token.token_ids):  # count it as a prompt is, by its words
-            words = count_words(output.reasoning or "") + count_words(output.text)
+        if is_whole_answer and not len(token_ids):  # count it as a prompt is, by its words
+            words = count_words(parts.get("reasoning", "")) + count_words(text)
             self._tokens = max(self._tokens, words)
-        if token.usage is not None or output.finish_reason is not None:
-            self._fill_usage(output)
-        return output
+        if "usage" in given or "finish_reason" in parts:
+            parts["usage"] = self._usage(parts.get("usage", {}))
+        return text, token_ids, parts
 
-    def fail(self, error: Error) -> Output:
-        """The request's ending, with any text that was being held back."""
-        return Output(self._id, self._text.feed("", last=True, may_stop=False), error=error)
+    def held_text(self) -> str:
+        """What was being held back, for a request that fails."""
+        return self._text.feed("", last=True, may_stop=False)
 
-    def _filter(self, output: Output) -> None:
+    def _filter(self, token: str | bytes, parts: dict[str, Any]) -> str:
         may_stop = self._tokens >= self._min_tokens
-        output.text = self._text.feed(output.text, is_last(output), may_stop)
+        text = self._text.feed(token, is_last((token, [], parts)), may_stop)
         if self._text.stopped:
-            output.finish_reason = "stop"
-            output.error = None
-        output.prompt = output.prompt or self._prompt
-        self._prompt = None
-        self._changes_nothing = self._text.is_transparent()
+            parts["finish_reason"] = "stop"
+            parts.pop("error", None)
+        if self._prompt is not None:
+            parts["prompt"] = parts.get("prompt") or self._prompt
+            self._prompt = None
+        self._plain_until = self._max_tokens if self._text.is_transparent() else 0
+        return text
 
-    def _fill_usage(self, output: Output) -> None:
+    def _usage(self, given: dict[str, Any]) -> dict[str, Any]:
         """The engine's own counts stand, even those that came with an earlier token."""
-        self._own_usage.update(output.usage or {})
-        output.usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
-        output.usage.update(self._own_usage)
-        counts = [output.usage["prompt_tokens"], output.usage["completion_tokens"]]
+        self._own_usage.update(given)
+        usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
+        usage.update(self._own_usage)
+        counts = [usage["prompt_tokens"], usage["completion_tokens"]]
         if not all(is_integer(count, 0) for count in counts):
             raise bad_output("the engine's usage must have counts of type int, 0 or more")
+        return usage
 
 
 def _require_text(token: bytes, is_whole: bool) -> None:
@@ -130,13 +128,6 @@ def _require_text(token: bytes, is_whole: bool) -> None:
         raise bad_output(
             "the engine gave bytes that are not UTF-8 text: decode them, or encode a file in base64"
         ) from None
-
-
-def _with_bytes(logprobs: list[Logprob] | None, token: bytes) -> list[Logprob] | None:
-    """A token that is half a character has no text of its own, so its entry carries its bytes."""
-    if logprobs is None or len(logprobs) != 1:
-        return logprobs
-    return [{"bytes": list(token), **logprobs[0]}]
 
 
 class TextFilter:

@@ -10,10 +10,11 @@ import contextlib
 import math
 import threading
 import time
-from typing import Any, Iterable, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from ..errors import Closed, ConfigError, Error, InvalidRequest, Unavailable
-from ..messages import Output, Request, is_integer, is_last, is_number
+from ..messages import Request, is_integer, is_number
+from ..rows import NO_PARTS, Step, error_row, is_last
 from .base import RUNNER_OPTIONS, Engine, as_engine_fault, blame_engine, is_scoring, prepare
 from .functions import Function, as_engine
 from .job import Job
@@ -32,7 +33,7 @@ class Frontend(Protocol):
     """What the runner needs of a Server, so that it can be handed something else in its place."""
 
     def receive(self, timeout: float | None = ...) -> Request | None: ...
-    def send(self, outputs: Iterable[Output]) -> None: ...
+    def send_rows(self, step: Step) -> None: ...
     def cancelled(self) -> list[str]: ...
     def report(self, **figures: Any) -> None: ...
     def drain(self) -> bool: ...
@@ -149,10 +150,10 @@ class Runner:
             else:
                 self._next = request
         except (SystemExit, KeyboardInterrupt):
-            self._send([Output(request.id, error=_farewell("lost"))])
+            self._send([(request.id, error_row(_farewell("lost")))])
             raise
         except BaseException as error:
-            self._send([Output(request.id, error=blame_engine(error, request.id))])
+            self._send([(request.id, error_row(blame_engine(error, request.id)))])
 
     def _add(self, request: Request) -> None:
         prompt = self._engine.add(request)
@@ -161,39 +162,39 @@ class Runner:
             if request.max_tokens != 0 or is_scoring(prompt):
                 self._jobs[request.id] = job
                 return
-            ending = job.advance(Output(request.id))  # it needs no step
+            ending = job.advance(("", [], NO_PARTS))  # it needs no step
         finally:
             if request.id not in self._jobs:
                 self._remove(request.id)
-        self._send([ending])
+        self._send([(request.id, ending)])
 
     # A step
 
     def _step(self) -> None:
         began = time.monotonic()
-        outputs: list[Output] = []
+        step: Step = []
         try:
-            self._compute(outputs)
-            self._rest(began, is_empty=not outputs)
+            self._compute(step)
+            self._rest(began, is_empty=not step)
         finally:  # a Ctrl-C or an exit must leave no hole in a stream
-            self._send(outputs)
+            self._send(step)
 
-    def _compute(self, outputs: list[Output]) -> None:
+    def _compute(self, step: Step) -> None:
         try:
-            for token in list(self._engine.step()):
-                job = self._jobs.get(token.request_id)
+            for request_id, token in self._engine.step_rows():
+                job = self._jobs.get(request_id)
                 if job is None:
                     continue  # it ended at an earlier token of this step
                 try:
-                    output = job.advance(token)
+                    row = job.advance(token)
                 except Exception as error:
-                    output = job.fail(blame_engine(error, token.request_id))
-                outputs.append(output)
-                if output is not token and is_last(output):  # `advance` copies every ending
-                    self._remove(output.request_id)
+                    row = error_row(blame_engine(error, request_id), job.held_text())
+                step.append((request_id, row))
+                if row is not token and is_last(row):  # `advance` copies every ending
+                    self._remove(request_id)
         except BaseException as error:
             # There is no telling which request caused it, and its text may quote any of them.
-            outputs += self._fail_all(blame_engine(as_engine_fault(error), *self._jobs))
+            step += self._fail_all(blame_engine(as_engine_fault(error), *self._jobs))
 
     def _rest(self, began: float, is_empty: bool) -> None:
         now = time.monotonic()
@@ -205,9 +206,9 @@ class Runner:
             time.sleep(rest_until - now)
         self._step_began = time.monotonic()
 
-    def _send(self, outputs: list[Output]) -> None:
+    def _send(self, step: Step) -> None:
         with contextlib.suppress(Closed):  # the loop's next call sees that too
-            self._server.send(outputs)
+            self._server.send_rows(step)
 
     # Endings
 
@@ -218,22 +219,23 @@ class Runner:
         except BaseException as error:
             blame_engine(error, request_id)
 
-    def _fail_all(self, error: Error) -> list[Output]:
-        endings = [job.fail(error) for job in self._jobs.values()]
-        for ending in endings:
-            self._remove(ending.request_id)
+    def _fail_all(self, error: Error, with_held_text: bool = True) -> Step:
+        endings = []
+        for request_id, job in list(self._jobs.items()):
+            text = job.held_text() if with_held_text else ""
+            endings.append((request_id, error_row(error, text)))
+            self._remove(request_id)
         return endings
 
     def _shut_down(self) -> None:
-        endings = self._fail_all(_farewell("lost"))
-        if "retries" in self._engine.capabilities:
-            for ending in endings:
-                ending.text = ""  # the next run may hold it back too, or complete its character
+        # A next run may hold that text back too, or complete its character.
+        with_held_text = "retries" not in self._engine.capabilities
+        endings = self._fail_all(_farewell("lost"), with_held_text)
         self._server.report(stopping=True)  # so that a store's queue stays where it is
         with contextlib.suppress(Closed):
             while (request := self._next or self._server.receive(0)) is not None:
                 self._next = None
-                endings.append(Output(request.id, error=_farewell("unstarted")))
+                endings.append((request.id, error_row(_farewell("unstarted"))))
         self._send(endings)
         self._server.report(stopping=False)  # as it may be run again
         self._engine.close()

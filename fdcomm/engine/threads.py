@@ -11,17 +11,18 @@ import queue
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Callable
 
 from ..errors import Aborted
-from ..messages import Output, Request, is_last
+from ..messages import Request
+from ..rows import Row, Step, error_row, is_last
 from .base import Engine, blame_engine
 
 OUTPUTS_AHEAD = 64  # of one request between two steps; then its thread waits
 STEP_WAIT = 0.005  # seconds that a step waits for an output, before the runner looks for requests
 CLOSE_WAIT = 0.5  # seconds for the threads to clean up when the runner stops
 
-Emit = Callable[[Output], None]
+Emit = Callable[[Row], None]
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class _Task:
     request: Request
     progress_at: float  # its start, or its latest output
     thread_id: int = 0
-    outputs: list[Output] = field(default_factory=list)  # for the next step
+    rows: Step = field(default_factory=list)  # for the next step
     is_over: bool = False  # it has given its last output, or the runner has removed it
 
 
@@ -70,18 +71,18 @@ class ThreadedEngine(Engine):
             self._busy.add(task)
         self._unstarted.put(task)
 
-    def step(self) -> list[Output]:
-        outputs: list[Output] = []
+    def step_rows(self) -> Step:
+        step: Step = []
         with self._lock:
-            if not any(task.outputs for task in self._tasks.values()):
+            if not any(task.rows for task in self._tasks.values()):
                 if self._exit is not None:
                     raise self._exit
                 self._has_outputs.wait(STEP_WAIT)
             for task in self._tasks.values():
-                outputs += task.outputs
-                task.outputs.clear()
+                step += task.rows
+                task.rows.clear()
             self._may_go_on.notify_all()
-        return outputs
+        return step
 
     def remove(self, request_id: str) -> None:
         with self._lock:
@@ -110,16 +111,16 @@ class ThreadedEngine(Engine):
             latest = max(self._busy, key=lambda task: task.progress_at)
             return latest.thread_id, latest.progress_at
 
-    def _emit(self, task: _Task, output: Output) -> None:
+    def _emit(self, task: _Task, row: Row) -> None:
         """Hand one output to the runner. Raises `Aborted` once the request is over."""
         with self._lock:
-            while len(task.outputs) >= OUTPUTS_AHEAD and not task.is_over:
+            while len(task.rows) >= OUTPUTS_AHEAD and not task.is_over:
                 self._may_go_on.wait()
             if task.is_over:
                 raise Aborted("the request is over")
-            task.is_over = is_last(output)
+            task.is_over = is_last(row)
             task.progress_at = time.monotonic()
-            task.outputs.append(output)
+            task.rows.append((task.request.id, row))
             self._has_outputs.notify()
 
     # The pool's threads
@@ -137,8 +138,8 @@ class ThreadedEngine(Engine):
             with self._lock:
                 self._busy.remove(task)
 
-    def _fail(self, task: _Task, error: Any) -> None:
+    def _fail(self, task: _Task, error: BaseException) -> None:
         try:
-            self._emit(task, Output(task.request.id, error=error))
+            self._emit(task, error_row(error))
         except Aborted:  # the runner won't see it, so log it here
             blame_engine(error, task.request.id)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..errors import InvalidRequest, Unavailable
-from ..messages import Output
+from ..rows import Row
 from ..transport import wire
 from ..transport.engine_side.cache import Log
 from .progress import CAPABILITY, Progress
@@ -42,19 +42,19 @@ class Entry:
             request.seed = seed
         if self.log.rows:
             self.progress = Progress()
-            self.progress.take([_decoded(row) for row in self.log.rows])
+            self.progress.take([wire.decode_row(row) for row in self.log.rows])
             request.said = self.progress.start_again()
         try:
             return b"{%b}" % wire.submit(request)
         except ValueError as error:  # 1e999 parses, as infinity, but can't be written again
             raise InvalidRequest(f"the request can't be sent: {error}") from None
 
-    def skip(self, output: Output) -> None:
-        """Take an output that is saved already. Raises if it differs, or if the run has failed."""
+    def skip(self, row: Row) -> None:
+        """Take a row that is saved already. Raises if it differs, or if the run has failed."""
         assert self.progress is not None
-        if output.error is not None:
-            raise output.error
-        self.progress.take([_decoded(wire.encode_row(output))])
+        if "error" in row[2]:
+            raise row[2]["error"]
+        self.progress.take([wire.decode_row(wire.encode_row(row))])
         if not self.progress.is_repeating:
             self.progress = None
 
@@ -62,7 +62,3 @@ class Entry:
 def _lost(why: str) -> Unavailable:
     message = f"the engine was lost, and the request may not run again: {why}"
     return Unavailable(message, code="engine_lost")
-
-
-def _decoded(row: str) -> Output:
-    return wire.decode_row("", 0, wire.from_json(row))

@@ -10,10 +10,11 @@ from typing import Any, Callable
 
 from ..errors import Aborted, Error, InvalidRequest, Unavailable
 from ..limits import REMEMBERED_IDS
-from ..messages import Output, Request
+from ..messages import Request
+from ..rows import Row
 from ..transport import wire
 from ..transport.engine_side.cache import SHARE_TO_START, SHARE_TO_SUBMIT, Log
-from ..transport.engine_side.commands import run_command
+from ..transport.engine_side.commands import reply_row, run_command
 from ..transport.engine_side.dispatcher import UNKNOWN
 from ..transport.engine_side.peer import Peer
 from .owner import Owner
@@ -55,7 +56,7 @@ class Keeper(Owner):
         request_id = args.get("request_id")
         if name in handlers and isinstance(request_id, str) and not self._is_plain(request_id):
             self.commands.pop()
-            self._post(partial(run_command, log.id, handlers[name], args, self._reply))
+            self._post(partial(run_command, handlers[name], args, partial(self._reply, log.id)))
 
     def _is_plain(self, request_id: str) -> bool:
         return request_id in self.cache.logs and not self.cache.logs[request_id].keep
@@ -157,9 +158,9 @@ class Keeper(Owner):
 
     # Commands, also on that thread
 
-    def _reply(self, reply: Output) -> None:
+    def _reply(self, command_id: str, row: Row) -> None:
         with self._lock:
-            self.publish([reply], self._now())
+            self.publish([(command_id, row)], self._now())
 
     def _abort(self, request_id: str) -> bool:
         database = self.folder.open_if_there()
@@ -180,7 +181,7 @@ class Keeper(Owner):
         """Store a finished result that counts as read, and whose one output has this `extra`."""
         Request(request_id).check()
         log = Log(request_id)
-        log.rows = [wire.encode_row(Output(request_id, extra=value, finish_reason="stop"))]
+        log.rows = [wire.encode_row(reply_row(value))]
         log.ending = {"finish_reason": "stop", "usage": None}
         if len(log.rows[0]) > self._limits.message_bytes:
             raise InvalidRequest(f"the value exceeds message_bytes, {self._limits.message_bytes}")

@@ -14,10 +14,10 @@ import os
 import threading
 from collections import deque
 from functools import partial
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ..errors import Error, Overloaded, as_error, engine_lost
-from ..messages import Output
+from ..rows import Row, Step
 from ..transport.engine_side.cache import SHARE_TO_RUN, SHARE_TO_START, SHARE_TO_SUBMIT, Log
 from ..transport.engine_side.dispatcher import REFUSED, Dispatcher
 from ..transport.engine_side.peer import Peer
@@ -45,6 +45,7 @@ class Owner(Dispatcher):
         *arguments: Any,
     ) -> None:
         super().__init__(*arguments)
+        self.has_store = True
         self._lock = lock
         self._now = now
         self.folder = Folder(directory, self.epoch, self._limits, self.metrics)
@@ -131,27 +132,27 @@ class Owner(Dispatcher):
     def is_drained(self) -> bool:
         return not (self.queue.running or self._asked or self.has_readers())
 
-    def publish(self, outputs: Iterable[Output], now: float) -> None:
+    def publish(self, step: Step, now: float) -> None:
         if self._active:
-            outputs = [output for output in outputs if self._is_news(output, now)]
+            step = [each for each in step if self._is_news(*each, now)]
             self.has_work.set()
-        super().publish(outputs, now)
+        super().publish(step, now)
 
-    def _is_news(self, output: Output, now: float) -> bool:
+    def _is_news(self, request_id: str, row: Row, now: float) -> bool:
         """False for one that is saved already, and for the end of a run that will be repeated."""
-        entry = self._active.get(output.request_id)
-        if entry is None or (output.error is None and entry.progress is None):
+        entry = self._active.get(request_id)
+        if entry is None or (entry.progress is None and "error" not in row[2]):
             return True
-        if entry.log.id not in self.queue.running:
+        if request_id not in self.queue.running:
             return True
-        state = getattr(output.error, "request_state", None)
+        state = getattr(row[2].get("error"), "request_state", None)
         if state == "unstarted" or (state == "lost" and CAPABILITY in self.capabilities):
             self._put_back(entry, is_free=state == "unstarted" or self.draining)
             return False
         if entry.progress is None:
             return True
         try:
-            entry.skip(output)
+            entry.skip(row)
         except Exception as error:
             self.stop([entry.log.id], as_error(error), now)
         return False
@@ -313,7 +314,7 @@ class Owner(Dispatcher):
                     continue
                 log.saved = saved
                 for cursor in log.cursors:
-                    self.peers[cursor.peer_name].ready[cursor] = None
+                    cursor.ready[cursor] = None
                 if entry.number in ended:
                     self._disown(log.id)
                     self._hold_as_copy(log)

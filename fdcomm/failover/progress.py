@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from zlib import crc32
 
 from ..errors import Unavailable
-from ..messages import Output
+from ..rows import Row, count_outputs, is_last
 
 CAPABILITY = "retries"
 MISMATCH = "retry_mismatch"  # the code of the error that ends a run which differs
@@ -37,15 +37,17 @@ class Transcript:
     reasoning: int = 0
     others: int = 0  # the parts that an engine never merges
 
-    def add(self, output: Output) -> None:
-        self.count += output.count
-        self.token_ids += output.token_ids
-        self.text = crc32(output.text.encode("utf-8", "surrogatepass"), self.text)
-        if output.reasoning:
-            reasoning = output.reasoning.encode("utf-8", "surrogatepass")
-            self.reasoning = crc32(reasoning, self.reasoning)
-        if output.tool_calls or output.embedding or output.extra is not None:
-            others = [self.count, output.tool_calls, output.embedding, output.extra]
+    def add(self, row: Row) -> None:
+        text, token_ids, parts = row
+        self.count += count_outputs(row)
+        self.token_ids += token_ids
+        self.text = crc32(text.encode("utf-8", "surrogatepass"), self.text)
+        if not parts:
+            return
+        reasoning = parts.get("reasoning", "").encode("utf-8", "surrogatepass")
+        self.reasoning = crc32(reasoning, self.reasoning)
+        if parts.get("tool_calls") or parts.get("embedding") or "extra" in parts:
+            others = [self.count, *map(parts.get, ("tool_calls", "embedding", "extra"))]
             self.others = crc32(json.dumps(others, sort_keys=True).encode(), self.others)
 
 
@@ -65,27 +67,27 @@ class Progress:
         self._repeated = Transcript() if self._delivered.count else None
         return list(self._delivered.token_ids)
 
-    def take(self, outputs: list[Output]) -> list[Output]:
-        """Of a run's next outputs, none of them an error, return those that are new to the caller.
+    def take(self, rows: list[Row]) -> list[Row]:
+        """Of a run's next rows, none of them an error, return those that are new to the caller.
 
         Raises if the run differs from what the caller has.
         """
         if self._repeated is not None:
-            outputs = self._skip(self._repeated, outputs)
-        for output in outputs:
-            self._delivered.add(output)
-        return outputs
+            rows = self._skip(self._repeated, rows)
+        for row in rows:
+            self._delivered.add(row)
+        return rows
 
-    def _skip(self, repeated: Transcript, outputs: list[Output]) -> list[Output]:
-        for at, output in enumerate(outputs):
-            if output.finish_reason is not None:
+    def _skip(self, repeated: Transcript, rows: list[Row]) -> list[Row]:
+        for at, row in enumerate(rows):
+            if is_last(row):
                 raise _mismatch()  # the first run went on from here
-            repeated.add(output)
+            repeated.add(row)
             if repeated.count >= self._delivered.count:
                 if repeated != self._delivered:
                     raise _mismatch()
                 self._repeated = None
-                return outputs[at + 1 :]
+                return rows[at + 1 :]
         return []
 
 

@@ -19,9 +19,10 @@ from typing import Any
 
 from ..errors import Aborted, Closed, Error, Unavailable, as_error, engine_lost
 from ..limits import ID_CHARS
-from ..messages import NUMBER_BYTES, Output, Request, new_id, short_id
+from ..messages import Request, new_id, short_id
+from ..rows import NUMBER_BYTES, Row, count_outputs, ending_alone, is_last
 from ..transport.caller_side.client import Client, seconds_of
-from ..transport.caller_side.stream import Callback, Reader, Stream
+from ..transport.caller_side.stream import Callback, Reader, Stream, TakesRows, Write
 from ..transport.caller_side.timer import Timer
 from .pool import name_for_retries
 from .progress import Progress, new_seed
@@ -65,6 +66,7 @@ class Retry:
         self._number = 0
         self._client: Client | None = None
         self._run: Stream | None = None
+        self._is_silent = True  # it has had no output yet
         self._model: str | None = None  # of its engine, if that allows retries
         self._failure: Error | None = None  # from then until the next run
         self._wait_until: float | None = None
@@ -109,28 +111,28 @@ class Retry:
 
     def move_window(self, reader: Reader) -> None:
         """The run goes on once the caller is less than a window behind."""
-        limit = reader.consumed + reader.window
-        reader.limit = limit
+        reader.move_limit()
         run = self._run
-        if run is not None and reader.next < limit:
+        if run is not None and reader.next < reader.limit:
             run.resume()
 
     # For the thread of the present run's Client
 
-    def _on_outputs(self, number: int, outputs: list[Output]) -> None:
+    def _on_rows(self, number: int, rows: list[Row]) -> Write:
         with self._lock:
             if number != self._number or self._reader.ended:
-                return
-            error = outputs[-1].error
+                return None
+            error = rows[-1][2].get("error")
             if error is None:
-                if outputs[0].seq == 0:
+                if self._is_silent:
+                    self._is_silent = False
                     self._keep_or_drop_prompt()
-                self._pass_on(outputs)
-                return
-            self._pass_on(outputs[:-1])
+                return self._pass_on(rows)
+            write = self._pass_on(rows[:-1])
             if self._pool.was_removed(self._client, error):
                 error = engine_lost("the engine was removed")
             self._give_up_run(error)
+            return write
 
     def _keep_or_drop_prompt(self) -> None:
         self._note_capability()  # an engine that had just started may not have said
@@ -140,28 +142,26 @@ class Retry:
             logger.warning("request %r has no retries: bodies_bytes is full", short_id(self.id))
             self._request = None
 
-    def _pass_on(self, outputs: list[Output]) -> None:
+    def _pass_on(self, rows: list[Row]) -> Write:
         if self._progress is not None:
             try:
-                outputs = self._progress.take(outputs)
+                rows = self._progress.take(rows)
             except Error as mismatch:
                 self._watcher.metrics.add(MISMATCHES)
                 logger.warning("request %r fails: %s", short_id(self.id), mismatch)
                 self._fail(mismatch)
-                return
-        if not outputs:
-            return
-        if self._losses:  # so this run has an id of its own
-            for output in outputs:
-                output.request_id = self.id
+                return None
+        if not rows:
+            return None
         reader = self._reader
-        last = outputs[-1]
-        reader.next = last.seq + last.count
-        if last.finish_reason is not None:
+        for row in rows:
+            reader.next += count_outputs(row)
+        if is_last(rows[-1]):
             self.leave(reader)
-        reader.deliver(outputs, self)
+        write = reader.deliver(rows, self)
         if reader.next >= reader.limit:
             self._pause()
+        return write
 
     def _pause(self) -> None:
         """So a slow caller holds two windows at most: the stream's own, and the run's."""
@@ -196,7 +196,7 @@ class Retry:
         if not reader.ended:
             reader.failure = error
             self.leave(reader)
-            reader.deliver([Output(self.id, error=error, seq=reader.next, count=0)], self)
+            reader.deliver([ending_alone(error=error)], self)
 
     # For the watcher's thread
 
@@ -272,9 +272,10 @@ class Retry:
         else:
             self._model = None
         self._client = client
+        self._is_silent = True
         # As with a Client, an iterator times its own waits. A callback's are timed by each run.
         timeout = math.inf if self._reader.callback is None else self._timeout
-        on_outputs = partial(self._on_outputs, self._number)
+        on_outputs = TakesRows(partial(self._on_rows, self._number))
         self._run = client.generate(request, timeout=timeout, meta=meta, on_outputs=on_outputs)
         # The run's outputs, and even its end, may have come already.
         self._note_capability()

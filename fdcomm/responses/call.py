@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from ..errors import Error, InvalidRequest
 from ..limits import KIB, META_BYTES, Limits
-from ..messages import Output, Request, is_shallow, require
+from ..messages import Request, is_shallow, require
+from ..rows import Row
 from ..transport.caller_side.client import Backend
 from ..transport.wire import to_json
 from ..web.body import Json, take_flag, without_nulls
@@ -147,7 +148,7 @@ class ResponseCall(Chat):
 class Started(ResponseFormatter):
     """A new background response that is not streamed. Its caller gets no output yet."""
 
-    def add(self, index: int, outputs: list[Output]) -> None:
+    def add(self, index: int, rows: list[Row]) -> None:
         self.answer_by = 0
 
     def fail(self, error: Error, is_final: bool) -> Json:

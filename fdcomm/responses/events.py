@@ -13,6 +13,7 @@ from typing import Callable
 
 from ..errors import Aborted, Error, InvalidRequest
 from ..messages import Output
+from ..rows import Row, count_tokens
 from ..transport.wire import to_json
 from ..web.body import Json
 from ..web.errors import describe
@@ -54,18 +55,18 @@ class ResponseFormatter(Formatter):
         if self.is_stream:
             self.answer_by = 0
 
-    def add(self, index: int, outputs: list[Output]) -> None:
-        for output in outputs:
-            if output.reasoning:
-                self._write(self._prose_of(REASONING), output.reasoning)
-            if output.text:
-                self._write(self._prose_of(ANSWER), output.text)
-            if output.tool_calls:
-                for delta in output.tool_calls:
-                    self._add_tool_delta(delta)
+    def add(self, index: int, rows: list[Row]) -> None:
+        self.tokens[index] += sum(map(count_tokens, rows))
+        for text, _, parts in rows:
+            if parts.get("reasoning"):
+                self._write(self._prose_of(REASONING), parts["reasoning"])
+            if text:
+                self._write(self._prose_of(ANSWER), text)
+            for delta in parts.get("tool_calls", ()):
+                self._add_tool_delta(delta)
             if self._size > self._largest:  # even a stream keeps its text, for its last events
                 raise too_large(self._largest, "ask for less, or stream a chat")
-        self._finish_reason = outputs[-1].finish_reason
+        self._finish_reason = parts.get("finish_reason")
 
     def _write(self, item: Item, piece: str) -> None:
         item.pieces.append(piece)

@@ -10,7 +10,8 @@ from contextlib import closing
 from urllib.parse import parse_qsl
 
 from ..errors import Aborted
-from ..messages import Output, require
+from ..messages import require
+from ..rows import Row, count_outputs
 from ..web import kept
 from ..web.app import Incoming
 from ..web.body import Json
@@ -89,7 +90,8 @@ class Retrieved(ResponseFormatter):
         if not self._wanted:
             self.answer_by = 0
 
-    def add(self, index: int, outputs: list[Output]) -> None:
-        if outputs[-1].seq + outputs[-1].count >= self._wanted:
+    def add(self, index: int, rows: list[Row]) -> None:
+        self._wanted -= sum(map(count_outputs, rows))
+        if self._wanted <= 0:
             self.answer_by = 0
-        super().add(index, outputs)
+        super().add(index, rows)

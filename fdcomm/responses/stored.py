@@ -17,6 +17,7 @@ from typing import Any
 from ..errors import Error, InvalidRequest, Unavailable, UnknownRequest
 from ..limits import Limits
 from ..messages import is_shallow, require, short_id
+from ..rows import row_of
 from ..transport.caller_side.client import Backend
 from ..transport.wire import to_json
 from ..web.body import Json
@@ -137,7 +138,7 @@ def _input_and_output(client: Backend, response_id: str, param: str, limits: Lim
             formatter = ResponseFormatter({"id": response_id}, limits.reply_bytes)
             with client.attach(key) as outputs:
                 for output in outputs:
-                    formatter.add(0, [output])
+                    formatter.add(0, [row_of(output)])
             return [*items, *formatter.as_json("completed")["output"]]
     raise InvalidRequest(
         f"{response_id!r:.100} is not stored: it expired, was deleted or had store false, or the "

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 from ..engine.base import Engine, blame_engine
 from ..errors import Unavailable
-from ..messages import Output, Prompt, Request, count_tokens, is_integer, is_last
+from ..messages import Prompt, Request, is_integer
+from ..rows import Row, Step, count_tokens, error_row, is_last
 from ..transport import wire
 from ..transport.engine_side.server import Server
 from .handoff import Handoff, blocks_in, goes_on, reading
@@ -23,7 +24,7 @@ class Decode(Role):
 
     def __init__(self, engine: Engine, server: Server, **settings: Any) -> None:
         super().__init__(engine, server, **settings)
-        self._first_tokens: dict[str, list[Output]] = {}
+        self._first_tokens: dict[str, list[Row]] = {}
         self._adopted: set[str] = set()
         # For each request without max_tokens: how many more tokens fit in its blocks.
         self._room: dict[str, int] = {}
@@ -55,7 +56,7 @@ class Decode(Role):
         handoff.allow(self._handoff_timeout, "the prefill node's state")
         state = yield from handoff.hear("decode")
         with reading(state):
-            tokens = [_unpack(request.id, packed) for packed in state.body["outputs"]]
+            tokens = [_unpack(packed) for packed in state.body["outputs"]]
             if not isinstance(state.body["prompt"], (dict, type(None))):
                 raise TypeError
             if "state" not in state.body and goes_on(request, tokens):
@@ -85,16 +86,16 @@ class Decode(Role):
         self._first_tokens[request.id] = result["outputs"]
         return prompt
 
-    def step(self) -> list[Output]:
-        tokens = [token for first in self._first_tokens.values() for token in first]
+    def step_rows(self) -> Step:
+        first_tokens = self._first_tokens.items()
+        step = [(request_id, token) for request_id, tokens in first_tokens for token in tokens]
         self._first_tokens.clear()
         if self._adopted:
-            tokens += self._engine.step()
-        return [self._find_room(token) for token in tokens] if self._room else tokens
+            step += self._engine.step_rows()
+        return [(request_id, self._find_room(request_id, token)) for request_id, token in step]
 
-    def _find_room(self, token: Output) -> Output:
+    def _find_room(self, request_id: str, token: Row) -> Row:
         """A reply of no stated length takes blocks as it grows, and fails if there are none."""
-        request_id = token.request_id
         handoff = self._handoffs.get(request_id)
         if handoff is None or request_id not in self._room or is_last(token):
             return token
@@ -103,12 +104,12 @@ class Decode(Role):
             count = self._pool.blocks_for(-self._room[request_id])
             if not self._take_blocks(handoff, count):
                 error = Unavailable("the decode node ran out of KV blocks: set max_tokens")
-                return Output(request_id, error=error)
+                return error_row(error)
             self._room[request_id] += count * self._pool.block_size
             try:
                 self._on_blocks(request_id, handoff.source, tuple(handoff.blocks))
             except BaseException as fault:
-                return Output(request_id, error=blame_engine(fault, request_id))
+                return error_row(blame_engine(fault, request_id))
         return token
 
     def remove(self, request_id: str) -> None:
@@ -118,19 +119,16 @@ class Decode(Role):
             self._adopted.remove(request_id)
             self._engine.remove(request_id)
 
-    def send(self, outputs: Iterable[Output]) -> None:
-        outputs = list(outputs)
-        for output in outputs:  # first, so that whoever sees the end also sees the blocks free
-            if is_last(output):
-                self._release(output.request_id)
-        self._server.send(outputs)
+    def send_rows(self, step: Step) -> None:
+        for request_id, row in step:  # first, so that whoever sees the end sees the blocks free
+            if is_last(row):
+                self._release(request_id)
+        self._server.send_rows(step)
 
 
-def _unpack(request_id: str, packed: dict[str, Any]) -> Output:
-    token = wire.decode_row(request_id, 0, packed["row"])
+def _unpack(packed: dict[str, Any]) -> Row:
+    token = wire.decode_row(wire.to_json(packed["row"]))
     # A part of the wrong type raises here. In a step it would fail the whole batch.
     wire.encode_row(token)
-    if "bytes" in packed:
-        half_characters: Any = bytes.fromhex(packed["bytes"])  # the runner decodes them
-        token.text = half_characters
-    return token
+    _, token_ids, parts = token
+    return (bytes.fromhex(packed["bytes"]), token_ids, parts) if "bytes" in packed else token

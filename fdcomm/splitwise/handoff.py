@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generator, Iterator, Sequence
 
 from ..errors import Unavailable
-from ..messages import Output, Prompt, Request, count_tokens, is_last, is_list_of
+from ..messages import Prompt, Request, is_list_of
+from ..rows import Row, count_tokens, is_last
 from .link import Message
 
 
@@ -65,7 +66,7 @@ def blocks_in(message: Message) -> tuple[int, ...]:
     return tuple(message.body["blocks"])
 
 
-def goes_on(request: Request, tokens: list[Output]) -> bool:
+def goes_on(request: Request, tokens: list[Row]) -> bool:
     """Whether a request outlasts its first tokens, so that its state has to move."""
     if any(map(is_last, tokens)):
         return False

@@ -7,11 +7,12 @@ can each hold what the other waits for.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Generator, Iterable, Iterator
+from typing import Any, Generator, Iterator
 
 from ..engine.base import Engine, blame_engine, is_scoring, prepare
 from ..errors import InvalidRequest, bad_output
 from ..messages import Output, Prompt, Request
+from ..rows import Row, Step, error_row
 from ..transport import wire
 from ..transport.engine_side.server import Server
 from .handoff import Handoff, blocks_in, goes_on
@@ -85,24 +86,23 @@ class Prefill(Role):
             handoff.result = {"prompt": handoff.prompt, "outputs": []}
         return handoff.prompt
 
-    def step(self) -> list[Output]:
-        tokens: dict[str, list[Output]] = {}
-        for token in self._engine.step():
-            if token.request_id in self._handoffs:
-                tokens.setdefault(token.request_id, []).append(token)
-        endings = []
-        for request_id, first_tokens in tokens.items():
-            if first_tokens[0].error is not None:  # for this node's runner to log
-                endings.append(first_tokens[0])
-                continue
-            try:
-                self._export(self._handoffs[request_id], first_tokens)
-                endings.append(Output(request_id, finish_reason="stop"))
-            except BaseException as error:
-                endings.append(Output(request_id, error=blame_engine(error, request_id)))
-        return endings
+    def step_rows(self) -> Step:
+        tokens: dict[str, list[Row]] = {}
+        for request_id, token in self._engine.step_rows():
+            if request_id in self._handoffs:
+                tokens.setdefault(request_id, []).append(token)
+        return [(request_id, self._ending(request_id, each)) for request_id, each in tokens.items()]
 
-    def _export(self, handoff: Handoff, tokens: list[Output]) -> None:
+    def _ending(self, request_id: str, tokens: list[Row]) -> Row:
+        if "error" in tokens[0][2]:  # for this node's runner to log
+            return tokens[0]
+        try:
+            self._export(self._handoffs[request_id], tokens)
+        except BaseException as error:
+            return error_row(blame_engine(error, request_id))
+        return "", [], {"finish_reason": "stop"}
+
+    def _export(self, handoff: Handoff, tokens: list[Row]) -> None:
         """The tokens go as they are: the decode node's runner sees to stop strings and usage."""
         result = {"prompt": handoff.prompt, "outputs": [_pack(token) for token in tokens]}
         if goes_on(handoff.request, tokens):
@@ -112,18 +112,17 @@ class Prefill(Role):
     def remove(self, request_id: str) -> None:
         self._engine.remove(request_id)
 
-    def send(self, outputs: Iterable[Output]) -> None:
-        for output in outputs:
-            if output.error is None:
-                self._resume(output.request_id)
+    def send_rows(self, step: Step) -> None:
+        for request_id, (_, _, parts) in step:
+            if "error" in parts:
+                self._end(request_id, parts["error"])
             else:
-                self._end(output.request_id, output.error)
+                self._resume(request_id)
 
 
-def _pack(token: Output) -> dict[str, Any]:
+def _pack(token: Row) -> dict[str, Any]:
     """A token may be half a character, so bytes travel as bytes."""
-    text: Any = token.text
-    if not isinstance(text, bytes):
-        return {"row": wire.from_json(wire.encode_row(token))}
-    packed = _pack(replace(token, text=""))
-    return {**packed, "bytes": text.hex()}
+    text, token_ids, parts = token
+    if isinstance(text, bytes):
+        return {**_pack(("", token_ids, parts)), "bytes": text.hex()}
+    return {"row": wire.from_json(wire.encode_row(token))}

@@ -3,8 +3,8 @@
 A mode decides only how outputs are grouped and addressed. Delivery, replay and their guarantees are
 the same in each. Requests travel alike too: a client connects a PUSH to the engine's PULL.
 
-A *run* is some consecutive outputs of one request. `unsent` has the runs that each client is owed.
-No send blocks. A run that its socket can't take is put back, and leaves later.
+A *run* is some consecutive outputs of one request. `unsent` has the runs that each client is owed,
+by cursor. No send blocks. A run that its socket can't take is put back, and leaves later.
 
 All of this is used only under the Server's lock.
 """
@@ -12,7 +12,7 @@ All of this is used only under the Server's lock.
 from __future__ import annotations
 
 import time
-from typing import Dict, List
+from typing import Dict
 
 import zmq
 
@@ -20,13 +20,13 @@ from ..errors import ConfigError
 from . import wire
 from .addresses import channel_of, parse_endpoint
 from .channel import Channel
-from .engine_side.cache import Run
+from .engine_side.cache import Cursor
 from .engine_side.descriptors import has_descriptors_for_a_client
 from .engine_side.peer import Peer
 from .socket_files import remove_dead_reply_files
 from .sockets import ALWAYS_HEARTBEAT, CONNECT_MS, Options, Sockets
 
-Unsent = Dict[Peer, List[Run]]
+Unsent = Dict[Peer, Dict[Cursor, str]]
 
 
 def send_per_query(sockets: ResultSockets, unsent: Unsent) -> None:
@@ -36,9 +36,9 @@ def send_per_query(sockets: ResultSockets, unsent: Unsent) -> None:
                              +--> DEALER (connects)
     """
     for peer, runs in unsent.items():
-        for index, run in enumerate(runs):
+        for index, run in enumerate(runs.values()):
             if not sockets.route(peer.name, peer.encode_out([run])):
-                peer.put_back(runs[index:])
+                peer.put_back(list(runs)[index:])
                 break
 
 
@@ -48,7 +48,7 @@ def send_per_step(sockets: ResultSockets, unsent: Unsent) -> None:
     engine: ROUTER (binds) -----> DEALER (connects)  the one client
     """
     [(peer, runs)] = unsent.items()
-    if not sockets.route(peer.name, peer.encode_out(runs)):
+    if not sockets.route(peer.name, peer.encode_out(runs.values())):
         peer.put_back(runs)
 
 
@@ -59,7 +59,7 @@ def send_per_worker(sockets: ResultSockets, unsent: Unsent) -> None:
             PUSH (connects) ----> PULL (binds)  another
     """
     for peer, runs in unsent.items():
-        if not sockets.push(peer.name, peer.encode_out(runs)):
+        if not sockets.push(peer.name, peer.encode_out(runs.values())):
             peer.put_back(runs)
 
 

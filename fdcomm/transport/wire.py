@@ -10,16 +10,19 @@ import math
 from itertools import groupby
 from json.encoder import encode_basestring_ascii
 from operator import index
-from typing import Any, Dict
+from typing import Any, Dict, Iterable
 
 from .. import errors
 from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH, PIECE_BYTES
-from ..messages import PARTS, Output, Request, is_bare, is_integer, is_shallow, merge, parts_of
+from ..messages import Request, is_integer, is_shallow
+from ..rows import NO_PARTS, PARTS, Parts, Row, count_outputs, merge
 
 VERSION = 1
 MINOR = 1  # in a sync or a status, it says that the sender can join a message that comes in pieces
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON can't hold
+
+_PART_NAMES = {*PARTS, "count"}
 
 Fields = Dict[str, Any]
 Shapes = Dict[str, Dict[str, type]]
@@ -209,34 +212,37 @@ def ping(to: str) -> bytes:
     return encode("ping", {"to": to})
 
 
-def out(to: str, runs: list[str]) -> bytes:
+def out(to: str, runs: Iterable[str]) -> bytes:
     return f'{{"v":{VERSION},"type":"out","to":{quote(to)},"runs":[{",".join(runs)}]}}'.encode()
 
 
-# An output travels as a row: [text, token ids], and an object with its other parts if it has any.
+# A row travels as [text, token ids], with an object after those if it has parts.
 
 
-def encode_row(output: Output, count: int = 1) -> str:
+def encode_row(row: Row, count: int = 1) -> str:
     """Raises whatever a wrong type causes. The result is ASCII, so its length is its size."""
+    text, token_ids, parts = row
     ids = ""
-    for token in output.token_ids:  # one or none, as a rule, so a list and a join cost more
+    for token in token_ids:  # one or none, as a rule, so a list and a join cost more
         ids += f",{index(token):d}"
-    parts = "" if count == 1 and is_bare(output) else f",{_encode_parts(output, count)}"
-    return f"[{quote(output.text)},[{ids[1:]}]{parts}]"
+    if parts:
+        return f"[{quote(text)},[{ids[1:]}],{_encode_parts(parts, count)}]"
+    return f"[{quote(text)},[{ids[1:]}]]"
 
 
-def _encode_parts(output: Output, count: int) -> str:
-    parts = parts_of(output)
+def _encode_parts(given: Parts, count: int) -> str:
+    """A `count` among them is left out: each row that an engine gives is one output."""
+    parts = {name: given[name] for name in PARTS if name in given}
     for name, value in parts.items():
         kind = PARTS[name].kind
         if not isinstance(value, kind):
             parts[name] = _as_list(value)
         if not isinstance(parts[name], kind):
             raise TypeError(f"{name} must be {kind.__name__}")
-    if not (is_shallow(output.extra) and is_shallow(output.tool_calls)):
+    if not (is_shallow(given.get("extra")) and is_shallow(given.get("tool_calls"))):
         raise ValueError(f"extra or tool_calls is nested more than {JSON_DEPTH} deep")
-    if output.error is not None:
-        parts["error"] = errors.to_dict(output.error)
+    if "error" in given:
+        parts["error"] = errors.to_dict(given["error"])
     if count != 1:
         parts["count"] = count
     try:
@@ -257,31 +263,32 @@ def _with_finite_logprobs(value: Any) -> Any:
     return LEAST_LOGPROB if value == -math.inf else value
 
 
-def decode_row(request_id: str, seq: int, row: list[Any]) -> Output:
-    output = Output(request_id, row[0], row[1])
-    output.seq = seq
-    if len(row) > 2:
-        for name, value in row[2].items():
-            if name == "error":
-                output.error = errors.from_dict(value)
-            elif name in PARTS or name == "count":
-                setattr(output, name, value)
-    return output
+def decode_parts(fields: Fields) -> Fields:
+    known = fields.keys() & _PART_NAMES
+    parts = {name: fields[name] for name in known if fields[name] is not None}
+    if "error" in parts:
+        parts["error"] = errors.from_dict(parts["error"])
+    return parts
 
 
-def merge_rows(rows: list[str]) -> list[str]:
+def decode_row(encoded: str) -> Row:
+    text, token_ids, *parts = from_json(encoded)
+    return text, token_ids, decode_parts(parts[0]) if parts else NO_PARTS
+
+
+def merge_rows(encoded: list[str]) -> list[str]:
     """Aggregate one request's rows. One with a part that a merge would harm stays as it is."""
-    outputs = [decode_row("", 0, from_json(row)) for row in rows]
-    merged: list[Output] = []
-    for aggregates, group in groupby(outputs, _aggregates):
+    merged: list[Row] = []
+    for aggregates, group in groupby(map(decode_row, encoded), _aggregates):
         if aggregates:
             merged.append(merge(list(group)))
         else:
             merged.extend(group)
-    return [encode_row(output, output.count) for output in merged]
+    return [encode_row(row, count_outputs(row)) for row in merged]
 
 
-def _aggregates(output: Output) -> bool:
-    if output.usage is not None and output.finish_reason is None:
+def _aggregates(row: Row) -> bool:
+    parts = row[2]
+    if "usage" in parts and "finish_reason" not in parts:
         return False  # a later usage would take its place
-    return is_bare(output) or all(PARTS[name].aggregates for name in parts_of(output))
+    return all(PARTS[name].aggregates for name in parts)

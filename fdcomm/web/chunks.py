@@ -9,7 +9,8 @@ from json.encoder import encode_basestring_ascii as quote
 
 from ..errors import Error, InvalidRequest
 from ..limits import MIB
-from ..messages import Output, is_bare, merge, size_of
+from ..messages import Output
+from ..rows import Row, count_tokens, merge, output_of, size_of
 from ..transport.wire import to_json
 from .body import Json
 from .call import Call
@@ -25,7 +26,14 @@ _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 
 class ChunkFormatter(Formatter):
     # What each token touches, as in `Reply`.
-    __slots__ = ("_after_text", "_before_text", "_ends_with_time", "_id_format", "_tail")
+    __slots__ = (
+        "_after_text",
+        "_before_text",
+        "_ends_with_time",
+        "_has_template",
+        "_id_format",
+        "_tail",
+    )
     is_stream = True
 
     def __init__(self, call: Call) -> None:
@@ -40,7 +48,7 @@ class ChunkFormatter(Formatter):
         # An event's id is the positions and the call's offsets.
         numbers = ["%d"] * (call.choices + len(call.offsets))
         self._id_format = f"id: {'-'.join(numbers)}\n" if call.resumable else ""
-        self._held: list[list[Output]] = [[] for _ in range(call.choices)]
+        self._held: list[list[Row]] = [[] for _ in range(call.choices)]
         self._held_bytes = [0] * call.choices
         # An event is the head, a choice and the tail.
         envelope = to_json(call.envelope(call.chunk_kind))
@@ -49,9 +57,10 @@ class ChunkFormatter(Formatter):
         before, after = call.template
         self._before_text = [self._head + before % index for index in range(call.choices)]
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
-        has_only_text = call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets)
-        self._after_text = after if has_only_text else ""
+        shows_only_text = not (call.return_token_ids or has_offsets)
+        self._has_template = shows_only_text and call.tokens_per_event == 1
         self._ends_with_time = after.endswith('"arrival_time":')
+        self._after_text = after if self._ends_with_time else f"{after}}}{self._tail}"
 
     # Event ids
 
@@ -89,27 +98,29 @@ class ChunkFormatter(Formatter):
                 if opening := self.call.opening(each, first):
                     self._add_event(opening)
 
-    def add(self, index: int, outputs: list[Output]) -> None:
-        after = self._after_text
-        stamp = f"{time.monotonic() - self.began:.6f}" if self._ends_with_time else ""
-        for output in outputs:
-            if not (after and is_bare(output)):
-                self._hold(index, output)
+    def add(self, index: int, rows: list[Row]) -> None:
+        tail = self._after_text
+        if self._ends_with_time:
+            tail = f"{tail}{time.monotonic() - self.began:.6f}}}{self._tail}"
+        for text, token_ids, parts in rows:
+            if parts or not (text and self._has_template):
+                self._hold(index, (text, token_ids, parts))
                 continue
-            # Nearly every output comes this way, which costs a fraction of encoding a dict.
+            # Filling in a template costs a fraction of encoding a dict.
+            self.tokens[index] += len(token_ids) or 1
             if self._id_format:
-                self._positions[index] = output.seq + output.count + 1
+                self._positions[index] += 1
                 self.events.append(self._id_line())
-            text = quote(output.text)
-            self.events.append(f"{self._before_text[index]}{text}{after}{stamp}}}{self._tail}")
+            self.events.append(self._before_text[index] + quote(text) + tail)
 
-    def _hold(self, index: int, output: Output) -> None:
-        """Keep an output until its event is full."""
+    def _hold(self, index: int, row: Row) -> None:
+        """Keep a row until its event is full."""
+        self.tokens[index] += count_tokens(row)
         held = self._held[index]
-        held.append(output)
-        if len(held) < self.call.tokens_per_event and output.finish_reason is None:
+        held.append(row)
+        if len(held) < self.call.tokens_per_event and "finish_reason" not in row[2]:
             # Each choice has a fixed share, so its events don't depend on the others' pace.
-            self._held_bytes[index] += size_of(output)
+            self._held_bytes[index] += size_of(row)
             if self._held_bytes[index] < HELD_BYTES // self.call.choices:
                 return
         self._release_held(index)
@@ -119,9 +130,9 @@ class ChunkFormatter(Formatter):
         self._held[index] = []
         self._held_bytes[index] = 0
         if held:
-            output = held[0] if len(held) == 1 else merge(held)
+            output = output_of(merge(held))
             choice = self.call.choice(index, output, time.monotonic() - self.began)
-            self._positions[index] = output.seq + output.count + 1
+            self._positions[index] += output.count
             self._add_event(choice)
 
     def _add_event(self, choice: Json) -> None:

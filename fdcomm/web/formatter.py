@@ -1,4 +1,4 @@
-"""What a route gives to a `Reply`: something that turns outputs into events, or into a body.
+"""What a route gives to a `Reply`: something that turns rows into events, or into a body.
 
 A formatter has no socket, lock or thread. Its reply calls it, one call at a time.
 """
@@ -10,26 +10,28 @@ import time
 from typing import Callable
 
 from ..errors import Error, InvalidRequest
-from ..messages import Output, merge, size_of
+from ..messages import Output
+from ..rows import Row, count_tokens, merge, output_of, size_of
 from .body import Json
 
 
 class Formatter:
     # Every token touches them, and slots measure faster.
-    __slots__ = ("__dict__", "began", "events")
+    __slots__ = ("__dict__", "began", "events", "tokens")
     is_stream = False
 
     def __init__(self, choices: int) -> None:
         self.began = time.monotonic()
         self.starts = [0] * choices  # each choice's first output: a replay may begin later
         self.events: list[str] = []  # the reply takes them out as it writes them
+        self.tokens = [0] * choices  # counted by `add`, in case a choice ends with no usage
         self.answer_by = math.inf  # when the status line stops waiting for the call's end
 
     def begin(self, index: int, first: Output) -> None:
         """Comes before a choice's first `add`."""
 
-    def add(self, index: int, outputs: list[Output]) -> None:
-        """Take a choice's next outputs, none of them an error."""
+    def add(self, index: int, rows: list[Row]) -> None:
+        """Take a choice's next rows, none of them an error."""
         raise NotImplementedError
 
     # One of these two comes last, on the call's own thread and with no lock, so it may block.
@@ -54,17 +56,18 @@ class WholeFormatter(Formatter):
         super().__init__(choices)
         self._largest = largest
         self._make_body = make_body
-        self._outputs: list[list[Output]] = [[] for _ in range(choices)]
+        self._rows: list[list[Row]] = [[] for _ in range(choices)]
         self._size = 0
 
-    def add(self, index: int, outputs: list[Output]) -> None:
-        self._size += sum(map(size_of, outputs))
+    def add(self, index: int, rows: list[Row]) -> None:
+        self._size += sum(map(size_of, rows))
         if self._size > self._largest:
             raise too_large(self._largest, "stream it, or ask for less")
-        self._outputs[index] += outputs
+        self._rows[index] += rows
+        self.tokens[index] += sum(map(count_tokens, rows))
 
     def finish(self, usage: Json) -> Json:
-        wholes = [each[0] if len(each) == 1 else merge(each) for each in self._outputs]
+        wholes = [output_of(merge(rows)) for rows in self._rows]
         return self._make_body(wholes, usage, time.monotonic() - self.began)
 
 

@@ -2,7 +2,7 @@
 
 A call is one HTTP request, and each of its choices is one request to the engine.
 
-The Client's thread calls `on_outputs`, and the call's own thread does the rest. `_lock` guards all
+The Client's thread calls `on_rows`, and the call's own thread does the rest. `_lock` guards all
 that both touch, the formatter too.
 
 The call's thread sleeps while tokens arrive, because waking it for each one would cost more than
@@ -21,9 +21,9 @@ from functools import partial
 from typing import Any, Callable, Iterator
 
 from ..errors import Closed, Error, InvalidRequest, Timeout, Unavailable, bad_output
-from ..messages import Output, Usage, count_tokens, short_id
-from ..transport.caller_side.rounds import after_round
-from ..transport.caller_side.stream import Callback, Stream
+from ..messages import Usage, short_id
+from ..rows import Parts, Row, count_outputs, is_last, output_of
+from ..transport.caller_side.stream import Callback, Stream, TakesRows, Write
 from .body import Json
 from .call import Call
 from .errors import Disconnected
@@ -41,16 +41,12 @@ class Reply:
     # What each token touches. Side by side in the object, they miss the processor's cache less.
     __slots__ = (
         "__dict__",
-        "_asleep",
         "_events",
+        "_flowing",
         "_lock",
-        "_silent",
-        "_tokens",
-        "direct_write",
-        "error",
+        "_writer",
         "formatter",
         "keepalive",
-        "unfinished",
     )
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
@@ -74,9 +70,10 @@ class Reply:
         self._connected = connected
         self._events = formatter.events  # of at most two windows of outputs for each choice
         self._prompt_tokens = [0] * call.choices
-        self._tokens = [0] * call.choices
-        self._silent = call.choices  # how many have had no output yet
+        self._tokens = formatter.tokens
+        self._flowing: set[int] = set()  # the choices that have begun, until the reply ends
         self._asleep = False
+        self._writer: Callable[[bytes], bool] | None = None  # `direct_write`, while it is asleep
         self._wrote_at = formatter.began
         self._lock = threading.RLock()
         # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
@@ -85,61 +82,66 @@ class Reply:
 
     def callback(self, index: int) -> Callback:
         """For the stream of one choice. Most calls have only one, which is spared the wrapper."""
-        return partial(self.on_outputs, index=index) if index else self.on_outputs
+        return TakesRows(partial(self.on_rows, index=index) if index else self.on_rows)
 
     # The Client's thread
 
-    def on_outputs(self, outputs: list[Output], index: int = 0) -> None:
+    def on_rows(self, rows: list[Row], index: int = 0) -> Write:
         with self._lock:
-            if self.error is not None or not self.unfinished:
-                return
-            last = outputs[-1]
-            if last.error is not None or last.count == 0:  # an ending, not a token
-                outputs = outputs[:-1]
             try:
-                if self._silent and outputs and outputs[0].seq == self.formatter.starts[index]:
-                    self._begin_choice(index, outputs)
-                elif outputs:
-                    self.formatter.add(index, outputs)  # for a stream, it is in chunks.py
-                for output in outputs:
-                    is_bare_text = output.text and not output.token_ids  # which spares a call
-                    self._tokens[index] += output.count if is_bare_text else count_tokens(output)
-                if last.finish_reason is not None or last.error is not None:
-                    self._end_choice(index, last)
+                if index in self._flowing and not rows[-1][2]:
+                    self.formatter.add(index, rows)  # for a stream, it is in chunks.py
+                elif self._has_ended():
+                    return None
+                else:
+                    self._add_first_or_last(index, rows)
             except Exception as error:
                 self._fail(self._blame_output(error), is_final=True)
 
-            if self._asleep and self.direct_write is not None:
-                after_round(self._write_directly)
-            elif self._events:
+            if self._writer is not None:
+                return self._write_directly
+            if self._events:
                 # The call's thread has to write. Until it has, the engine keeps the backlog.
                 if index < len(self.streams):
                     self.streams[index].pause()
                 self._wake()
             elif self.formatter.answer_by < math.inf:
                 self._wake()
+            return None
 
-    def _begin_choice(self, index: int, outputs: list[Output]) -> None:
-        first = outputs[0]
-        prompt = self.echoes.pop(index, None)
-        if prompt is not None and first.prompt is None:
-            first.prompt = {"text": prompt}
-        if first.seq == 0:
+    def _add_first_or_last(self, index: int, rows: list[Row]) -> None:
+        last = rows[-1]
+        if "error" in last[2] or count_outputs(last) == 0:  # an ending, not a token
+            rows = rows[:-1]
+        if rows and index not in self._flowing:
+            self._begin_choice(index, rows)
+        elif rows:
+            self.formatter.add(index, rows)
+        if is_last(last):
+            self._end_choice(index, last[2])
+
+    def _begin_choice(self, index: int, rows: list[Row]) -> None:
+        text, token_ids, parts = rows[0]
+        if index in self.echoes:
+            rows[0] = text, token_ids, {"prompt": {"text": self.echoes.pop(index)}, **parts}
+        first = output_of(rows[0])
+        if self.formatter.starts[index] == 0:
             self.call.check_first_output(first)
         self.formatter.begin(index, first)
-        self.formatter.add(index, outputs)
+        self.formatter.add(index, rows)
         # Only now, so that a bad first output gets an HTTP status.
         self.first_output_at = self.first_output_at or time.monotonic()
-        self._silent -= 1
+        self._flowing.add(index)
 
-    def _end_choice(self, index: int, last: Output) -> None:
-        if last.error is not None:
+    def _end_choice(self, index: int, parts: Parts) -> None:
+        if "error" in parts:
             # An ending that is no output of the request may only mean that the link failed.
-            may_pass = last.count == 0 and isinstance(last.error, (Unavailable, Timeout, Closed))
-            self._fail(last.error, is_final=not may_pass)
-        elif last.usage is not None:
-            self._prompt_tokens[index] = int(last.usage["prompt_tokens"])
-            self._tokens[index] = int(last.usage["completion_tokens"])
+            is_of_link = isinstance(parts["error"], (Unavailable, Timeout, Closed))
+            may_pass = is_of_link and parts.get("count") == 0
+            self._fail(parts["error"], is_final=not may_pass)
+        elif "usage" in parts:
+            self._prompt_tokens[index] = int(parts["usage"]["prompt_tokens"])
+            self._tokens[index] = int(parts["usage"]["completion_tokens"])
         else:
             self._prompt_tokens[index] = self.prompt_lengths.get(index, 0)
         self.unfinished -= 1
@@ -148,14 +150,12 @@ class Reply:
 
     def _write_directly(self) -> None:
         with self._lock:
-            if not (self._asleep and self._events and self.direct_write):
-                return
-            data = "".join(self._events).encode()
-            self._events.clear()
-            if self.keepalive:
-                self._wrote_at = time.monotonic()
-            if not self.direct_write(data):
-                self._wake()
+            if self._writer is not None and self._events:
+                if not self._writer("".join(self._events).encode()):
+                    self._wake()
+                self._events.clear()
+                if self.keepalive:
+                    self._wrote_at = time.monotonic()
 
     # The call's thread
 
@@ -163,6 +163,7 @@ class Reply:
         with self._lock:
             self._wait(lambda: self.formatter.answer_by)
             self.unfinished = 0  # it takes no more outputs, even if a kept request runs on
+            self._flowing.clear()
         try:
             body: Json = self._conclude()
         except Exception as error:
@@ -204,10 +205,12 @@ class Reply:
         for stream in self.streams:
             stream.resume()
         self._asleep = True
+        self._writer = self.direct_write
         try:
             self._wait(lambda: self._comment_due() if self._asleep else 0)
         finally:
             self._asleep = False
+            self._writer = None
         self._break_silence()
 
     def _wait(self, deadline: Callable[[], float]) -> None:
@@ -273,6 +276,7 @@ class Reply:
     def _fail(self, error: Error, is_final: bool) -> None:
         self.error = error
         self.error_is_final = is_final
+        self._flowing.clear()
         self._wake()
 
     def _blame_output(self, error: Exception) -> Error:
@@ -285,5 +289,6 @@ class Reply:
     def _wake(self) -> None:
         """Wake the call's thread, or keep it from falling asleep."""
         self._asleep = False
+        self._writer = None
         if self._bell.locked():
             self._bell.release()

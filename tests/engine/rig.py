@@ -6,7 +6,9 @@ import tempfile
 import threading
 
 import fdcomm
+from fdcomm.rows import output_of
 
+from ..outputs import merged
 from ..support import PATIENCE, running, serving, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -64,8 +66,8 @@ class Desk:
         with contextlib.suppress(queue.Empty):
             return self.waiting.get(timeout=timeout)
 
-    def send(self, outputs):
-        self.outputs += outputs
+    def send_rows(self, step):
+        self.outputs += [output_of(row, request_id) for request_id, row in step]
 
     def cancelled(self):
         return [self.given_up.get() for _ in range(self.given_up.qsize())]
@@ -83,4 +85,4 @@ def answer(engine, threads=None, **fields):
     desk.put("a", **fields)
     with desk.running(engine, threads=threads):
         desk.ending("a")
-    return fdcomm.messages.merge(desk.outputs)
+    return merged(desk.outputs)

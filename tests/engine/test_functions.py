@@ -186,11 +186,11 @@ def test_a_thread_runs_only_so_far_ahead_of_the_runner():
     made = itertools.count()
     engine = as_engine(lambda request: map(str, made), threads=1, max_batch=1)
     engine.add(fdcomm.Request("r"))
-    wait_until(lambda: len(engine._tasks["r"].outputs) == OUTPUTS_AHEAD)
+    wait_until(lambda: len(engine._tasks["r"].rows) == OUTPUTS_AHEAD)
     engine.remove("r")
     wait_until(lambda: engine.has_room(None))
     assert next(made) <= OUTPUTS_AHEAD + 1
-    assert engine.step() == []
+    assert engine.step_rows() == []
     engine.close()
 
 

@@ -15,8 +15,9 @@ from fdcomm.failover.pool import Pool
 from fdcomm.failover.progress import MISMATCH
 from fdcomm.failover.retry import Retry
 from fdcomm.limits import Limits
-from fdcomm.messages import merge
 from fdcomm.metrics import Metrics
+
+from ..outputs import merged
 
 WINDOW = 4
 PATIENCE = 40  # ticks
@@ -91,7 +92,7 @@ class Run:
                 groups.append([output])
             self.position += 1
         self.is_open = self.position < len(self.outputs)
-        self.on_outputs([merge(group) for group in groups])
+        self.on_outputs([merged(group) for group in groups])
 
     def fail(self, error):
         self.is_open = False
@@ -199,7 +200,7 @@ class Caller:
         assert {output.request_id for output in self.got} == {self.name}
         count = 0
         for output in self.got:
-            assert output.seq == count, "an output was lost or doubled"
+            assert output.seq == count, "an output is misnumbered"
             count += output.count
         *before, last = self.got
         assert not any(output.error or output.finish_reason for output in before)

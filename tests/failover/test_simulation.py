@@ -46,8 +46,8 @@ def only_the_digests(self, other):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "complaint"),
     [
-        (Progress, "_skip", skip_nothing, "lost or doubled"),
-        (Progress, "_skip", skip_one_too_many, "lost or doubled|it hangs"),
+        (Progress, "_skip", skip_nothing, "spliced"),
+        (Progress, "_skip", skip_one_too_many, "spliced|it hangs"),
         (Transcript, "__eq__", compare_nothing, "spliced"),
         (Transcript, "__eq__", only_the_ids, "spliced"),
         (Transcript, "__eq__", only_the_digests, "spliced"),

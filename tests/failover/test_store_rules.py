@@ -42,7 +42,7 @@ class StoredBench(Bench):
         self.tell("drop", drop=[f"{request_id}#1"])
         assert self.next_request()[0] == request_id
         for start in range(0, outputs, 100):
-            self.engine.publish([Output(request_id, str(start + n)) for n in range(100)], 0)
+            self.publish([Output(request_id, str(start + n)) for n in range(100)], 0)
             self.engine.work()
 
 

@@ -10,6 +10,7 @@ import zmq
 import fdcomm
 
 from ..engines import count, counted, shout
+from ..outputs import merged
 from ..support import (
     Http,
     Process,
@@ -100,7 +101,7 @@ def test_the_tool_engine_calls_a_tool_and_reads_its_result(ipc):
         assert text_of(client.generate(messages=result, tools=tools)) == "The weather is sunny"
         forbidden = client.generate(messages=question, tools=tools, tool_choice="none")
         assert "no tool" in text_of(forbidden)
-    whole = fdcomm.messages.merge(outputs)
+    whole = merged(outputs)
     [call] = whole.tool_calls
     assert call["function"] == {"name": "forecast", "arguments": '{"city": "Paris"}'}
     assert whole.finish_reason == "tool_calls"

@@ -17,6 +17,7 @@ from fdcomm.transport.caller_side.receiver import Receiver
 from fdcomm.transport.caller_side.stream import Reader
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
 
+from ..outputs import step_of
 from .routes import NoSockets
 
 TICK = 0.05
@@ -196,7 +197,7 @@ class World:
             self.progress[request_id] += 1
             if last:
                 del self.progress[request_id]
-        self.engine.publish(outputs, self.now)
+        self.engine.publish(step_of(outputs), self.now)
         self.engine.tidy(self.now)
         self.engine.flush(self.now)
 
@@ -209,10 +210,11 @@ class World:
         for client in self.clients:
             if self.asleep_until[client] > self.network.tick:
                 continue
-            for reader, outputs in client.arrived.items():
-                for output in outputs:
-                    self.check_output(self.witnesses[reader], output)
-            client.arrived = {}
+            for reader, rows in client.arrived.items():
+                reader.deliver(rows, None)
+                while reader.unread:
+                    self.check_output(self.witnesses[reader], reader.unread.popleft())
+            client.arrived.clear()
             for reader in client.readers.values():
                 if self.dice.random() < self.witnesses[reader].speed:
                     reader.consumed = reader.next
@@ -224,6 +226,7 @@ class World:
     def check_output(self, witness, output):
         request_id = witness.reader.request_id
         assert witness.ending is None, "something came after the ending"
+        assert output.seq == witness.start + len(witness.words), "lost, doubled or reordered"
         witness.words += output.text.split()
         reached = witness.start + len(witness.words)
         assert witness.words == [f"{request_id}.{n}" for n in range(witness.start, reached)], (

@@ -1,14 +1,15 @@
 """One table says what an output's optional parts are, and every path goes by it."""
 
 import dataclasses
-import json
 import math
 
 import pytest
 
 from fdcomm import EngineError, Output, Request, errors
-from fdcomm.messages import PARTS, is_bare, merge, size_of
+from fdcomm.rows import PARTS, merge, output_of, row_of, size_of
 from fdcomm.transport import wire
+
+from ..outputs import merged
 
 SAMPLES = {
     "finish_reason": "stop",
@@ -24,7 +25,7 @@ SAMPLES = {
 
 
 def over_the_wire(output):
-    return wire.decode_row("r", 0, json.loads(wire.encode_row(output)))
+    return output_of(wire.decode_row(wire.encode_row(row_of(output))))
 
 
 def test_the_table_has_every_optional_field():
@@ -36,13 +37,13 @@ def test_the_table_has_every_optional_field():
 def test_no_path_loses_a_part(name):
     bare = Output("r", "t")
     output = Output("r", "t", **{name: SAMPLES[name]})
-    rows = wire.merge_rows([wire.encode_row(each) for each in (bare, output, bare)])
-    aggregated = merge([wire.decode_row("r", 0, json.loads(row)) for row in rows])
-    for result in (over_the_wire(output), merge([bare, output, bare]), aggregated):
+    rows = wire.merge_rows([wire.encode_row(row_of(each)) for each in (bare, output, bare)])
+    aggregated = output_of(merge([wire.decode_row(row) for row in rows]))
+    for result in (over_the_wire(output), merged([bare, output, bare]), aggregated):
         assert repr(getattr(result, name)) == repr(SAMPLES[name])
-    assert size_of(output) > size_of(bare)
-    assert is_bare(bare)
-    assert not is_bare(output)
+    assert size_of(row_of(output)) > size_of(row_of(bare))
+    assert row_of(bare) == ("t", [], {})
+    assert row_of(output) == ("t", [], {name: SAMPLES[name]})
 
 
 def test_the_deltas_of_tool_calls_merge_into_whole_calls():
@@ -52,7 +53,7 @@ def test_the_deltas_of_tool_calls_merge_into_whole_calls():
         {"index": 0, "function": {"arguments": "{}"}},
         {"index": 1, "function": {"arguments": "]"}},
     ]
-    assert merge([Output("r", tool_calls=[delta]) for delta in deltas]).tool_calls == [
+    assert merged([Output("r", tool_calls=[delta]) for delta in deltas]).tool_calls == [
         {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}},
         {"index": 1, "id": "b", "function": {"name": "g", "arguments": "[]"}},
     ]
@@ -63,7 +64,7 @@ def test_minus_infinity_is_a_logprob_but_no_embedding():
     output = over_the_wire(Output("r", logprobs=[entry], prompt={"logprobs": [entry]}))
     finite = [{"token": "a", "logprob": -9999.0, "top": [["b", -9999.0]]}]
     assert output.logprobs == output.prompt["logprobs"] == finite
-    pytest.raises(ValueError, wire.encode_row, Output("r", embedding=[-math.inf]))
+    pytest.raises(ValueError, over_the_wire, Output("r", embedding=[-math.inf]))
 
 
 def test_an_exception_whose_message_cannot_be_printed_still_crosses_the_link():

@@ -6,12 +6,14 @@ import pytest
 
 from fdcomm import EngineError, Output, Request
 from fdcomm.limits import BATCH_BYTES, FAILING_AFTER, FAILING_FOR, REMEMBERED_IDS, Limits
+from fdcomm.rows import output_of
 from fdcomm.transport import wire
 from fdcomm.transport.caller_side.receiver import Receiver
 from fdcomm.transport.caller_side.stream import Reader
 from fdcomm.transport.clock import PatientClock
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
 
+from ..outputs import step_of
 from .routes import NoSockets
 
 
@@ -45,6 +47,9 @@ class Bench(NoSockets):
         taken = self.engine.take()
         return taken and taken[0]
 
+    def publish(self, outputs, now):
+        self.engine.publish(step_of(outputs), now)
+
     def take(self, kind, now=0):
         self.engine.flush(now)
         messages = self.sent
@@ -58,7 +63,7 @@ class Bench(NoSockets):
     def fail(self, count, now=0, group=None):
         for _ in range(count):
             request_id = self.start(f"failed{self.n}", group=group)
-            self.engine.publish([Output(request_id, error=EngineError("no"))], now)
+            self.publish([Output(request_id, error=EngineError("no"))], now)
 
     def is_failing(self, now=0):
         self.tell("sync", want={"long#1": [0, 9]}, now=now)
@@ -69,6 +74,9 @@ class Bench(NoSockets):
             row for message in self.take("out", now) for run in message["runs"] for row in run[2:]
         ]
 
+    def outputs(self):
+        return [output_of(wire.decode_row(json.dumps(row)), "x") for row in self.rows()]
+
 
 @pytest.mark.parametrize("mode", ["per-query", "per-worker"])
 def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else(mode):
@@ -76,7 +84,7 @@ def test_a_blocked_send_keeps_its_place_and_holds_up_nobody_else(mode):
     bench.start("x", "a")
     bench.start("y", "b")
     bench.blocked = {"a"}
-    bench.engine.publish([Output("x", "1"), Output("y", "2")], 0)
+    bench.publish([Output("x", "1"), Output("y", "2")], 0)
     assert bench.rows() == [["2", []]]
     bench.blocked = set()
     assert bench.rows(now=1) == [["1", []]]
@@ -88,7 +96,7 @@ def test_retries_back_off_to_a_bound(mode):
     waits = []
     bench.start("x")
     bench.blocked = {"a"}
-    bench.engine.publish([Output("x", "1")], 0)
+    bench.publish([Output("x", "1")], 0)
     for _ in range(8):
         then = now
         now = bench.engine.flush(now)
@@ -100,7 +108,7 @@ def test_an_ordinary_log_is_trimmed_as_it_is_read_and_a_kept_one_is_not():
     bench = Bench()
     bench.start("x")
     bench.start("k", keep=True)
-    bench.engine.publish([Output(name, "t") for name in "xk" * 10], 0)
+    bench.publish([Output(name, "t") for name in "xk" * 10], 0)
     bench.tell("sync", want={"x#1": [7, 100], "k#1": [7, 100]})
     assert [len(bench.cache.logs[name].rows) for name in "xk"] == [3, 10]
 
@@ -108,7 +116,7 @@ def test_an_ordinary_log_is_trimmed_as_it_is_read_and_a_kept_one_is_not():
 def test_a_replay_comes_in_messages_of_bounded_size():
     bench = Bench()
     bench.start("x")
-    bench.engine.publish([Output("x", f"{n:<10000}") for n in range(200)], 0)
+    bench.publish([Output("x", f"{n:<10000}") for n in range(200)], 0)
     messages = bench.take("out")
     assert max(len(json.dumps(message)) for message in messages) < 2.1 * BATCH_BYTES
     assert [
@@ -120,14 +128,14 @@ def test_over_budget_read_results_go_first_then_the_stream_with_most_unread_and_
     bench = Bench(cache_bytes=30_000)
     for name in ("unread", "old", "new"):
         bench.start(name, keep=True, limit=0 if name == "unread" else 9)
-        bench.engine.publish([Output(name, "x" * 5000, finish_reason="stop")], 0)
+        bench.publish([Output(name, "x" * 5000, finish_reason="stop")], 0)
         bench.rows()
         bench.tell("drop", drop=[f"{name}#1"])
     bench.start("hog")
     bench.start("modest")
     survivors = []
     for _ in range(30):
-        bench.engine.publish([Output("hog", "x" * 1000), Output("modest", "x")], 0)
+        bench.publish([Output("hog", "x" * 1000), Output("modest", "x")], 0)
         assert bench.cache.size <= 30_000
         survivors.append(" ".join(bench.cache.logs))
     assert list(dict.fromkeys(survivors)) == [
@@ -146,7 +154,7 @@ def test_as_unread_work_grows_submits_stop_then_starts_then_runs_and_reading_fre
     bench.tell("submit", stream="queued#1", limit=0, request={}, keep=True)
 
     def grow(size):
-        bench.engine.publish([Output("running", "x" * size)], 0)
+        bench.publish([Output("running", "x" * size)], 0)
 
     grow(28_000)
     bench.tell("submit", stream="late#1", limit=0, request={}, keep=True)
@@ -175,9 +183,9 @@ def test_the_choices_of_a_call_expire_together_counted_from_the_last_end():
     for name in ("call-0", "call-1"):
         bench.start(name, keep=True, meta={"fdcomm_choices": 2})
         bench.tell("drop", drop=[f"{name}#1"])
-    bench.engine.publish([Output("call-0", finish_reason="stop")], 0)
+    bench.publish([Output("call-0", finish_reason="stop")], 0)
     bench.engine.tidy(50)
-    bench.engine.publish([Output("call-1", finish_reason="stop")], 100)
+    bench.publish([Output("call-1", finish_reason="stop")], 100)
     bench.engine.tidy(109)
     assert len(bench.cache.logs) == 2
     bench.engine.tidy(111)
@@ -187,7 +195,7 @@ def test_the_choices_of_a_call_expire_together_counted_from_the_last_end():
 def test_a_flood_of_requests_is_refused_and_fails_none_that_runs():
     bench = Bench(cache_bytes=30_000)
     bench.start("running")
-    bench.engine.publish([Output("running", "x" * 3000)], 0)
+    bench.publish([Output("running", "x" * 3000)], 0)
     for n in range(100):
         bench.tell("submit", stream=f"q{n}#1", limit=1, request={})
     assert "running" in bench.cache.logs and 0 < len(bench.cache.queue) < 100
@@ -217,7 +225,7 @@ def test_a_silent_client_loses_its_ordinary_requests_but_not_the_kept():
 def test_a_kept_result_expires_counted_from_its_end():
     bench = Bench(result_ttl=10, lease=1000)
     bench.start("k", keep=True)
-    bench.engine.publish([Output("k", finish_reason="stop")], 100)
+    bench.publish([Output("k", finish_reason="stop")], 100)
     bench.tell("drop", drop=["k#1"])
     bench.engine.tidy(109)
     assert "k" in bench.cache.logs
@@ -253,7 +261,7 @@ def test_a_second_submitter_of_an_id_neither_reads_nor_aborts_it():
     assert bench.start("x", "b") is None
     assert bench.errors() == {"x#1": "InvalidRequest"}
     bench.tell("drop", "b", drop=["x#1"])
-    bench.engine.publish([Output("x", "1")], 0)
+    bench.publish([Output("x", "1")], 0)
     assert [message["to"] for message in bench.take("out")] == ["a"]
 
 
@@ -307,8 +315,8 @@ def test_aggregation_loses_no_text_token_logprob_extra_or_error():
         token(4),
         token(5, error=EngineError("late")),
     ]
-    bench.engine.publish(outputs, 0)
-    got = [wire.decode_row("x", 0, row) for row in bench.rows()]
+    bench.publish(outputs, 0)
+    got = bench.outputs()
     assert [(each.text, each.token_ids, each.count, each.reasoning) for each in got[:3]] == [
         ("01", [0, 1], 2, "rr"),
         ("2", [2], 1, "r"),
@@ -353,7 +361,7 @@ def test_a_kept_request_that_is_read_as_it_comes_outlasts_a_stalled_one():
     bench.start("prompt", keep=True)
     bench.start("stalled", limit=1)
     while len(bench.cache.logs) == 2:
-        bench.engine.publish([Output("prompt", "x" * 1000), Output("stalled", "x" * 300)], 0)
+        bench.publish([Output("prompt", "x" * 1000), Output("stalled", "x" * 300)], 0)
     assert list(bench.cache.logs) == ["prompt"]
 
 
@@ -361,7 +369,7 @@ def test_a_departed_client_gives_up_its_place_unless_it_is_owed_something():
     bench = Bench(max_clients=2)
     bench.start("running", "owed")
     bench.start("finished", "done")
-    bench.engine.publish([Output("finished", finish_reason="stop")], 0)
+    bench.publish([Output("finished", finish_reason="stop")], 0)
     bench.engine.flush(0)
     bench.blocked = {"owed", "done"}
     bench.tell("sync", "new", want={})
@@ -373,7 +381,7 @@ def test_a_silent_client_may_come_back_for_its_last_outputs_if_links_can_break(l
     bench = Bench()
     bench.links_can_break = links_can_break
     bench.start("x")
-    bench.engine.publish([Output("x", finish_reason="stop")], 0)
+    bench.publish([Output("x", finish_reason="stop")], 0)
     bench.engine.flush(0)
     bench.blocked = {"a"}
     bench.engine.tidy(10)
@@ -385,7 +393,7 @@ def test_a_long_message_goes_in_pieces_only_to_a_client_that_can_join_them(minor
     bench = Bench()
     bench.tell("sync", want={}, **minor)
     bench.start("x")
-    bench.engine.publish([Output("x", "t" * 100_000)], 0)
+    bench.publish([Output("x", "t" * 100_000)], 0)
     assert bench.rows() == [["t" * 100_000, []]]
     assert bench.last_frames == frames
 
@@ -402,7 +410,7 @@ def three_kept_choices():
 @pytest.mark.parametrize("failure", [{"error": EngineError("why")}, {"extra": object()}])
 def test_a_kept_choice_that_fails_stops_the_others_of_its_call_though_nobody_reads(failure):
     bench, ids = three_kept_choices()
-    bench.engine.publish([Output(ids[1], **failure)], 0)
+    bench.publish([Output(ids[1], **failure)], 0)
     assert {ids[0], ids[2]} <= set(bench.cache.queue.cancelled)
     errors = [log.ending["error"] for log in bench.cache.logs.values()]
     assert errors == [errors[1]] * 3
@@ -415,14 +423,14 @@ def test_what_an_outputs_own_code_raises_is_not_marked_as_fit_for_http_callers()
 
     bench = Bench()
     bench.start("x")
-    bench.engine.publish([Output("x", embedding=Tensor())], 0)
+    bench.publish([Output("x", embedding=Tensor())], 0)
     assert bench.cache.logs["x"].ending["error"]["code"] == "RuntimeError"
 
 
 def test_an_error_after_a_choices_end_stops_nothing():
     bench, ids = three_kept_choices()
     late = Output(ids[1], error=EngineError("why"))
-    bench.engine.publish([Output(ids[1], finish_reason="stop"), late], 0)
+    bench.publish([Output(ids[1], finish_reason="stop"), late], 0)
     assert bench.cache.queue.running == {ids[0], ids[2]}
 
 
@@ -430,8 +438,8 @@ def test_an_error_after_a_choices_end_stops_nothing():
 def test_what_comes_with_an_error_is_sent_ahead_of_it(said):
     bench = Bench()
     bench.start("x")
-    bench.engine.publish([Output("x", error=EngineError("why"), **said)], 0)
-    first, last = [wire.decode_row("x", 0, row) for row in bench.rows()]
+    bench.publish([Output("x", error=EngineError("why"), **said)], 0)
+    first, last = bench.outputs()
     assert first == Output("x", **said)
     assert str(last.error) == "why"
 
@@ -457,7 +465,7 @@ def test_one_exception_that_fails_a_whole_batch_counts_as_one_failure():
     bench = Bench()
     error = EngineError("the step raised")
     batch = [bench.start(f"r{n}") for n in range(2 * FAILING_AFTER)]
-    bench.engine.publish([Output(request_id, error=error) for request_id in batch], 0)
+    bench.publish([Output(request_id, error=error) for request_id in batch], 0)
     assert not bench.is_failing()
 
 
@@ -466,7 +474,7 @@ def test_an_output_of_any_request_ends_the_count_of_failures():
     bench.start("long")
     bench.fail(FAILING_AFTER)
     assert bench.is_failing()
-    bench.engine.publish([Output("long", "t")], 0)
+    bench.publish([Output("long", "t")], 0)
     bench.fail(FAILING_AFTER - 1)
     assert not bench.is_failing()
 

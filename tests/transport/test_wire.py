@@ -6,6 +6,7 @@ import random
 import pytest
 
 from fdcomm import ConfigError, InvalidRequest, Output, Request
+from fdcomm.rows import output_of, row_of
 from fdcomm.transport import trace, wire
 from fdcomm.transport.addresses import channel_of, parse_endpoint
 
@@ -61,9 +62,9 @@ def test_any_output_survives_the_wire():
             ids,
             **{name: part for name, part in parts.items() if dice.random() < 0.2},
         )
-        assert (
-            wire.decode_row("r", 0, json.loads(wire.encode_row(output).encode("ascii"))) == output
-        )
+        encoded = wire.encode_row(row_of(output))
+        assert encoded.isascii()
+        assert output_of(wire.decode_row(encoded), "r") == output
 
 
 def test_any_request_survives_the_wire():
@@ -150,7 +151,7 @@ def test_a_damaged_message_is_rejected_or_handled_and_never_breaks_the_engine():
                 handled += 1
             except wire.BadMessage:
                 rejected += 1
-            bench.engine.publish([Output(name, "t") for name in bench.cache.logs], n)
+            bench.publish([Output(name, "t") for name in bench.cache.logs], n)
             bench.engine.flush(n)
         logs_size = sum(log.size for log in bench.cache.logs.values())
         assert bench.cache.size == logs_size

@@ -7,8 +7,7 @@ import pytest
 
 from fdcomm import Output, Overloaded
 from fdcomm.limits import Limits
-from fdcomm.messages import PARTS
-from fdcomm.transport.caller_side.rounds import one_round
+from fdcomm.rows import PARTS
 from fdcomm.web.chat import Chat
 from fdcomm.web.completions import Completion
 from fdcomm.web.reply import Reply
@@ -35,9 +34,10 @@ def stream_of(kind, **fields):
 @pytest.mark.parametrize(("kind", "fields"), [(Chat, {}), (Completion, {"echo": True})])
 def test_the_short_path_of_a_token_says_just_what_the_general_one_would(kind, fields):
     for part in [None, *(PARTS.keys() - {"error"})]:
-        output = Output("id", 'a"é', [1], seq=1, **({part: EXAMPLES[part]} if part else {}))
+        output = Output("id", 'a"é', [1], **({part: EXAMPLES[part]} if part else {}))
         reply = stream_of(kind, **fields)
-        reply.on_outputs([output])
+        reply.formatter.starts = [1]  # as in a replay, whose first output need not echo
+        reply.callback(0)([output])
         lines = next(iter(reply)).decode().splitlines()
         last_event = [line for line in lines if line.startswith("data: {")][-1]
         (sent,) = json.loads(last_event[len("data: ") :])["choices"]
@@ -49,7 +49,7 @@ def test_the_short_path_of_a_token_says_just_what_the_general_one_would(kind, fi
 def test_a_bad_output_that_was_held_does_not_hide_the_error():
     reply = stream_of(Chat, tokens_per_event=2, offsets=[0])
     nameless = Output("id", tool_calls=[{"index": 0}])
-    reply.on_outputs([nameless, Output("id", error=Overloaded("full"))])
+    reply.callback(0)([nameless, Output("id", error=Overloaded("full"))])
     assert b"full" in b"".join(reply)
 
 
@@ -74,24 +74,23 @@ def sleeper(request):
     sleeper.thread.result(PATIENCE)
 
 
-def test_a_rounds_events_leave_in_one_write_at_its_end_and_others_at_once(sleeper):
-    with one_round():
-        sleeper.reply.on_outputs([Output("r", "a")])
-        sleeper.reply.on_outputs([Output("r", "b")], 1)
-        assert sleeper.direct == []
-    sleeper.reply.on_outputs([Output("r", "c", seq=1)])
+def test_the_events_of_several_deliveries_leave_in_the_first_write_after_them(sleeper):
+    writes = [sleeper.reply.on_rows([("a", [], {})]), sleeper.reply.on_rows([("b", [], {})], 1)]
+    assert sleeper.direct == []
+    for write in writes:
+        write()
+    sleeper.reply.callback(0)([Output("r", "c")])  # as from a Client that gives only outputs
     assert [data.count(b"data: ") for data in sleeper.direct] == [2, 1]
 
 
 @pytest.mark.parametrize("sleeper", [0.02], indirect=True)
-def test_a_keepalive_that_falls_due_within_a_round_takes_the_events_along(sleeper):
+def test_a_keepalive_that_falls_due_before_the_write_takes_the_events_along(sleeper):
     def deliver_if_asleep():
         with sleeper.reply._lock:
             if sleeper.reply._asleep:
-                sleeper.reply.on_outputs([Output("r", "a")])
-                return True
+                return sleeper.reply.on_rows([("a", [], {})])
 
-    with one_round():
-        wait_until(deliver_if_asleep)
-        wait_until(lambda: b'"text":"a"' in sleeper.blocking.get(timeout=PATIENCE))
+    write = wait_until(deliver_if_asleep)
+    wait_until(lambda: b'"text":"a"' in sleeper.blocking.get(timeout=PATIENCE))
+    write()
     assert sleeper.direct == []

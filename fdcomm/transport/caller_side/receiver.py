@@ -6,10 +6,11 @@ session's lock held.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any, Callable
 
 from ...errors import Error, Unavailable, copy_of, engine_lost
-from ...messages import Output, is_last
+from ...rows import NO_PARTS, Row, count_outputs, ending_alone, is_last
 from .. import wire
 from .stream import Reader
 
@@ -21,7 +22,7 @@ class Receiver:
         self.name = name
         self._post = post
         self.readers: dict[str, Reader] = {}  # of the open streams, by key
-        self.arrived: dict[Reader, list[Output]] = {}  # for the session to deliver
+        self.arrived: dict[Reader, list[Row]] = defaultdict(list)  # for the session to deliver
         self.dropped: list[str] = []  # these keys ride on the next message
         self.epoch = ""  # the engine's, once a status has come
         self.n = 0  # the number of the latest message sent
@@ -58,7 +59,7 @@ class Receiver:
         redo = []
         attach = []
         for key, reader in self.readers.items():
-            reader.limit = reader.consumed + reader.window
+            reader.move_limit()
             want[key] = (reader.next, reader.limit)
             if reader.redo:
                 redo.append(key)
@@ -83,18 +84,26 @@ class Receiver:
             reader = self.readers.get(key)
             if reader is None or reader.attaching:
                 continue
+            reader.submission = None
+            if seq != reader.next:
+                rows = _rows_from(reader.next, seq, rows)
             for row in rows:
-                output = wire.decode_row(reader.request_id, seq, row)
-                seq += output.count
-                if output.seq != reader.next:
-                    continue  # a repeat, or beyond a gap that the next status will show
-                reader.next = seq
-                reader.submission = None
-                self.arrived.setdefault(reader, []).append(output)
-                if len(row) > 2 and is_last(output):  # a bare token's row has only two items
-                    reader.failure = output.error
-                    self._forget(reader)
-                    break
+                if len(row) == 2:
+                    row.append(NO_PARTS)
+                    reader.next += 1
+                    self.arrived[reader].append(row)
+                else:
+                    self._accept(reader, (row[0], row[1], wire.decode_parts(row[2])))
+                    if reader.ended:
+                        break
+
+    def _accept(self, reader: Reader, row: Row) -> None:
+        """A row with parts, which may stand for several outputs, or be the last."""
+        reader.next += count_outputs(row)
+        self.arrived[reader].append(row)
+        if is_last(row):
+            reader.failure = row[2].get("error")
+            self._forget(reader)
 
     def on_status(self, status: wire.Fields) -> None:
         if status["n"] < self._status_n:
@@ -131,10 +140,10 @@ class Receiver:
         if status["sent"].get(key, 0) > reader.next:
             reader.redo = True
         elif key in status["ended"]:
-            ending = wire.decode_row(reader.request_id, 0, ["", [], status["ended"][key]])
-            if reader.submission is not None and type(ending.error) is Unavailable:
-                ending.error.request_state = "unstarted"  # the engine is draining
-            self.end(reader, ending)
+            ending = wire.decode_parts(status["ended"][key])
+            if reader.submission is not None and type(ending.get("error")) is Unavailable:
+                ending["error"].request_state = "unstarted"  # the engine is draining
+            self.end(reader, ending_alone(**ending))
 
     def on_unknown(self, reader: Reader) -> None:
         """The engine doesn't have this stream. Submit it again, unless it may have run already.
@@ -159,16 +168,14 @@ class Receiver:
             self.fail(reader, copy_of(error))
 
     def fail(self, reader: Reader, error: Error) -> None:
-        self.end(reader, Output(reader.request_id, error=error))
+        self.end(reader, ending_alone(error=error))
 
-    def end(self, reader: Reader, ending: Output) -> None:
-        """Give the reader a last output, which has a finish reason or an error."""
-        ending.seq = reader.next
-        ending.count = 0  # an ending alone, not an output of the request
-        reader.failure = ending.error
+    def end(self, reader: Reader, ending: Row) -> None:
+        """Give the reader a last row, which has a finish reason or an error."""
+        reader.failure = ending[2].get("error")
         if reader.answered and not (reader.answered.is_set() or reader.accepted):
             reader.closed = True  # its opener raises the error, so its callback is not told too
-        self.arrived.setdefault(reader, []).append(ending)
+        self.arrived[reader].append(ending)
         self._forget(reader)
 
     def _forget(self, reader: Reader) -> None:
@@ -177,3 +184,12 @@ class Receiver:
         self.dropped.append(reader.key)
         if reader.answered:
             reader.answered.set()
+
+
+def _rows_from(wanted: int, seq: int, rows: list[Any]) -> list[Any]:
+    """Without those that have come before. Beyond a gap there are none: a status will show it."""
+    for at, row in enumerate(rows):
+        if seq == wanted:
+            return rows[at:]
+        seq += count_outputs(row) if len(row) > 2 else 1
+    return []

@@ -25,7 +25,6 @@ from ..modes import check_mode
 from .health import Health
 from .links import Links, Settings
 from .receiver import Receiver
-from .rounds import one_round
 from .stream import Group, Reader
 
 logger = logging.getLogger(__name__)
@@ -370,12 +369,14 @@ class Session:
         return 2 * interval if may_rest else interval
 
     def _deliver(self, receivers: list[Receiver]) -> None:
-        with one_round():
-            for receiver in receivers:
-                arrived = receiver.arrived  # only this thread touches it, so it needs no lock
-                receiver.arrived = {}
-                for reader, outputs in arrived.items():
-                    reader.deliver(outputs, self)
+        """Formatting a whole step first is cheaper than taking turns with the kernel."""
+        writes = []
+        for receiver in receivers:
+            arrived = receiver.arrived  # only this thread touches it, so it needs no lock
+            writes += [reader.deliver(rows, self) for reader, rows in arrived.items()]
+            arrived.clear()
+        for write in filter(None, writes):
+            write()
 
     def _hang_up(self) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """What a Client, and whatever takes its place, builds on `generate` and `describe`.
 
-In `map`, the client's thread gathers an answer's outputs. The user's thread reads them only after
+In `map`, the client's thread gathers an answer's rows. The user's thread reads them only after
 `_Answer.is_whole` is set, so no lock guards them.
 """
 
@@ -11,9 +11,10 @@ from collections import deque
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from ...errors import Error
-from ...messages import Output, Request, is_integer, is_last, merge, new_id, require
+from ...messages import Output, Request, is_integer, new_id, require
+from ...rows import Row, ending_alone, is_last, merge, output_of, row_of
 from ..closing import Closing
-from .stream import Stream
+from .stream import Stream, TakesRows
 
 AHEAD = 16  # `map` holds this many times `concurrency` answers, so one slow prompt idles no others
 
@@ -31,7 +32,7 @@ class Shortcuts(Closing):
     def complete(self, prompt: str | Sequence[int] | Request = "", **fields: Any) -> Output:
         """The whole answer, as one output. It takes what `generate` does, and raises likewise."""
         with self.generate(prompt, **fields) as stream:
-            return merge(list(stream))
+            return output_of(merge([row_of(output) for output in stream]), stream.id)
 
     def map(
         self, prompts: Iterable[Any], *, concurrency: int = 64, **fields: Any
@@ -48,10 +49,11 @@ class Shortcuts(Closing):
             for prompt in prompts:
                 answer = _Answer(places)
                 answers.append(answer)
+                add = TakesRows(answer.add)
                 try:
-                    answer.stream = self.generate(prompt, on_outputs=answer.add, **fields)
+                    answer.stream = self.generate(prompt, on_outputs=add, **fields)
                 except Error as error:
-                    answer.add([Output("", error=error, count=0)])
+                    answer.add([ending_alone(error=error)])
                 places.acquire()  # every stream ends or times out, so the waits are bounded
                 while answers and (answers[0].is_whole.is_set() or len(answers) >= most_held):
                     yield _take_first(answers)
@@ -66,18 +68,19 @@ class Shortcuts(Closing):
 class _Answer:
     def __init__(self, places: threading.Semaphore) -> None:
         self.stream: Stream | None = None
-        self.outputs: list[Output] = []
+        self.rows: list[Row] = []
         self.is_whole = threading.Event()
         self._places = places
 
-    def add(self, outputs: list[Output]) -> None:
-        self.outputs += outputs
-        if is_last(outputs[-1]):
-            self.outputs = [merge(self.outputs)]  # now, as it may wait long for its turn
+    def add(self, rows: list[Row]) -> None:
+        self.rows += rows
+        if is_last(rows[-1]):
+            self.rows = [merge(self.rows)]  # now, as it may wait long for its turn
             self.is_whole.set()
             self._places.release()
 
 
 def _take_first(answers: deque[_Answer]) -> Output:
     answers[0].is_whole.wait()  # still in the queue, so that a Ctrl-C here aborts it too
-    return answers.popleft().outputs[0]
+    answer = answers.popleft()
+    return output_of(answer.rows[0], answer.stream.id if answer.stream else "")

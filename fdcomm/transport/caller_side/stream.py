@@ -11,16 +11,30 @@ import logging
 import threading
 import time
 from collections import deque
-from typing import Any, Callable, List, NoReturn, Protocol
+from typing import Any, Callable, List, NoReturn, Optional, Protocol
 
 from ...errors import Aborted, Closed, Error
 from ...messages import Output
+from ...rows import Row, ending_alone, is_last, output_of, row_of
 from ..closing import Closing
 from .timer import Timer
 
 logger = logging.getLogger(__name__)
 
 Callback = Callable[[List[Output]], object]
+Write = Optional[Callable[[], None]]  # what is left to do after a delivery. It can't block or raise
+
+
+class TakesRows:
+    """A callback of the package's own. A Reader gives it rows, and so makes no `Output`."""
+
+    def __init__(self, on_rows: Callable[[list[Row]], Write]) -> None:
+        self.on_rows = on_rows
+
+    def __call__(self, outputs: list[Output]) -> None:
+        write = self.on_rows([row_of(output) for output in outputs])
+        if write is not None:
+            write()
 
 
 class Source(Protocol):
@@ -54,18 +68,21 @@ class Reader:
         "client",
         "closed",
         "consumed",
+        "delivered",
         "ended",
         "failure",
         "group",
+        "keeps_up",
         "key",
         "limit",
         "meta",
         "next",
-        "paused",
+        "on_rows",
         "redo",
         "request_id",
         "state",
         "submission",
+        "sync_at",
         "timer",
         "unread",
         "window",
@@ -90,19 +107,21 @@ class Reader:
 
         self.window = window
         self.next = start  # the only output that will be accepted
+        self.delivered = start  # the number of the next `Output` to be made
         self.consumed = start  # how far the user has read
-        self.limit = start + window  # the engine may send the outputs before this one
+        self.keeps_up = callback is not None  # unless it is paused, it consumes all that comes
+        self.move_limit()
         self.redo = False
         self.asked_in = 0  # the `n` of the message that had its latest submit, attach or redo
 
         self.timer = timer
         self.group: Group | None = None
         self.callback = callback
+        self.on_rows = callback.on_rows if isinstance(callback, TakesRows) else None
         self.unread: deque[Output] = deque()  # a window at most
         # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the timeout.
         self.bell = threading.Lock()
         self.bell.acquire()
-        self.paused = False
         self.closed = False  # its user has gone
         self.ended = False
         self.failure: Error | None = None
@@ -115,8 +134,15 @@ class Reader:
 
     @property
     def needs_room(self) -> bool:
-        """Half the window is used, so the engine should hear of it before it has to wait."""
-        return self.consumed + self.window // 2 >= self.limit and not self.ended
+        consumed = self.next if self.keeps_up else self.consumed
+        return consumed >= self.sync_at and not self.ended
+
+    def move_limit(self) -> None:
+        if self.keeps_up:
+            self.consumed = self.next
+        self.limit = self.consumed + self.window  # the engine may send the outputs before this one
+        # With half the window used, the engine should hear of it before it has to wait.
+        self.sync_at = self.limit - self.window // 2
 
     def add_wait(self, seconds: float) -> None:
         self.timer.add_wait(seconds, self.group.deliveries if self.group else self.next)
@@ -137,29 +163,50 @@ class Reader:
         except RuntimeError:
             pass  # it has rung already
 
-    def deliver(self, outputs: list[Output], source: Source) -> None:
+    def deliver(self, rows: list[Row], source: Source) -> Write:
+        """`rows` are all that have been accepted since the last call."""
         if self.group is not None:
             self.group.deliveries += 1
-        if self.callback is None:
-            self.hand_over(outputs)
-            return
-        last = outputs[-1]
         try:
-            if not self.closed:
-                self.callback(outputs)  # for HTTP, `Reply.on_outputs` in web/reply.py
+            if self.on_rows is None or self.closed:
+                write = self._give_outputs(rows)
+            else:
+                write = self.on_rows(rows)  # for HTTP, `Reply.on_rows` in web/reply.py
         except BaseException as error:  # even sys.exit() must not end the thread that all share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
             self.failure = Aborted(f"the callback raised {error!r}")
-            last = Output(self.request_id, error=self.failure)
-        if last.finish_reason is not None or last.error is not None:
-            ending = Output(self.request_id, "", [], last.finish_reason, error=last.error, count=0)
-            self.hand_over([ending])  # for `wait`
-            self.callback = None  # it often holds the stream, and a cycle waits for the collector
-        elif not self.paused:
-            self.consumed = last.seq + last.count
-            if self.needs_room:
-                source.move_window(self)
+            self._end_callback(ending_alone(error=self.failure))
+            return None
+        if self.ended:
+            self._end_callback(rows[-1])
+        elif self.next >= self.sync_at and self.keeps_up:
+            source.move_window(self)
+        return write
+
+    def _give_outputs(self, rows: list[Row]) -> Write:
+        """To the user's code."""
+        outputs = []
+        for row in rows:
+            output = output_of(row, self.request_id, self.delivered)
+            self.delivered += output.count
+            outputs.append(output)
+        if self.callback is None:
+            self.hand_over(outputs)
+        elif not self.closed:
+            self.callback(outputs)
+        return None
+
+    def _end_callback(self, last: Row) -> None:
+        if self.callback is None or not is_last(last):
+            return
+        parts = last[2]
+        finish_reason = parts.get("finish_reason")
+        ending = Output(self.request_id, "", [], finish_reason, error=parts.get("error"), count=0)
+        self.hand_over([ending])  # for `wait`
+        # They often hold the stream, and a cycle waits for the collector.
+        self.callback = None
+        self.on_rows = None
 
 
 class Stream(Closing):
@@ -247,13 +294,12 @@ class Stream(Closing):
 
     def pause(self) -> None:
         """For a callback that can't keep up: at most a window more arrives."""
-        self._reader.paused = True
+        self._reader.keeps_up = False
 
     def resume(self) -> None:
         reader = self._reader
-        if reader.paused:
-            reader.paused = False
-            reader.consumed = reader.next
+        if reader.callback is not None and not reader.keeps_up:
+            reader.keeps_up = True
             if reader.needs_room:
                 self._source.move_window(reader)
 

@@ -11,15 +11,15 @@ from __future__ import annotations
 import math
 import sys
 from collections import OrderedDict
-from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Callable, Tuple
+from typing import Any, Callable
 
 from ... import errors
 from ...errors import EngineError, Error, Expired, InvalidRequest, Overloaded, UnknownRequest
 from ...limits import BATCH_BYTES, REMEMBERED_IDS, Limits
-from ...messages import Output, count_tokens, is_integer, short_id
+from ...messages import is_integer, short_id
 from ...metrics import Metrics
+from ...rows import Row, count_tokens, error_row, is_last
 from .. import wire
 from .request_queue import RequestQueue
 
@@ -100,44 +100,49 @@ class Log:
         return [f"{call}-{number}" for number in range(count)]
 
 
-# Consecutive outputs as JSON, the cursor that took them, and the number of the first.
-Run = Tuple[str, "Cursor", int]
-
-
 class Cursor:
     """One reader's place in a log."""
 
     # Every token touches it, and slots spare a miss of the processor's cache.
-    __slots__ = ("key", "limit", "log", "peer_name", "quoted_key", "sent")
+    __slots__ = ("key", "limit", "log", "peer_name", "quoted_key", "ready", "sent", "start")
 
-    def __init__(self, peer_name: str, key: str, log: Log, sent: int, limit: int) -> None:
+    def __init__(
+        self, peer_name: str, ready: dict[Cursor, None], key: str, log: Log, sent: int, limit: int
+    ) -> None:
         self.peer_name = peer_name
+        self.ready = ready  # that peer's, to which the cursor is added when it may have rows
         self.key = key
         self.quoted_key = wire.quote(key)
         self.log = log
         self.sent = sent  # the number of the next row to send
+        self.start = sent  # and of the first row of the latest run
         self.limit = limit  # the number of the first row that the reader has no room for
 
     @property
     def is_at_end(self) -> bool:
         return self.log.is_over and self.sent >= self.log.end
 
-    def take(self, aggregate: bool) -> Run | None:
-        """Move past the unsent rows that the window has room for, and return them."""
+    def take(self, aggregate: bool) -> str | None:
+        """Move past the unsent rows that the window has room for, and return them as a run."""
         log = self.log
         start = self.sent
         stop = self.limit if self.limit < log.saved else log.saved
         if start >= stop:
             return None
         rows = log.rows[start - log.first : stop - log.first]
+        self.start = start
+        if len(rows) == 1:  # as a live stream has, step after step
+            self.sent = start + 1
+            return f"[{self.quoted_key},{start},{rows[0]}]"
         if not rows:
             return None
         while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
             del rows[len(rows) // 2 :]
-        self.sent += len(rows)
-        if aggregate and len(rows) > 1 and not log.note("fdcomm_unmerged"):
+            self.ready[self] = None  # for the rest
+        self.sent = start + len(rows)
+        if aggregate and not log.note("fdcomm_unmerged"):
             rows = wire.merge_rows(rows)
-        return f"[{self.quoted_key},{start},{','.join(rows)}]", self, start
+        return f"[{self.quoted_key},{start},{','.join(rows)}]"
 
 
 class ResultCache:
@@ -145,6 +150,7 @@ class ResultCache:
         self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]
     ) -> None:
         self._limits = limits
+        self._largest_row = limits.message_bytes
         self._metrics = metrics
         self._on_remove = on_remove
         self.queue = RequestQueue()
@@ -193,21 +199,21 @@ class ResultCache:
         if message is not None:
             log.request = message
             log.size += len(message)
-            self._enqueue(log, log.size)
+            self._enqueue(log)
         self.insert(log, now)
 
-    def _enqueue(self, log: Log, size: int) -> None:
+    def _enqueue(self, log: Log) -> None:
         cache_bytes = self._limits.cache_bytes
         if log.keep:
-            if not self.has_room_for_kept(SHARE_TO_SUBMIT, size):
+            if not self.has_room_for_kept(SHARE_TO_SUBMIT, log.size):
                 raise self.no_room_for_kept()
             log.is_owed = True
             self.queue.put(log.id, log.group, is_kept=True)
             return
         # Half is left for outputs, so that a flood of requests can't fail the running ones.
-        if self.queue.size + size > (cache_bytes - self._owed_size) // 2:
+        if self.queue.size + log.size > (cache_bytes - self._owed_size) // 2:
             raise Overloaded(f"no room to queue the request: cache_bytes is {cache_bytes}")
-        self.queue.put(log.id, log.group, is_kept=False, size=size)
+        self.queue.put(log.id, log.group, is_kept=False, size=log.size)
 
     def insert(self, log: Log, now: float) -> None:
         size = log.size + _size_of(log.rows)
@@ -234,35 +240,36 @@ class ResultCache:
         self.queue.start(log.id)
         return log.id, message
 
-    def append(self, log: Log, output: Output) -> None:
-        """Only the output's row is stored, so the engine may go on changing its own objects."""
-        if log.ending is not None:
-            return
+    def append(self, log: Log, row: Row) -> None:
+        """To a log that has no ending. It is stored as JSON, so the engine may reuse its lists."""
         try:
-            if output.error is not None and count_tokens(output):  # the reader gets those first
-                self.append(log, replace(output, error=None, finish_reason=None))
-                self.append(log, Output(log.id, error=output.error))
-                return
-            row = wire.encode_row(output)
-            largest = self._limits.message_bytes
-            if len(row) > largest:
-                raise errors.bad_output(
-                    f"an output has {len(row)} bytes: message_bytes is {largest}"
-                )
+            encoded = wire.encode_row(row)
+            if len(encoded) > self._largest_row:
+                sizes = f"{len(encoded)} bytes: message_bytes is {self._largest_row}"
+                raise errors.bad_output(f"an output has {sizes}")
         except Exception as error:
             self.queue.end(log.id, tell_engine=True)
             cause = errors.as_error(error)
-            failure = EngineError(f"an output can't be sent: {cause}", code=cause.code)
-            output = Output(log.id, error=failure)
-            row = wire.encode_row(output)
-        log.rows.append(row)
-        cost = len(row) + ROW_OVERHEAD
+            row = error_row(EngineError(f"an output can't be sent: {cause}", code=cause.code))
+            encoded = wire.encode_row(row)
+        if row[2] and is_last(row):
+            if "error" in row[2] and count_tokens(row):
+                self._append_with_error(log, row)
+                return
+            self._finish(log, wire.from_json(encoded)[2])
+        log.rows.append(encoded)
+        cost = len(encoded) + ROW_OVERHEAD
         log.size += cost  # `_grow`, without the call that every token would pay for
         self.size += cost
         if log.is_owed:
             self._owed_size += cost
-        if output.finish_reason is not None or output.error is not None:
-            self._finish(log, wire.from_json(row)[2])
+
+    def _append_with_error(self, log: Log, row: Row) -> None:
+        """The reader gets the row's tokens first, and then the error alone."""
+        text, token_ids, parts = row
+        others = {name: parts[name] for name in parts.keys() - {"error", "finish_reason"}}
+        self.append(log, (text, token_ids, others))
+        self.append(log, error_row(parts["error"]))
 
     def _finish(self, log: Log, parts: wire.Fields) -> None:
         if "error" in parts:

@@ -12,9 +12,10 @@ from typing import Any, Callable
 from ...errors import ConfigError, InvalidRequest, Overloaded, as_error
 from ...limits import RUNNING_COMMANDS
 from ...messages import Output
+from ...rows import Row, error_row, row_of
 
 Handler = Callable[..., Any]
-Reply = Callable[[Output], None]
+Reply = Callable[[Row], None]
 
 
 class Commands:
@@ -28,17 +29,17 @@ class Commands:
             raise ConfigError(f"the command {name!r} is built in: choose another name")
         self._handlers[name] = handler
 
-    def start(self, command_id: str, name: str, args: Any, reply: Reply) -> None:
+    def start(self, name: str, args: Any, reply: Reply) -> None:
         """`reply` is called once, on this thread or on another."""
         try:
             if name in self._handlers:
-                self._start_thread((command_id, self._handlers[name], args, reply))
+                self._start_thread((self._handlers[name], args, reply))
             elif name in self._built_in:
-                run_command(command_id, self._built_in[name], args, reply)
+                run_command(self._built_in[name], args, reply)
             else:
                 raise InvalidRequest(f"there is no command {name!r:.100}", "name")
         except (InvalidRequest, Overloaded) as error:
-            reply(Output(command_id, error=error))
+            reply(error_row(error))
 
     def _start_thread(self, work: tuple[Any, ...]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -52,9 +53,13 @@ class Commands:
         self._threads.append(thread)
 
 
-def run_command(command_id: str, handler: Handler, args: Any, reply: Reply) -> None:
+def run_command(handler: Handler, args: Any, reply: Reply) -> None:
     try:
-        output = Output(command_id, extra=handler(**args), finish_reason="stop")
+        row = reply_row(handler(**args))
     except BaseException as error:  # even after sys.exit(), the caller is owed a reply
-        output = Output(command_id, error=as_error(error))
-    reply(output)
+        row = error_row(as_error(error))
+    reply(row)
+
+
+def reply_row(value: Any) -> Row:
+    return row_of(Output("", extra=value, finish_reason="stop"))

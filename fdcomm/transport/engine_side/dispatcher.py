@@ -12,8 +12,9 @@ from typing import Callable, Iterable
 
 from ...errors import Aborted, ConfigError, Error, InvalidRequest, Unavailable, from_dict
 from ...limits import META_BYTES, Limits
-from ...messages import Output, is_shallow, new_id
+from ...messages import is_shallow, new_id
 from ...metrics import Metrics
+from ...rows import Step, error_row
 from .. import wire
 from ..modes import MODES, ResultSockets, Unsent
 from ..wire import Fields
@@ -74,23 +75,24 @@ class Dispatcher:
     def has_readers(self) -> bool:
         return any(peer.cursors for peer in self.peers.values())
 
-    def publish(self, outputs: Iterable[Output], now: float) -> None:
-        """Add each output to its request's log, and mark that log's cursors as ready."""
+    def publish(self, step: Step, now: float) -> None:
+        """Add each row to its request's log, and mark that log's cursors as ready."""
         cache = self.cache
-        peers = self.peers
+        logs = cache.logs
         failed_calls = self._breaker.failed
         was_failing = self._breaker.is_open(now)
         last_error = None
-        for output in outputs:
-            log = cache.logs.get(output.request_id)
+        for request_id, row in step:
+            log = logs.get(request_id)
             if log is None or log.ending is not None:
                 continue  # the engine hasn't heard yet that it was given up
-            cache.append(log, output)
+            cache.append(log, row)
             for cursor in log.cursors:
-                peers[cursor.peer_name].ready[cursor] = None  # adds it to that ordered set
+                cursor.ready[cursor] = None  # adds it to that ordered set
             if log.ending is not None:
-                is_repeat = last_error is not None and output.error is last_error
-                last_error = output.error
+                error = row[2].get("error")
+                is_repeat = error is not None and error is last_error
+                last_error = error
                 self._on_ending(log, log.ending, is_repeat, now)
             elif failed_calls:
                 failed_calls.clear()
@@ -356,7 +358,7 @@ class Dispatcher:
             self.metrics.add(ABORTED)
             self.queue.end(request_id, tell_engine=True)
         if unfinished:
-            self.publish([Output(request_id, error=error) for request_id in unfinished], now)
+            self.publish([(request_id, error_row(error)) for request_id in unfinished], now)
 
     def stop_request(self, request_id: str, error: Fields | None, now: float) -> None:
         reason = Aborted("the request was stopped") if error is None else from_dict(error)

@@ -5,10 +5,12 @@ No socket, thread or clock. It is called with the time, and with the Server's lo
 
 from __future__ import annotations
 
+from typing import Iterable
+
 from ... import errors
 from ...limits import BATCH_BYTES, PIECE_BYTES, REMEMBERED_IDS
 from .. import wire
-from .cache import Cursor, Log, ResultCache, Run
+from .cache import Cursor, Log, ResultCache
 
 # Seconds between tries of a send that fails. The wait doubles each time.
 FIRST_RETRY = 0.001
@@ -37,7 +39,7 @@ class Peer:
         self.unanswered_since = 0.0
 
     def open_cursor(self, key: str, log: Log, start: int, limit: int) -> None:
-        cursor = Cursor(self.name, key, log, start, limit)
+        cursor = Cursor(self.name, self.ready, key, log, start, limit)
         self.cursors[key] = cursor
         log.cursors.append(cursor)
         self.ready[cursor] = None
@@ -53,33 +55,29 @@ class Peer:
 
     # Outputs
 
-    def take_runs(self, aggregate: bool) -> list[Run]:
+    def take_runs(self, aggregate: bool) -> dict[Cursor, str]:
         """A run from each cursor in turn, up to BATCH_BYTES in all."""
-        runs = []
-        size = 0
+        runs = {}
+        room = BATCH_BYTES
         for cursor in list(self.ready):
             del self.ready[cursor]
             run = cursor.take(aggregate)
-            if run is None:
-                continue
-            runs.append(run)
-            if cursor.sent < cursor.log.end:
-                self.ready[cursor] = None  # behind the others
-            text, _, _ = run
-            size += len(text)
-            if size >= BATCH_BYTES:
-                break
+            if run is not None:
+                runs[cursor] = run
+                room -= len(run)
+                if room <= 0:
+                    break
         return runs
 
-    def put_back(self, runs: list[Run]) -> None:
-        """The socket didn't take them, so their cursors go back to where they were."""
+    def put_back(self, cursors: Iterable[Cursor]) -> None:
+        """The socket didn't take their runs, so they go back to where they were."""
         self.is_blocked = True
-        for _, cursor, start in runs:
-            cursor.sent = start
+        for cursor in cursors:
+            cursor.sent = cursor.start
             self.ready[cursor] = None
 
-    def encode_out(self, runs: list[Run]) -> list[bytes]:
-        return self.frames_of(wire.out(self.name, [text for text, _, _ in runs]))
+    def encode_out(self, runs: Iterable[str]) -> list[bytes]:
+        return self.frames_of(wire.out(self.name, runs))
 
     def frames_of(self, message: bytes) -> list[bytes]:
         if len(message) > PIECE_BYTES and self.joins_pieces:

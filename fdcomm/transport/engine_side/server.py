@@ -12,6 +12,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from functools import partial
 from typing import Any, Callable, Iterable, Iterator
 
 import zmq
@@ -21,6 +22,7 @@ from ...errors import Closed, ConfigError
 from ...limits import HEADROOM_BYTES, LONGEST_TIME, Limits
 from ...messages import Output, Request, is_number
 from ...metrics import Samples
+from ...rows import Row, Step, row_of
 from .. import wire
 from ..addresses import channel_of, parse_endpoint
 from ..clock import PatientClock
@@ -80,7 +82,6 @@ class Server(Closing):
                 shared = (self._changed, self._clock, self._flush)
                 self._store = _store_class()(store, *shared, *arguments)
                 self._dispatcher = self._store.dispatcher
-                self._dispatcher.has_store = True
                 self._store.start()
             self._cache = self._dispatcher.cache
             self._queue = self._dispatcher.queue
@@ -120,11 +121,13 @@ class Server(Closing):
 
     def send(self, outputs: Iterable[Output]) -> None:
         """Hand over one step's outputs. Never blocks: what can't leave now waits in the cache."""
+        self.send_rows([(output.request_id, row_of(output)) for output in outputs])
+
+    def send_rows(self, step: Step) -> None:
         self._io.check_process("Server")
-        outputs = list(outputs)  # the caller's own code must not run under the lock
         with self._lock:
             now = self._note_engine_call()
-            self._dispatcher.publish(outputs, now)
+            self._dispatcher.publish(step, now)
             self._flush(now)
 
     def cancelled(self) -> list[str]:
@@ -247,11 +250,11 @@ class Server(Closing):
     def _stop_request(self, request_id: str, error: wire.Fields | None = None) -> None:
         self._dispatcher.stop_request(request_id, error, self._clock.now())
 
-    def _reply_to_command(self, reply: Output) -> None:
+    def _reply_to_command(self, command_id: str, row: Row) -> None:
         with self._lock:  # a handler's own thread calls it too
             if self._close_by is None:
                 now = self._clock.now()
-                self._dispatcher.publish([reply], now)
+                self._dispatcher.publish([(command_id, row)], now)
                 self._flush(now)
 
     # The I/O thread
@@ -300,7 +303,8 @@ class Server(Closing):
         for message, line in messages:
             self._dispatcher.handle(message, line, now)
             while self._dispatcher.commands:
-                self._commands.start(*self._dispatcher.commands.pop(), self._reply_to_command)
+                command_id, name, args = self._dispatcher.commands.pop()
+                self._commands.start(name, args, partial(self._reply_to_command, command_id))
 
     def _may_stop(self, now: float) -> bool:
         if self._close_by is None:
