@@ -28,7 +28,7 @@ lint: .venv/.dev
 soak: .venv/.dev  ## the fault table with the real time limits, then long runs
 	$(DEV)/python -m tests.soak $(ARGS)
 
-bench: .venv-bench/.dynamo  ## PEER=folder adds the rows against FastDeploy's classes
+bench: .venv-bench/.dynamo  ## beside the peers, or a commit with ARGS="--against COMMIT"; PEER=folder adds FastDeploy
 	.venv-bench/bin/python -m tests.bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 test-real: .venv-real/.ready  ## a Hugging Face model, lm-eval, guidellm, LangChain and agent SDKs

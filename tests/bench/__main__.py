@@ -8,17 +8,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections import Counter, defaultdict
 from importlib.util import find_spec
+from pathlib import Path
 
 from ..support import ROOT
-from . import chart, model_trials, report, rows
+from . import model_trials, report, rounds, rows, trees
 from .processes import PATIENCE
 from .work import Failed
 
 PAGE = ROOT / "docs/performance.md"
-CHART = ROOT / "docs/performance.svg"
+FEWEST_ROUNDS = 7  # beside a commit, whose difference may be smaller than one round's noise
 GIL_PROBE = """
 import platform, sys, fdcomm.cli, fdcomm.web.server
 if getattr(sys, "_is_gil_enabled", lambda: True)():
@@ -30,13 +31,18 @@ print(platform.python_version())
 def make_parser():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     add = parser.add_argument
-    add("--only", default="*", metavar="A,B", help="rows by name, or by a pattern such as 'cpu-*'")
+    add("--only", metavar="A,B", help="rows by name, or by a pattern such as 'cpu-*'")
     add("--list", action="store_true", help="name the rows and stop")
+    add(
+        "--against",
+        metavar="COMMIT",
+        help="compare with this commit in place of the peers, or as well as them with --write",
+    )
     add(
         "--rounds",
         type=int,
         metavar="N",
-        help="runs of each contender (default 3, or 1 with --quick)",
+        help=f"runs of each contender (default {FEWEST_ROUNDS}, or 1 with --quick)",
     )
     add(
         "--quick",
@@ -49,11 +55,7 @@ def make_parser():
         metavar="PATH",
         help="a free-threaded Python with pyzmq (default: one on PATH)",
     )
-    add(
-        "--write",
-        action="store_true",
-        help="rewrite the tables of docs/performance.md, and its chart",
-    )
+    add("--write", action="store_true", help="rewrite the table of docs/performance.md")
     return parser
 
 
@@ -83,54 +85,21 @@ def find_missing(peer):
     return missing
 
 
-def measure(chosen, rounds):
-    """Each round runs every trial once. Every other one goes backwards, against drift."""
-    trials = {}
-    for row in chosen:
-        for trial in (row.ours, row.theirs):
-            if not report.skip_reason(row) and not trial.skipped:
-                trials.setdefault(trial.key, (row, trial))
-    order = list(trials.values())
-    runs = defaultdict(list)
-    failures = {}
-    for turn in range(1, rounds + 1):
-        for row, trial in order:
-            if trial.key in failures:
-                continue
-            start = time.monotonic()
-            try:
-                figures = trial.function(**trial.arguments)
-            except (Failed, OSError) as error:
-                said = f"FAILED: {error}"
-                failures[trial.key] = said
-            else:
-                runs[trial.key].append(figures)
-                said = " ".join(f"{name}={report.number(value)}" for name, value in figures.items())
-            seconds = time.monotonic() - start
-            print(f"{turn}/{rounds} {seconds:4.1f}s {row.name}, {trial.who}: {said}", flush=True)
-        order.reverse()
-    return runs, failures
-
-
-def write(results, rounds, machine):
-    CHART.write_text(chart.draw([result for each in results.values() for result in each]), "utf-8")
-    parts = [
-        f"![fdcomm's ratio to each peer, beside its target]({CHART.name})",
-        f"Machine: {machine}.",
-        f"Rounds: {rounds}. A figure is the median, with the range in brackets.",
-        report.as_markdown(results),
-    ]
-    report.rewrite(PAGE, "\n\n".join(parts))
-
-
 def parse(parser):
     args = parser.parse_args()
     if args.rounds is None:
-        args.rounds = 1 if args.quick else 3
+        args.rounds = 1 if args.quick else FEWEST_ROUNDS
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if args.write and (args.quick or args.only != "*"):
+    if args.write and (args.quick or args.only):
         parser.error("--write takes a whole run, without --quick or --only")
+    if args.against is not None:
+        if args.rounds < FEWEST_ROUNDS and not args.quick:
+            parser.error(f"--against takes {FEWEST_ROUNDS} rounds or more, except with --quick")
+        try:
+            args.against = trees.resolve(args.against)
+        except Failed as error:
+            parser.error(str(error))
     if args.peer:
         args.peer = os.path.abspath(args.peer)
         if not os.path.isfile(os.path.join(args.peer, "fastdeploy_peer.py")):
@@ -140,28 +109,44 @@ def parse(parser):
     return args
 
 
-def choose(parser, sections, only):
-    """The sections, with only the rows that these patterns name."""
-    every = [row.name for each in sections.values() for row in each]
+def named(parser, every, patterns):
+    """The rows that these patterns name."""
     names = set()
-    for pattern in only.split(","):
-        found = fnmatch.filter(every, pattern)
+    for pattern in patterns.split(","):
+        found = fnmatch.filter([row.name for row in every], pattern)
         if not found:
             parser.error(f"no row is named {pattern!r}: see --list")
         names.update(found)
-    return {title: [row for row in each if row.name in names] for title, each in sections.items()}
+    return [row for row in every if row.name in names]
 
 
-def summarise(chosen, results, seconds):
-    print(f"\n{report.as_text(results)}\n")
-    for row in chosen:
-        reason = row.ours.skipped or row.theirs.skipped
-        if reason:
-            what = row.name if report.skip_reason(row) else f"the peer of {row.name}"
-            print(f"Skipped {what}: {reason}")
-    verdicts = Counter(result.verdict for each in results.values() for result in each)
-    counts = [f"{count} {verdict or 'without a target'}" for verdict, count in verdicts.items()]
-    print(f"{', '.join(counts)} in {seconds:.0f} s")
+def choose(parser, args, every):
+    """The rows to run, each with the contenders that it is compared with."""
+    if not args.against:
+        return named(parser, every, args.only or "*")
+    compared = named(parser, every, args.only or rows.BESIDE_A_COMMIT)
+    if not args.write:
+        return [row._replace(others=[row.ours.at(args.against)]) for row in compared]
+    for row in compared:
+        row.others.insert(0, row.ours.at(args.against))
+    return every
+
+
+def measure(chosen, args, free_threaded):
+    pythons = [free_threaded] if free_threaded else []
+    with tempfile.TemporaryDirectory(prefix="bench-trees-") as folder:
+        folders = {None: Path(folder, "ours")}
+        if args.against:
+            folders[args.against] = Path(folder, "base")
+        for commit, tree in folders.items():
+            trees.make(tree, commit, pythons)
+        return rounds.measure(chosen, args.rounds, folders)
+
+
+def say_skipped(chosen):
+    trials = [trial for row in chosen for trial in (row.ours, *row.others)]
+    for who, reason in {trial.who: trial.skipped for trial in trials if trial.skipped}.items():
+        print(f"Skipped {who}: {reason}")
 
 
 def main():
@@ -175,12 +160,12 @@ def main():
         if args.free_threaded:
             parser.error(str(error))
         missing["free-threaded"] = str(error)
-    table = rows.Table(args.quick, args.peer, python, missing)
-    sections = choose(parser, table.sections(), args.only)
-    chosen = [row for each in sections.values() for row in each]
+    every = list(rows.Table(args.quick, args.peer, python, missing).rows())
+    chosen = choose(parser, args, every)
     if args.list:
         for row in chosen:
-            print(f"{row.name:22}{row.title}, {row.ours.who} against {row.theirs.who}")
+            others = ", ".join(other.who for other in row.others)
+            print(f"{row.name:22}{row.title}: {row.ours.who} against {others}")
         return 0
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no server is left
@@ -189,19 +174,18 @@ def main():
     machine = report.machine(python_version, with_dynamo="Dynamo" not in missing)
     print(f"{machine}\nLoad average at the start: {os.getloadavg()[0]:.2f}\n")
     start = time.monotonic()
-    runs, failures = measure(chosen, args.rounds)
-    results = {
-        title: [report.Result(row, runs, failures) for row in each]
-        for title, each in sections.items()
-    }
-    summarise(chosen, results, time.monotonic() - start)
+    runs = measure(chosen, args, python)
+    table = list(report.lines(chosen, runs))
+    print(f"\n{report.as_text(table)}\n")
+    say_skipped(chosen)
+    failures = sum(None in each for each in runs.values())
+    print(f"{len(runs)} trials, of which {failures} failed, in {time.monotonic() - start:.0f} s")
     if args.quick:
-        print("--quick shows only that the rows run: its figures and marks mean nothing.")
-    if args.write and failures:
-        print("Nothing is written, because a trial failed.")
-    elif args.write:
-        write(results, args.rounds, machine)
-        print(f"Wrote {PAGE.relative_to(ROOT)} and {CHART.relative_to(ROOT)}.")
+        print("--quick shows only that the rows run: its figures mean nothing.")
+    if args.write:
+        head = f"Machine: {machine}. Rounds: {args.rounds}."
+        report.rewrite(PAGE, f"{head}\n\n{report.as_markdown(table)}")
+        print(f"Wrote {PAGE.relative_to(ROOT)}.")
     return 1 if failures else 0
 
 

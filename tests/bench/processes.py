@@ -25,7 +25,10 @@ def wait_until(condition, what):
 
 
 class Contender(support.Process):
-    """`python -m ARGUMENTS`, in a process group and with a temporary directory of its own."""
+    """`python -m ARGUMENTS`, in a process group and with a temporary directory of its own.
+
+    It imports fdcomm and the harness from the current folder.
+    """
 
     # The shell's settings must not change the work, nor turn on a peer's telemetry.
     left_out = ("FDCOMM_", "FD_", "LIT_", "DYN_", "OTEL_", "FASTAPI_", "PYTHON_GIL")
@@ -33,9 +36,11 @@ class Contender(support.Process):
     def __init__(self, *arguments, python=sys.executable, secret=None):
         self._directory = tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp")
         env = {"TMPDIR": self._directory.name, "OTEL_SDK_DISABLED": "true"}
+        env["PYTHONPATH"] = os.getcwd()
         if secret:
             env["FDCOMM_SECRET"] = secret
-        super().__init__(*arguments, program=(python, "-m"), env=env, start_new_session=True)
+        program = (python, "-m")
+        super().__init__(*arguments, program=program, env=env, cwd=None, start_new_session=True)
 
     @classmethod
     def calling(cls, function, python=sys.executable, secret=None, **arguments):
@@ -59,9 +64,9 @@ class Contender(support.Process):
         self.wait_until(lambda: "ready" in self.output.splitlines(), "it was ready")
         return self
 
-    def result(self):
+    def result(self, patience=PATIENCE):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.popen.wait(PATIENCE)
+            self.popen.wait(patience)
         found = re.search(r"^result (.*)$", self.output, re.MULTILINE)
         if not found:
             raise Failed(f"a process gave no result:\n{self.output[-2000:]}")

@@ -1,6 +1,5 @@
-"""From the figures of a run to tables, for the terminal and for the docs."""
+"""From the figures of a run to a table, for the terminal and for the docs."""
 
-import math
 import os
 import platform
 import re
@@ -12,66 +11,49 @@ import zmq
 
 BEGIN = "<!-- begin: written by the benchmark -->"
 END = "<!-- end: written by the benchmark -->"
-COLUMNS = ["Row", "Measure", "fdcomm", "Against", "Ratio", "Target", "Result"]
+COLUMNS = ["Row", "Measure", "fdcomm", "Against", "Ratio"]
 UNITS = {"us": " µs", "ms": " ms", "mib": " MiB", "percent": "%"}
 
 
-class Result:
-    """One row, from the figures of each round and the failures, both by the key of their trial."""
-
-    def __init__(self, row, runs, failures):
-        self.row = row
-        self.failure = failures.get(row.ours.key) or failures.get(row.theirs.key)
-        self.ours, self.theirs = (
-            [run[row.figure] for run in runs.get(each.key, ())] for each in (row.ours, row.theirs)
-        )
-        self.ratio = None
-        self.ratios = []
-        if self.ours and self.theirs and not self.failure:
-            top, bottom = (self.theirs, self.ours) if row.word else (self.ours, self.theirs)
-            self.ratio = median(top) / median(bottom)
-            self.ratios = [a / b for a, b in zip(top, bottom)]
-
-    @property
-    def verdict(self):
-        row = self.row
-        if skip_reason(row):
-            return "skipped"
-        if self.failure:
-            return "FAILED"
-        if row.under is not None:
-            return "met" if median(self.ours) < row.under else "SHORT"
-        if row.at_least is None and row.at_most is None:
-            return ""
-        return "met" if (row.at_least or 0) <= self.ratio <= (row.at_most or math.inf) else "SHORT"
-
-    def cells(self):
-        row = self.row
-        unit = UNITS.get(self.row.figure.rpartition("_")[2], "")
-        times = f"× {row.word}".rstrip()
-        targets = {
-            f"≥ {row.at_least}×": row.at_least,
-            f"≤ {row.at_most}×": row.at_most,
-            f"< {row.under}{unit}": row.under,
-        }
-        target = next((text for text, bound in targets.items() if bound is not None), "")
-        if self.verdict in ("skipped", "FAILED"):
-            return [f"`{row.name}`", row.title, "", row.theirs.who, "", target, self.verdict]
-        ours = _spread(median(self.ours), self.ours, unit)
-        theirs = _spread(median(self.theirs), self.theirs, unit) if self.theirs else "skipped"
-        return [
-            f"`{row.name}`",
-            row.title,
-            ours if row.ours.who == "fdcomm" else f"{row.ours.who}: {ours}",
-            f"{row.theirs.who}: {theirs}",
-            _spread(self.ratio, self.ratios, times) if self.ratios else "",
-            target,
-            self.verdict,
-        ]
+def lines(rows, runs):
+    """The table's cells: a line for each contender that a row is compared with."""
+    for row in rows:
+        if row.ours.skipped:
+            continue
+        ours = _figures(row, row.ours, runs)
+        named = "" if row.ours.who == "fdcomm" else f"{row.ours.who}: "
+        first_cells = [f"`{row.name}`", row.title, named + _summary(row, ours)]
+        for other in row.others:
+            if other.skipped:
+                yield [*first_cells, f"{other.who}: skipped", ""]
+            else:
+                theirs = _figures(row, other, runs)
+                yield [*first_cells, f"{other.who}: {_summary(row, theirs)}", ratio(ours, theirs)]
+            first_cells = ["", "", ""]
 
 
-def skip_reason(row):
-    return row.ours.skipped or (row.theirs.skipped if row.under is None else None)
+def _figures(row, trial, runs):
+    return [None if run is None else run[row.figure] for run in runs[trial.key]]
+
+
+def _summary(row, figures):
+    good = [each for each in figures if each is not None]
+    if not good:
+        return "FAILED"
+    text = _spread(good, UNITS.get(row.figure.rpartition("_")[2], ""))
+    if len(good) < len(figures):
+        text += f", FAILED: from {len(good)} of {len(figures)} rounds"
+    return text
+
+
+def ratio(ours, theirs):
+    """The median of the rounds' ratios, with their range. A round counts if it has both figures."""
+    ratios = [a / b for a, b in zip(ours, theirs) if a and b]
+    if not ratios:
+        return ""
+    if median(ratios) < 1:
+        return _spread([1 / each for each in ratios], "× less")
+    return _spread(ratios, "× more")
 
 
 def number(value):
@@ -80,28 +62,23 @@ def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def _spread(middle, values, unit):
-    return f"{number(middle)}{unit}" + (
-        f" ({number(min(values))}–{number(max(values))})" if len(values) > 1 else ""
-    )
+def _spread(values, unit):
+    text = f"{number(median(values))}{unit}"
+    if len(values) > 1:
+        text += f" ({number(min(values))}–{number(max(values))})"
+    return text
 
 
-def as_text(sections):
+def as_text(table):
     """Without the titles, so that a line fits a terminal."""
-    lines = [COLUMNS, *(result.cells() for results in sections.values() for result in results)]
-    lines = [[name.strip("`"), *rest] for name, _, *rest in lines]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    table = [[name.strip("`"), *rest] for name, _, *rest in [COLUMNS, *table]]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 
 
-def as_markdown(sections):
-    parts = []
-    for heading, results in sections.items():
-        lines = [COLUMNS, ["---"] * len(COLUMNS), *(result.cells() for result in results)]
-        if not any(line[-1] for line in lines[2:]):
-            lines = [line[:-2] for line in lines]
-        parts += [f"### {heading}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
-    return "\n\n".join(parts)
+def as_markdown(table):
+    table = [COLUMNS, ["---"] * len(COLUMNS), *table]
+    return "\n".join(f"| {' | '.join(line)} |" for line in table)
 
 
 def machine(free_threaded_version, with_dynamo):

@@ -1,13 +1,13 @@
-"""The table: what is measured, against what, and the target. Rows may share a trial's runs."""
+"""The table: what is measured, and against what. Rows may share a trial's runs."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Callable, NamedTuple
 
 from ..support import MODES
 from . import (
+    bulk_trials,
     failover_trials,
     fastdeploy_ends,
     fdcomm_ends,
@@ -25,6 +25,9 @@ RATE = "Tokens/s, 256 streams, unpaced"
 REPLIES = "Whole one-token replies/s, 32 connections"
 OUTPUTS = "`Server` to `Client` outputs/s"
 
+# The rows that are compared with another commit, unless others are named.
+BESIDE_A_COMMIT = "cpu-*,memory,tokens,short-replies,first-token,replies,idle"
+
 
 class Trial(NamedTuple):
     """One run of one contender, which gives figures by name."""
@@ -33,25 +36,28 @@ class Trial(NamedTuple):
     function: Callable
     arguments: dict
     skipped: str | None = None  # why it can't run
+    commit: str | None = None  # whose fdcomm it runs, if not the checkout's
+
+    @property
+    def work(self):
+        return f"{self.function.__qualname__} {sorted(self.arguments.items())}"
 
     @property
     def key(self):
-        return f"{self.function.__qualname__} {sorted(self.arguments.items())}"
+        return self.work, self.commit
+
+    def at(self, commit):
+        return self._replace(who=commit, commit=commit)
 
 
-@dataclass
-class Row:
-    """The ratio is ours over theirs, or theirs over ours if its word is `less` or `sooner`."""
+class Row(NamedTuple):
+    """One figure of our trial, compared with that of each other."""
 
     name: str
     title: str
     figure: str
     ours: Trial
-    theirs: Trial
-    word: str = ""
-    at_least: float | None = None  # of the ratio
-    at_most: float | None = None  # of the ratio
-    under: float | None = None  # of our figure, which then needs no peer
+    others: list[Trial]
 
 
 class Table:
@@ -64,126 +70,135 @@ class Table:
         self._streams = self.size(256, 8)
         self._tokens = self.size(128, 8)
 
-    def sections(self):
-        return {
-            "Against the asyncio stacks": list(self.over_http()),
-            "Against Dynamo": list(self.against_dynamo()),
-            "Between processes": list(self.between_processes()),
-            "What a feature costs": list(self.features()),
-            "Growth": list(self.growth()),
-            "Floors": list(self.floors()),
-        }
+    def rows(self):
+        """In the order of their trials, so those that share one stand together."""
+        yield from self.paced_streams()
+        yield from self.other_http()
+        yield from self.between_processes()
+        yield from self.in_bulk()
+        yield from self.growth()
 
     # The rows
 
-    def over_http(self):
-        ours = ("fdcomm", fdcomm())
-        theirs = ("asyncio", ASYNCIO)
-
-        def row(name, title, figure, load, word="", at_least=None):
-            return Row(name, title, figure, load(*ours), load(*theirs), word, at_least)
-
-        for mode, target in [("per-worker", 2.5), ("per-step", 2.5), ("per-query", 1.8)]:
-            flags = () if mode == "per-worker" else ("--mode", mode)
-            pair = (self.paced("fdcomm", fdcomm(*flags)), self.paced(*theirs))
-            yield Row(f"cpu-{mode}", f"{CPU}, {mode}", "cpu_us", *pair, "less", target)
-        title = "CPU per reply of 8 tokens on a new connection, 256 at once"
-        yield row("short-replies", title, "reply_cpu_us", self.short, "less", 1.4)
-        yield row("tokens-asyncio", RATE, "tokens_per_s", self.unpaced, at_least=3.5)
-        pair = (self.unpaced(*ours), self.unpaced("LitServe", LITSERVE, waves=1))
-        yield Row("tokens-litserve", RATE, "tokens_per_s", *pair, at_least=20)
-        yield row("gap", "p99 gap, 1,000 streams, 20 ms steps", "gap_p99_ms", self.crowd, "less", 4)
-        title = "First token, one stream, unpaced"
-        yield row("first-token", title, "first_ms", self.alone, "sooner", 1.5)
-        yield row("replies", REPLIES, "tokens_per_s", self.replies, at_least=1.3)
+    def paced_streams(self):
+        plain = self.paced("fdcomm", fdcomm())
+        asyncio = self.paced("asyncio", ASYNCIO)
+        dynamo = self.paced("Dynamo", DYNAMO)
+        sockets = self.paced("plain sockets", SOCKETS)
+        for mode in ("per-query", "per-step"):
+            ours = self.paced("fdcomm", fdcomm("--mode", mode))
+            yield Row(f"cpu-{mode}", f"{CPU}, {mode}", "cpu_us", ours, [asyncio])
+        others = [asyncio, dynamo, sockets]
+        yield Row("cpu-per-worker", f"{CPU}, per-worker", "cpu_us", plain, others)
         title = "Resident memory (RSS), 256 streams"
-        yield row("memory", title, "rss_mib", self.paced, "less", 1.7)
+        yield Row("memory", title, "rss_mib", plain, [asyncio, dynamo])
         title = "Proportional memory (PSS), 256 streams"
-        yield row("memory-pss", title, "pss_mib", self.paced, "less")
+        yield Row("memory-pss", title, "pss_mib", plain, [asyncio, dynamo])
 
-    def against_dynamo(self):
-        paced = (self.paced("fdcomm", fdcomm()), self.paced("Dynamo", DYNAMO))
-        unpaced = (self.unpaced("fdcomm", fdcomm()), self.unpaced("Dynamo", DYNAMO, waves=1))
-        yield Row("dynamo-cpu", CPU, "cpu_us", *paced, "less")
-        yield Row("dynamo-tokens", RATE, "tokens_per_s", *unpaced)
-        yield Row("dynamo-memory", "Resident memory (RSS), 256 streams", "rss_mib", *paced, "less")
-
-        load = {"streams": self.size(32, 4), "tokens": self.size(90, 30)}
-        theirs = self.trial("Dynamo", failover_trials.dynamo_gap, **load)
-        for mode in reversed(MODES):
-            ours = self.trial("fdcomm", failover_trials.fdcomm_gap, mode=mode, **load)
-            title = f"Longest gap when one of two engines is killed, {mode}"
-            yield Row(f"failover-{mode}", title, "longest_gap_ms", ours, theirs, "less", under=80)
-
-    def between_processes(self):
-        for mode in reversed(MODES):
-            ours = self.outputs("fdcomm", fdcomm_ends, mode)
-            theirs = self.outputs("FastDeploy", fastdeploy_ends, mode)
-            title = f"{OUTPUTS}, {mode}"
-            yield Row(f"outputs-{mode}", title, "outputs_per_s", ours, theirs, at_least=2)
-
-        ours = self.attach("fdcomm", fdcomm_ends)
-        theirs = self.attach("FastDeploy", fastdeploy_ends, cached=True)
-        yield Row(
-            "attach", "Attach to first replayed output", "attach_us", ours, theirs, "sooner", 2
-        )
-
-        ours = self.messages("fdcomm", fdcomm_ends, 20_000)
-        theirs = self.messages("FastDeploy", fastdeploy_ends, 1000)
-        title = "Prefill/decode messages/s"
-        yield Row("pd-messages", title, "messages_per_s", ours, theirs, at_least=10)
-
-        pair = (self.kv("fdcomm", fdcomm_ends), self.kv("raw pyzmq", zmq_ends))
-        yield Row("pd-kv", "KV MiB/s, without CURVE", "kv_mib_per_s", *pair, at_least=0.7)
-
-        seconds = self.size(2, 0.3)
-        ours = self.trial("fdcomm", http_trials.idle, command=fdcomm(), seconds=seconds)
-        server = {"source": fastdeploy_ends.engine, "peer": self._peer, "mode": "per-query"}
-        load = {"streams": 1, "tokens": 1, "seconds": seconds}
-        theirs = self.trial("FastDeploy", link_trials.idle, **server, **load)
-        yield Row("idle", "Idle CPU of `serve`", "idle_percent", ours, theirs, "less", under=0.5)
-
-    def features(self):
-        plain = self.paced("plain", fdcomm())
-        chat = self.paced("chat", fdcomm(), route="chat/completions")
-        responses = self.paced("Responses", fdcomm(), route="responses")
-        kept = self.paced("kept, in the store", fdcomm(), resumable=True)
-        yield Row("chat", CPU, "cpu_us", chat, plain, at_most=1.3)
-        yield Row("kept", CPU, "cpu_us", kept, plain, at_most=1.5)
-        yield Row("responses", CPU, "cpu_us", responses, chat, at_most=1.3)
+        free_threaded = fdcomm(python=self._free_threaded)
+        features = {
+            "kept": self.paced("kept, in the store", fdcomm(), resumable=True),
+            "chat": self.paced("chat", fdcomm(), route="chat/completions"),
+            "responses": self.paced("Responses", fdcomm(), route="responses"),
+            "curve-cpu": self.paced("CURVE", fdcomm(secret=SECRET)),
+            "nogil-cpu": self.paced("free-threaded", free_threaded),
+        }
+        for name, ours in features.items():
+            yield Row(name, CPU, "cpu_us", ours, [plain._replace(who="plain")])
 
         retrying = self.paced("--retries 1", fdcomm("--retries", 1, engine=failover_trials.ENGINE))
         not_retrying = self.paced("plain", fdcomm(engine=failover_trials.ENGINE))
-        yield Row("retries", CPU, "cpu_us", retrying, not_retrying, at_most=1.1)
+        yield Row("retries", CPU, "cpu_us", retrying, [not_retrying])
 
-        replies = self.replies("plain", fdcomm())
+    def other_http(self):
+        def beside_asyncio(name, title, figure, load):
+            return Row(name, title, figure, load("fdcomm", fdcomm()), [load("asyncio", ASYNCIO)])
+
+        others = [
+            self.unpaced("asyncio", ASYNCIO),
+            self.unpaced("Dynamo", DYNAMO, waves=1),
+            self.unpaced("LitServe", LITSERVE, waves=1),
+        ]
+        yield Row("tokens", RATE, "tokens_per_s", self.unpaced("fdcomm", fdcomm()), others)
+        ours = self.unpaced("free-threaded", fdcomm(python=self._free_threaded))
+        yield Row("nogil-tokens", RATE, "tokens_per_s", ours, [self.unpaced("plain", fdcomm())])
+
+        title = "CPU per reply of 8 tokens on a new connection, 256 at once"
+        yield beside_asyncio("short-replies", title, "reply_cpu_us", self.short)
+        title = "First token, one stream, unpaced"
+        yield beside_asyncio("first-token", title, "first_ms", self.alone)
+
+        yield beside_asyncio("replies", REPLIES, "tokens_per_s", self.replies)
+        plain = self.replies("plain", fdcomm())
         logged = self.replies("access log", fdcomm(log_level="info"))
         unpinned = self.replies("--no-pin", fdcomm("--no-pin"))
-        yield Row("log", REPLIES, "tokens_per_s", logged, replies)
-        yield Row("no-pin", REPLIES, "tokens_per_s", unpinned, replies)
+        yield Row("log", REPLIES, "tokens_per_s", logged, [plain])
+        yield Row("no-pin", REPLIES, "tokens_per_s", unpinned, [plain])
 
-        yield Row("curve-cpu", CPU, "cpu_us", self.paced("CURVE", fdcomm(secret=SECRET)), plain)
-        pair = (self.kv("CURVE", fdcomm_ends, secret=SECRET), self.kv("plain", fdcomm_ends))
-        yield Row("curve-kv", "KV MiB/s", "kv_mib_per_s", *pair)
-
-        free = ("free-threaded", fdcomm(python=self._free_threaded))
-        yield Row("nogil-cpu", CPU, "cpu_us", self.paced(*free), plain)
-        pair = (self.unpaced(*free), self.unpaced("plain", fdcomm()))
-        yield Row("nogil-tokens", RATE, "tokens_per_s", *pair)
+        load = {"streams": self.size(32, 4), "tokens": self.size(90, 30)}
+        dynamo = self.trial("Dynamo", failover_trials.dynamo_gap, **load)
+        for mode in reversed(MODES):
+            ours = self.trial("fdcomm", failover_trials.fdcomm_gap, mode=mode, **load)
+            title = f"Longest gap when one of two engines is killed, {mode}"
+            yield Row(f"failover-{mode}", title, "longest_gap_ms", ours, [dynamo])
 
         load = {"streams": 8, "tokens": self.size(32, 4)}
         served = self.trial("served", model_trials.served, **load)
         direct = self.trial("called directly", model_trials.direct, **load)
-        yield Row("model", "Tokens/s of SmolLM2-135M, 8 streams", "tokens_per_s", served, direct)
+        yield Row("model", "Tokens/s of SmolLM2-135M, 8 streams", "tokens_per_s", served, [direct])
+
+        title = "p99 gap, 1,000 streams, 20 ms steps"
+        yield beside_asyncio("gap", title, "gap_p99_ms", self.crowd)
+        many = self.crowd("1,000 streams", fdcomm())
+        few = self.crowd("100 streams", fdcomm(), 100)
+        yield Row("growth-streams", "CPU per token, 20 ms steps", "cpu_us", many, [few])
+
+    def between_processes(self):
+        for mode in reversed(MODES):
+            ours = self.outputs("fdcomm", fdcomm_ends, mode)
+            others = [self.outputs("FastDeploy", fastdeploy_ends, mode)]
+            if mode == "per-worker":
+                others.append(self.outputs("raw pyzmq", zmq_ends))
+            yield Row(f"outputs-{mode}", f"{OUTPUTS}, {mode}", "outputs_per_s", ours, others)
+
+        ours = self.attach("fdcomm", fdcomm_ends)
+        theirs = self.attach("FastDeploy", fastdeploy_ends, cached=True)
+        yield Row("attach", "Attach to first replayed output", "attach_us", ours, [theirs])
+
+        ours = self.messages("fdcomm", fdcomm_ends, 20_000)
+        theirs = self.messages("FastDeploy", fastdeploy_ends, 1000)
+        yield Row("pd-messages", "Prefill/decode messages/s", "messages_per_s", ours, [theirs])
+
+        ours = self.kv("fdcomm", fdcomm_ends)
+        yield Row("pd-kv", "KV MiB/s", "kv_mib_per_s", ours, [self.kv("raw pyzmq", zmq_ends)])
+        ours = self.kv("CURVE", fdcomm_ends, secret=SECRET)
+        yield Row("curve-kv", "KV MiB/s", "kv_mib_per_s", ours, [self.kv("plain", fdcomm_ends)])
+
+        # fdcomm wakes a few times a second, so a shorter time would hold too few wakings.
+        ours = self.trial("fdcomm", http_trials.idle, command=fdcomm(), seconds=self.size(6, 0.3))
+        server = {"source": fastdeploy_ends.engine, "peer": self._peer, "mode": "per-query"}
+        load = {"streams": 1, "tokens": 1, "seconds": self.size(1, 0.3)}
+        theirs = self.trial("FastDeploy", link_trials.idle, **server, **load)
+        yield Row("idle", "Idle CPU of `serve`", "idle_percent", ours, [theirs])
+
+    def in_bulk(self):
+        title = "CPU per request of `Client.map`"
+        ours = self.bulk("fdcomm", bulk_trials.mapped, 3000)
+        loop = self.bulk("a plain loop", bulk_trials.looped, 30_000)
+        yield Row("map", title, "request_cpu_us", ours, [loop])
+        many = self.bulk("30,000 prompts", bulk_trials.mapped, 30_000)
+        few = ours._replace(who="3,000 prompts")
+        yield Row("growth-map", title, "request_cpu_us", many, [few])
+
+        many = self.bulk("100,000 lines", bulk_trials.batched, 100_000)
+        few = self.bulk("10,000 lines", bulk_trials.batched, 10_000)
+        yield Row("growth-batch", "CPU per request of `batch`", "request_cpu_us", many, [few])
+        yield Row("growth-batch-memory", "Peak memory of `batch`", "peak_mib", many, [few])
 
     def growth(self):
         def row(name, title, load, small, figure="cpu_us"):
-            return Row(f"growth-{name}", title, figure, load(10 * small), load(small), at_most=1.3)
+            return Row(f"growth-{name}", title, figure, load(10 * small), [load(small)])
 
-        def streams(count):
-            return self.crowd(f"{count:,} streams", fdcomm(), count)
-
-        yield row("streams", "CPU per token, 20 ms steps", streams, 100)
         readings = {"streamed": {}, "whole": {"stream": False}, "replayed": {"function": replays}}
         for how, settings in readings.items():
             title = f"CPU per token, {how}, with stop strings"
@@ -192,12 +207,6 @@ class Table:
         yield row("prompt", "CPU per word of a prompt", self.long_prompts, 3000, "word_cpu_us")
         yield row("clients", "The engine's CPU per token, 20 ms steps", self.clients, 10)
         yield row("idle", "CPU per token, beside idle connections", self.beside_idle, 400)
-
-    def floors(self):
-        pair = (self.paced("fdcomm", fdcomm()), self.paced("plain sockets", SOCKETS))
-        yield Row("floor-sockets", CPU, "cpu_us", *pair)
-        pair = (self.outputs("fdcomm", fdcomm_ends), self.outputs("raw pyzmq", zmq_ends))
-        yield Row("floor-pyzmq", OUTPUTS, "outputs_per_s", *pair)
 
     # The loads over HTTP
 
@@ -249,7 +258,10 @@ class Table:
         settings = {"function": http_trials.long_prompts, "words": words, "tokens": 1}
         return self.http(f"{words:,} words", fdcomm(), 8, self.size(64, 1), **settings)
 
-    # The loads between processes
+    # The loads without HTTP
+
+    def bulk(self, who, run, count):
+        return self.trial(who, bulk_trials.alone, run=run, count=self.size(count, count // 100))
 
     def link(self, who, source, reader, **settings):
         if who == "FastDeploy":
