@@ -42,7 +42,7 @@ def make_parser():
         "--rounds",
         type=int,
         metavar="N",
-        help=f"runs of each contender (default {FEWEST_ROUNDS}, or 1 with --quick)",
+        help=f"rounds of the main or the named rows (default {FEWEST_ROUNDS}, or 1 with --quick)",
     )
     add(
         "--quick",
@@ -121,15 +121,18 @@ def named(parser, every, patterns):
 
 
 def choose(parser, args, every):
-    """The rows to run, each with the contenders that it is compared with."""
-    if not args.against:
-        return named(parser, every, args.only or "*")
-    compared = named(parser, every, args.only or rows.BESIDE_A_COMMIT)
-    if not args.write:
-        return [row._replace(others=[row.ours.at(args.against)]) for row in compared]
-    for row in compared:
-        row.others.insert(0, row.ours.at(args.against))
-    return every
+    """The rows to run, each with its rounds and the contenders that it is compared with."""
+    main_rows = named(parser, every, args.only or rows.MAIN_ROWS)
+    is_whole = args.write or not (args.only or args.against)
+    chosen = []
+    for row in every:
+        if row in main_rows:
+            commit = [row.ours.at(args.against)] if args.against else []
+            peers = row.others if args.write or not args.against else []
+            chosen.append(row._replace(others=commit + peers, rounds=args.rounds))
+        elif is_whole:
+            chosen.append(row._replace(rounds=min(row.rounds, args.rounds)))
+    return chosen
 
 
 def measure(chosen, args, free_threaded):
@@ -140,7 +143,7 @@ def measure(chosen, args, free_threaded):
             folders[args.against] = Path(folder, "base")
         for commit, tree in folders.items():
             trees.make(tree, commit, pythons)
-        return rounds.measure(chosen, args.rounds, folders)
+        return rounds.measure(chosen, folders)
 
 
 def say_skipped(chosen):
@@ -183,8 +186,7 @@ def main():
     if args.quick:
         print("--quick shows only that the rows run: its figures mean nothing.")
     if args.write:
-        head = f"Machine: {machine}. Rounds: {args.rounds}."
-        report.rewrite(PAGE, f"{head}\n\n{report.as_markdown(table)}")
+        report.rewrite(PAGE, f"Machine: {machine}.\n\n{report.as_markdown(table)}")
         print(f"Wrote {PAGE.relative_to(ROOT)}.")
     return 1 if failures else 0
 

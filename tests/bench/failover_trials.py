@@ -47,14 +47,14 @@ class Words(Engine):
         self._said.pop(request_id, None)
 
 
-def fdcomm_gap(mode, streams, tokens):
+def fdcomm_gap(streams, tokens):
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp"))
         http = Http(free_port())
         endpoint_flags = ["--port", http.port, "--retries", 1, "--log-level", "warning"]
         for name in ("one", "other"):
             address = f"ipc://{directory}/{name}"
-            flags = ("--bind", address, "--mode", mode, "--step-ms", STEP_MS, "--engine", ENGINE)
+            flags = ("--bind", address, "--step-ms", STEP_MS, "--engine", ENGINE)
             engine = stack.enter_context(Contender("fdcomm", "engine", *flags))
             endpoint_flags += ["--connect", address]
         stack.enter_context(Contender("fdcomm", "http", *endpoint_flags))

@@ -11,7 +11,7 @@ import zmq
 
 BEGIN = "<!-- begin: written by the benchmark -->"
 END = "<!-- end: written by the benchmark -->"
-COLUMNS = ["Row", "Measure", "fdcomm", "Against", "Ratio"]
+COLUMNS = ["Row", "Measure", "fdcomm", "Against", "Ratio", "Rounds"]
 UNITS = {"us": " µs", "ms": " ms", "mib": " MiB", "percent": "%"}
 
 
@@ -25,15 +25,17 @@ def lines(rows, runs):
         first_cells = [f"`{row.name}`", row.title, named + _summary(row, ours)]
         for other in row.others:
             if other.skipped:
-                yield [*first_cells, f"{other.who}: skipped", ""]
+                yield [*first_cells, f"{other.who}: skipped", "", ""]
             else:
                 theirs = _figures(row, other, runs)
-                yield [*first_cells, f"{other.who}: {_summary(row, theirs)}", ratio(ours, theirs)]
+                pairs = [pair for pair in zip(ours, theirs) if all(pair)]
+                against = f"{other.who}: {_summary(row, theirs)}"
+                yield [*first_cells, against, _ratio(pairs), str(len(pairs))]
             first_cells = ["", "", ""]
 
 
 def _figures(row, trial, runs):
-    return [None if run is None else run[row.figure] for run in runs[trial.key]]
+    return [None if run is None else run[row.figure] for run in runs[trial.key][: row.rounds]]
 
 
 def _summary(row, figures):
@@ -42,13 +44,13 @@ def _summary(row, figures):
         return "FAILED"
     text = _spread(good, UNITS.get(row.figure.rpartition("_")[2], ""))
     if len(good) < len(figures):
-        text += f", FAILED: from {len(good)} of {len(figures)} rounds"
+        text += ", and a round FAILED"
     return text
 
 
-def ratio(ours, theirs):
-    """The median of the rounds' ratios, with their range. A round counts if it has both figures."""
-    ratios = [a / b for a, b in zip(ours, theirs) if a and b]
+def _ratio(pairs):
+    """The median of the rounds' ratios, with their range."""
+    ratios = [ours / theirs for ours, theirs in pairs]
     if not ratios:
         return ""
     if median(ratios) < 1:

@@ -1,9 +1,6 @@
 """The table: what is measured, and against what. Rows may share a trial's runs."""
 
-from __future__ import annotations
-
 from functools import partial
-from typing import Callable, NamedTuple
 
 from ..support import MODES
 from . import (
@@ -17,6 +14,7 @@ from . import (
     zmq_ends,
 )
 from .http_trials import ASYNCIO, DYNAMO, LITSERVE, SOCKETS, STOPS, completions, fdcomm, replays
+from .rounds import Row, Trial
 
 SECRET = "not a secret: it only turns CURVE on"
 
@@ -25,39 +23,8 @@ RATE = "Tokens/s, 256 streams, unpaced"
 REPLIES = "Whole one-token replies/s, 32 connections"
 OUTPUTS = "`Server` to `Client` outputs/s"
 
-# The rows that are compared with another commit, unless others are named.
-BESIDE_A_COMMIT = "cpu-*,memory,tokens,short-replies,first-token,replies,idle"
-
-
-class Trial(NamedTuple):
-    """One run of one contender, which gives figures by name."""
-
-    who: str
-    function: Callable
-    arguments: dict
-    skipped: str | None = None  # why it can't run
-    commit: str | None = None  # whose fdcomm it runs, if not the checkout's
-
-    @property
-    def work(self):
-        return f"{self.function.__qualname__} {sorted(self.arguments.items())}"
-
-    @property
-    def key(self):
-        return self.work, self.commit
-
-    def at(self, commit):
-        return self._replace(who=commit, commit=commit)
-
-
-class Row(NamedTuple):
-    """One figure of our trial, compared with that of each other."""
-
-    name: str
-    title: str
-    figure: str
-    ours: Trial
-    others: list[Trial]
+# Unless rows are named, only these are compared with another commit, and get every round.
+MAIN_ROWS = "cpu-*,memory*,tokens,short-replies,first-token,replies,idle"
 
 
 class Table:
@@ -114,12 +81,11 @@ class Table:
         def beside_asyncio(name, title, figure, load):
             return Row(name, title, figure, load("fdcomm", fdcomm()), [load("asyncio", ASYNCIO)])
 
-        others = [
-            self.unpaced("asyncio", ASYNCIO),
-            self.unpaced("Dynamo", DYNAMO, waves=1),
-            self.unpaced("LitServe", LITSERVE, waves=1),
-        ]
-        yield Row("tokens", RATE, "tokens_per_s", self.unpaced("fdcomm", fdcomm()), others)
+        ours = self.unpaced("fdcomm", fdcomm())
+        others = [self.unpaced("asyncio", ASYNCIO), self.unpaced("Dynamo", DYNAMO, waves=1)]
+        yield Row("tokens", RATE, "tokens_per_s", ours, others)
+        litserve = self.unpaced("LitServe", LITSERVE, waves=1)
+        yield Row("tokens-litserve", RATE, "tokens_per_s", ours, [litserve])
         ours = self.unpaced("free-threaded", fdcomm(python=self._free_threaded))
         yield Row("nogil-tokens", RATE, "tokens_per_s", ours, [self.unpaced("plain", fdcomm())])
 
@@ -136,13 +102,12 @@ class Table:
         yield Row("no-pin", REPLIES, "tokens_per_s", unpinned, [plain])
 
         load = {"streams": self.size(32, 4), "tokens": self.size(90, 30)}
+        ours = self.trial("fdcomm", failover_trials.fdcomm_gap, **load)
         dynamo = self.trial("Dynamo", failover_trials.dynamo_gap, **load)
-        for mode in reversed(MODES):
-            ours = self.trial("fdcomm", failover_trials.fdcomm_gap, mode=mode, **load)
-            title = f"Longest gap when one of two engines is killed, {mode}"
-            yield Row(f"failover-{mode}", title, "longest_gap_ms", ours, [dynamo])
+        title = "Longest gap when one of two engines is killed"
+        yield Row("failover", title, "longest_gap_ms", ours, [dynamo])
 
-        load = {"streams": 8, "tokens": self.size(32, 4)}
+        load = {"streams": 8, "tokens": self.size(16, 4)}
         served = self.trial("served", model_trials.served, **load)
         direct = self.trial("called directly", model_trials.direct, **load)
         yield Row("model", "Tokens/s of SmolLM2-135M, 8 streams", "tokens_per_s", served, [direct])
@@ -175,7 +140,7 @@ class Table:
         yield Row("curve-kv", "KV MiB/s", "kv_mib_per_s", ours, [self.kv("plain", fdcomm_ends)])
 
         # fdcomm wakes a few times a second, so a shorter time would hold too few wakings.
-        ours = self.trial("fdcomm", http_trials.idle, command=fdcomm(), seconds=self.size(6, 0.3))
+        ours = self.trial("fdcomm", http_trials.idle, command=fdcomm(), seconds=self.size(4, 0.3))
         server = {"source": fastdeploy_ends.engine, "peer": self._peer, "mode": "per-query"}
         load = {"streams": 1, "tokens": 1, "seconds": self.size(1, 0.3)}
         theirs = self.trial("FastDeploy", link_trials.idle, **server, **load)
@@ -183,17 +148,18 @@ class Table:
 
     def in_bulk(self):
         title = "CPU per request of `Client.map`"
-        ours = self.bulk("fdcomm", bulk_trials.mapped, 3000)
-        loop = self.bulk("a plain loop", bulk_trials.looped, 30_000)
+        ours = self.bulk("fdcomm", bulk_trials.mapped, 2000)
+        loop = self.bulk("a plain loop", bulk_trials.looped, 20_000)
         yield Row("map", title, "request_cpu_us", ours, [loop])
-        many = self.bulk("30,000 prompts", bulk_trials.mapped, 30_000)
-        few = ours._replace(who="3,000 prompts")
+        many = self.bulk("20,000 prompts", bulk_trials.mapped, 20_000)
+        few = ours._replace(who="2,000 prompts")
         yield Row("growth-map", title, "request_cpu_us", many, [few])
 
         many = self.bulk("100,000 lines", bulk_trials.batched, 100_000)
         few = self.bulk("10,000 lines", bulk_trials.batched, 10_000)
-        yield Row("growth-batch", "CPU per request of `batch`", "request_cpu_us", many, [few])
-        yield Row("growth-batch-memory", "Peak memory of `batch`", "peak_mib", many, [few])
+        pair = {"ours": many, "others": [few], "rounds": 2}  # a round takes over a minute
+        yield Row("growth-batch", "CPU per request of `batch`", "request_cpu_us", **pair)
+        yield Row("growth-batch-memory", "Peak memory of `batch`", "peak_mib", **pair)
 
     def growth(self):
         def row(name, title, load, small, figure="cpu_us"):
@@ -230,7 +196,7 @@ class Table:
         return self.http(who, command, self._streams, 8, step_ms=20, tokens=8, close=True)
 
     def crowd(self, who, command, connections=1000):
-        return self.http(who, command, self.size(connections, connections // 50), 2, step_ms=20)
+        return self.http(who, command, self.size(connections, connections // 50), 1, step_ms=20)
 
     def alone(self, who, command):
         return self.http(who, command, 1, self.size(100, 5))
@@ -240,15 +206,13 @@ class Table:
 
     def long(self, length, **settings):
         """The same number of tokens in all, whatever the length."""
-        waves = self.size(20_000, 10_000) // length
+        waves = 10_000 // length
         settings.update(tokens=self.size(length, length // 100), stop=STOPS)
-        return self.http(f"{length:,} tokens", fdcomm(), 8, waves, **settings)
+        return self.http(f"{length:,} tokens", fdcomm(), 4, waves, **settings)
 
     def beside_cached(self, count):
         settings = {"function": http_trials.beside_cached, "cached": self.size(count, count // 100)}
-        return self.http(
-            f"{count:,} cached", fdcomm("--no-store"), 64, self.size(16, 1), **settings
-        )
+        return self.http(f"{count:,} cached", fdcomm("--no-store"), 64, self.size(8, 1), **settings)
 
     def beside_idle(self, count):
         settings = {"function": http_trials.beside_idle, "idle": self.size(count, count // 100)}
@@ -269,7 +233,7 @@ class Table:
         return self.trial(who, link_trials.between, source=source, reader=reader, **settings)
 
     def outputs(self, who, ends, mode="per-worker"):
-        load = {"mode": mode, "streams": self._streams, "tokens": self.size(512, 8)}
+        load = {"mode": mode, "streams": self._streams, "tokens": self.size(256, 8)}
         return self.link(who, ends.engine, ends.read_outputs, **load)
 
     def attach(self, who, ends, **settings):
