@@ -2,9 +2,9 @@
 
 import pytest
 
-from .bench import report, rounds, trees
-from .bench.rounds import Row, Trial
-from .bench.work import Failed
+from ..bench import report, rounds, trees
+from ..bench.rounds import Row, Trial
+from ..bench.work import Failed
 
 
 def giving(who, *figures):
