@@ -15,7 +15,9 @@ from .child import Child
 
 logger = logging.getLogger(__name__)
 
-RESTART_GAP = 1.0  # seconds from one restart to the next, at least
+FIRST_GAP = 0.1  # the least seconds from one restart to the next. It doubles with each restart
+LONGEST_GAP = 1.6
+STEADY_AFTER = 30.0  # seconds with no restart, after which the gap starts over
 MOST_DEATHS = 5  # with no child getting ready in between, so that no request can cause them
 RECONNECT_WAIT = 3.0  # seconds that a worker may need to reach an engine that is well
 
@@ -31,6 +33,7 @@ class Place:
         self._command = command
         self._deaths = 0
         self._restarted_at = -math.inf
+        self._gap = FIRST_GAP
         self._healthy_at = 0.0
 
     def tend(self, now: float, may_give_up: bool) -> None:
@@ -39,7 +42,7 @@ class Place:
         if "ready" in self.child.said:
             self.has_served = True
             self._deaths = 0
-        if status is None or now < self._restarted_at + RESTART_GAP:
+        if status is None or now < self._restarted_at + self._gap:
             return
         how = self.child.how_it_ended()
         if status > 0 and not self.has_served:
@@ -50,6 +53,8 @@ class Place:
         if self._deaths >= MOST_DEATHS and may_give_up:
             raise Error(f"the {self.name} died {self._deaths} times in a row: it {how}")
         logger.warning("the %s %s, and restarts", self.name, how)
+        was_steady = now > self._restarted_at + STEADY_AFTER
+        self._gap = FIRST_GAP if was_steady else min(2 * self._gap, LONGEST_GAP)
         self._restarted_at = now
         self.child = Child(self.name, self._command, self.child.args)
 

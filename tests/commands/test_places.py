@@ -58,8 +58,8 @@ class Killer:
         while True:
             self.place.tend(self.now, may_give_up)
             if self.place.child is not child:
-                return self.now - died_at
-            self.now += 0.25
+                return round(self.now - died_at, 1)
+            self.now += 0.01
 
 
 @pytest.fixture
@@ -67,19 +67,25 @@ def die(place):
     return Killer(place)
 
 
-def test_restarts_are_a_second_apart_and_it_gives_up_when_they_fail(die):
-    assert [die(served_for=1), die(), die(), die()] == [0, 1, 1, 1]
+def test_restarts_back_off_and_it_gives_up_when_they_fail(die):
+    assert [die(served_for=1), die(), die(), die()] == [0, 0.1, 0.2, 0.4]
     with pytest.raises(Error, match="died 5 times in a row"):
         die()
 
 
 def test_crashes_after_getting_ready_never_end_serve(die):
-    assert [die(served_for=0.25) for _ in range(50)] == [0] + [0.75] * 49
-    assert die(served_for=1) == 0
+    assert [die(served_for=0) for _ in range(50)] == [0, 0.1, 0.2, 0.4, 0.8] + [1.6] * 45
+
+
+@pytest.mark.parametrize(("served_for", "next_gap"), [(29, 1.6), (31, 0.1)])
+def test_the_back_off_starts_over_after_steady_service(die, served_for, next_gap):
+    for _ in range(10):
+        die(served_for=0)
+    assert [die(served_for), die()] == [0, next_gap]
 
 
 def test_it_keeps_trying_while_another_replica_serves(die):
-    assert max(die(may_give_up=False) for _ in range(50)) == 1
+    assert max(die(may_give_up=False) for _ in range(50)) == 1.6
     with pytest.raises(Error):
         die()
 
