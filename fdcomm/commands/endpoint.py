@@ -14,12 +14,13 @@ from argparse import Namespace
 from typing import Any
 
 from ..metrics import Samples
+from ..web.ledger import Ledger
 from ..web.pipeline import Pipeline
 from ..web.server import WebServer
-from ..web.workers import join_workers
 from . import logs, parent, signals
 from .ends import make_backend, make_client, make_clients
 from .flags import given, limits_in
+from .shared_metrics import SharedMetrics
 from .tuning import collect_garbage_less, keep_to_one_core, share_freed_memory
 
 TEND_INTERVAL = 0.5  # seconds between looks at children and engines; each costs an idle server
@@ -88,7 +89,10 @@ class Endpoint:
 
         server.app.worker_metrics = own_metrics
         if args.workers > 1:
-            join_workers(server.app, args.directory, args.ledger, args.slot, args.workers)
+            shared = SharedMetrics(args.directory, args.slot, own_metrics)
+            threading.Thread(target=shared.keep_saving, name="fdcomm-metrics", daemon=True).start()
+            server.app.worker_metrics = shared.samples
+            pipeline.admission.ledger = Ledger(args.ledger, args.slot, args.workers)
         return server
 
     def health(self) -> dict[str, str]:

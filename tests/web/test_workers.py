@@ -10,9 +10,9 @@ import tempfile
 import pytest
 
 import fdcomm
+from fdcomm.commands.shared_metrics import SharedMetrics
 from fdcomm.web.admission import Admission
 from fdcomm.web.ledger import Ledger
-from fdcomm.web.workers import SharedMetrics
 
 from ..support import PATIENCE, ROOT, in_background, wait_until
 

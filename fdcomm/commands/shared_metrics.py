@@ -1,4 +1,7 @@
-"""What the workers of one endpoint share: their metrics, and the slots of `max_concurrency`.
+"""Metrics that add up over the workers of one endpoint, whichever of them is asked.
+
+Each worker keeps its samples in a file of a shared directory, and a scrape sums the files. A file's
+counters only grow, and a worker's replacement starts from them, so the sums only grow.
 
 A thread in each worker saves its metrics, and so does a scrape. `_lock` guards the worker's file.
 """
@@ -14,27 +17,11 @@ from pathlib import Path
 from typing import Callable
 
 from ..metrics import Samples, family, total
-from .app import App
-from .ledger import Ledger
 
 SAVE_INTERVAL = 1.0  # seconds: how old another worker's share of a scrape may be
 
 
-def join_workers(app: App, directory: str, ledger_fd: int, slot: int, workers: int) -> None:
-    """Make this process worker number `slot`."""
-    metrics = SharedMetrics(directory, slot, app.worker_metrics)
-    threading.Thread(target=metrics.keep_saving, name="fdcomm-metrics", daemon=True).start()
-    app.worker_metrics = metrics.samples
-    app.pipeline.admission.ledger = Ledger(ledger_fd, slot, workers)
-
-
 class SharedMetrics:
-    """Metrics that add up over the workers, whichever of them is asked.
-
-    Each worker keeps its samples in a file of a shared directory, and a scrape sums the files. A
-    file's counters only grow, and a worker's replacement starts from them, so the sums only grow.
-    """
-
     def __init__(self, directory: str, slot: int, own: Callable[[], Samples]) -> None:
         self._directory = Path(directory)
         self._file = self._directory / f"worker{slot}.json"
