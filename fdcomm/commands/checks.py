@@ -50,8 +50,10 @@ def check_flags(args: Namespace) -> None:
             tempfile.gettempdir()
         except OSError:
             raise ConfigError("no temporary folder is writable: set TMPDIR to one") from None
-    if args.replicas and (args.split or args.dialect != "native"):
-        raise ConfigError("--replicas can't be used with --split or --dialect fastdeploy")
+    if args.replicas and args.split:
+        raise ConfigError("--replicas can't be used with --split")
+    if args.dialect == "fastdeploy":
+        layer("compat").check_flags(args)
     if args.replicas or "failover" in present_layers():
         layer("failover").settle_flags(args, addresses_in(args))
     if args.chat_template is not None:  # read once, as it may come from a pipe

@@ -12,7 +12,7 @@ from ..commands.flags import Flag, flag_of, given
 from ..errors import ConfigError
 from .settings import CHOICES, Settings
 
-_NATIVE_FLAGS = ("role", "split", "prefill", "reply_bind", "reply_address", "retries", "store")
+_NATIVE_FLAGS = "role split prefill replicas reply_bind reply_address retries store"
 
 
 def status(text: str) -> int | None:
@@ -44,6 +44,14 @@ FLAGS = {
 }
 
 
+def check_flags(args: Namespace) -> None:
+    for flag in _NATIVE_FLAGS.split():
+        if getattr(args, flag):
+            raise ConfigError(f"{flag_of(flag)} can't be used with --dialect fastdeploy")
+    if len(args.connect) > 1:
+        raise ConfigError("--dialect fastdeploy has one engine: give no second --connect")
+
+
 def make_server(args: Namespace, **link: Any) -> compat.Server:
     server = compat.Server(args.bind, args.mode, **_settings_in(args), **link)
     args.mode = server.mode  # the environment may have chosen it
@@ -66,9 +74,6 @@ def make_client(address: str, args: Namespace, **link: Any) -> compat.Client:
 
 
 def _settings_in(args: Namespace) -> dict[str, Any]:
-    for flag in _NATIVE_FLAGS:
-        if getattr(args, flag, None):
-            raise ConfigError(f"{flag_of(flag)} can't be used with --dialect fastdeploy")
     ours = {flag.usage.split()[0] for flags in FLAGS.values() for flag in flags}
     settings = {name: value for name, value in vars(args).items() if flag_of(name) in ours}
     settings["tokenizer"] = _load_tokenizer(args.tokenizer)
@@ -78,12 +83,10 @@ def _settings_in(args: Namespace) -> dict[str, Any]:
 
 def _load_tokenizer(reference: str | None) -> Any:
     """NAME is the tokenizer, or a class or function that makes it."""
-    from ..commands.loading import load  # not at the top, as it imports the engine's side
+    from ..commands.loading import explaining_failure, load  # here, as it imports the engine
 
     if not reference or reference == "none":
         return None
     found = load(reference)
-    try:
+    with explaining_failure(reference):
         return found() if inspect.isclass(found) or inspect.isfunction(found) else found
-    except Exception as error:
-        raise ConfigError(f"can't load {reference}: {type(error).__name__}: {error}") from None

@@ -5,16 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import os
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import Mapping, Sequence
 
+from .. import failover
 from ..commands.flags import Flag
 from ..errors import ConfigError
 from ..transport.addresses import parse_endpoint
+from ..transport.caller_side.client import Client
 from .folder import DefaultFolder, default_folder
-
-if TYPE_CHECKING:
-    from ..transport.caller_side.client import Client
-    from .nodes import Nodes
 
 FLAGS = {
     ("failover", "serve http complete batch"): [
@@ -35,13 +33,9 @@ def settle_flags(args: argparse.Namespace, addresses: Sequence[str]) -> None:
         raise ConfigError("give either --store or --no-store")
     if args.retries and (args.split or args.prefill or args.decode):
         raise ConfigError("--retries can't be used with prefill and decode nodes")
-    if args.dialect != "native" and (args.retries or args.store):
-        raise ConfigError(f"the {args.dialect} dialect has no --retries and no --store")
-    if len(addresses) > 1 and args.command != "status":
-        if args.dialect != "native":
-            raise ConfigError(f"the {args.dialect} dialect has one engine: no second address")
-        if len(set(map(parse_endpoint, addresses))) < len(addresses):
-            raise ConfigError("a node's address is given twice")
+    has_several = len(addresses) > 1 and args.command != "status"
+    if has_several and len(set(map(parse_endpoint, addresses))) < len(addresses):
+        raise ConfigError("a node's address is given twice")
     if args.command in ("serve", "engine"):
         _choose_store(args)
 
@@ -69,7 +63,5 @@ def store_of(args: argparse.Namespace) -> str:
     return DefaultFolder(args.store) if "store_is_default" in args else str(args.store)
 
 
-def make_backend(args: argparse.Namespace, clients: Mapping[str, Client]) -> Nodes:
-    from .nodes import Nodes
-
-    return Nodes(list(clients.values()), retries=args.retries)
+def make_backend(args: argparse.Namespace, clients: Mapping[str, Client]) -> failover.Nodes:
+    return failover.Nodes(list(clients.values()), retries=args.retries)
