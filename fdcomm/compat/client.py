@@ -31,6 +31,7 @@ from ..transport.caller_side import client, session
 from ..transport.caller_side.stream import Reader, Stream
 from ..transport.engine_side.server import Server
 from ..transport.io_thread import IoThread
+from ..transport.socket_files import short_temp_dir
 from .engine import FastDeployEngine
 from .frames import OURS
 from .link import Link
@@ -152,7 +153,7 @@ class Client(client.Client):
         parts = contextlib.ExitStack()
         try:
             link = parts.enter_context(Link(self._layout, self._dialect, self.limits))
-            folder = tempfile.mkdtemp(prefix=FOLDER)  # only this account may enter it
+            folder = tempfile.mkdtemp(prefix=FOLDER, dir=short_temp_dir())  # with mode 0700
             parts.callback(shutil.rmtree, folder, ignore_errors=True)
             address = f"ipc://{folder}/s"
             server = Server(address, "per-step", secret="", **vars(self.limits))
@@ -177,7 +178,7 @@ class Client(client.Client):
 
 def _remove_dead_folders() -> None:
     """A client that was killed leaves its folder, with a socket file that refuses connections."""
-    for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), FOLDER + "*")):
+    for folder in glob.glob(os.path.join(glob.escape(short_temp_dir()), FOLDER + "*")):
         with contextlib.suppress(OSError, ConfigError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             path = channel_of(f"ipc://{folder}/s", "requests").file

@@ -326,6 +326,14 @@ def test_a_killed_clients_folder_is_removed_by_the_next_client(name, ipc_directo
         assert left not in os.listdir(ipc_directory)
 
 
+def test_a_client_works_where_tmpdir_is_too_long_for_a_socket(name, tmp_path, monkeypatch):
+    folder = tmp_path / ("x" * 100)
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with running(engines.count, name, "per-query"), Client(name, "per-query") as client:
+        assert client.complete("a", max_tokens=2).text == engines.counted("a", 2)
+
+
 def test_the_log_says_when_the_engine_is_up_and_not_the_bridge(name, caplog):
     caplog.set_level(logging.INFO, "fdcomm")
     with running(engines.shout, name, "per-query"), Client(name, "per-query") as client:
