@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import logging
 import shutil
 import sqlite3
@@ -27,16 +26,10 @@ from ..errors import Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import MIB, REMEMBERED_IDS, Limits
 from ..messages import short_id
 from ..metrics import Metrics
-from ..transport.engine_side.cache import (
-    EVICTED,
-    EXPIRED,
-    SHARE_TO_RUN,
-    SHARE_TO_SUBMIT,
-    Log,
-)
+from ..transport.engine_side.cache import EVICTED, EXPIRED, SHARE_TO_RUN, SHARE_TO_SUBMIT, Log
 from ..transport.socket_files import FileLock
 from .entry import Entry
-from .formats import connect, pack, to_bytes, to_text, unpack
+from .formats import connect, head_of, log_of, pack, rows_in, to_bytes, to_text, unpack
 from .progress import ELSEWHERE, new_seed
 
 logger = logging.getLogger(__name__)
@@ -145,8 +138,7 @@ class Database:
         return [refusals.get(log) or self._insert(log, message) for log, message in requests]
 
     def _insert(self, log: Log, message: bytes) -> int:
-        head = json.dumps({"meta": log.meta, "group": log.group})
-        row = (to_bytes(log.id), _call_of(log), self._owner, new_seed(), head, message)
+        row = (to_bytes(log.id), _call_of(log), self._owner, new_seed(), head_of(log), message)
         added = self._sql.execute("INSERT INTO requests VALUES (NULL, ?, ?, ?, 0, ?, ?, ?)", row)
         return added.lastrowid or 0
 
@@ -177,7 +169,7 @@ class Database:
         earlier = self._outputs_of([number for number, log in ended.items() if log.first])
         for number, log in ended.items():
             if self._sql.execute("DELETE FROM requests WHERE number = ?", (number,)).rowcount:
-                rows = _rows_in(earlier.get(number))[: log.first] + log.rows
+                rows = rows_in(earlier.get(number))[: log.first] + log.rows
                 self._insert_result(log, rows, was_read=False)
             else:
                 gone.add(number)
@@ -238,7 +230,7 @@ class Database:
 
     @transaction
     def rows_of(self, number: int) -> list[str]:
-        return _rows_in(self._outputs_of([number]).get(number))
+        return rows_in(self._outputs_of([number]).get(number))
 
     def _owner_of(self, request_id: str) -> Any:
         return self._value("SELECT owner FROM requests WHERE id = ?", to_bytes(request_id))
@@ -275,13 +267,12 @@ class Database:
     def adopt(self, request_id: str | None = None) -> list[Entry]:
         """Take over this request if its engine is gone, or else the oldest of all such."""
         if request_id is None:
-            owners = [
-                owner for (owner,) in self._sql.execute("SELECT DISTINCT owner FROM requests")
-            ]
-            condition, values = "owner = ?", [owner for owner in owners if self._is_dead(owner)]
+            condition = "owner = ?"
+            owners = self._sql.execute("SELECT DISTINCT owner FROM requests").fetchall()
+            values = [owner for (owner,) in owners if self._is_dead(owner)]
         else:
-            owner = self._owner_of(request_id)
-            condition, values = "id = ?", [to_bytes(request_id)] if self._is_dead(owner) else []
+            condition = "id = ?"
+            values = [to_bytes(request_id)] if self._is_dead(self._owner_of(request_id)) else []
         query = f"SELECT number, id, runs, head FROM requests WHERE {condition} ORDER BY number"
         found = []
         for value in values:
@@ -291,7 +282,7 @@ class Database:
         self._give(numbers, self._owner)
         outputs = self._outputs_of(numbers)
         return [
-            Entry(_log_of(to_text(key), head, outputs.get(number)), number, runs, is_adopted=True)
+            Entry(log_of(to_text(key), head, outputs.get(number)), number, runs, is_adopted=True)
             for number, key, runs, head in found
         ]
 
@@ -349,21 +340,3 @@ def _call_of(log: Log) -> bytes | None:
 
 def _listed(numbers: list[int]) -> str:
     return ",".join(map(str, numbers))
-
-
-def _rows_in(outputs: str | None) -> list[str]:
-    rows: list[str] = []
-    runs = [run.split("\n") for run in outputs.split("\t")] if outputs else []
-    for first, *run in sorted(runs, key=lambda run: int(run[0])):
-        rows[int(first) :] = run
-    return rows
-
-
-def _log_of(request_id: str, head: str, outputs: str | None) -> Log:
-    fields = json.loads(head)
-    log = Log(request_id, keep=True, meta=fields["meta"])
-    log.group = fields["group"]
-    log.size += len(head)
-    log.rows = _rows_in(outputs)
-    log.saved = log.end
-    return log

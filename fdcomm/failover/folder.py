@@ -56,9 +56,7 @@ class Folder:
         """Makes the store, if it isn't there."""
         if self._database is None:
             try:
-                from .database import (
-                    Database,
-                )  # so that an engine with no kept work needs no SQLite
+                from .database import Database  # here, so that only kept work needs SQLite
 
                 self._database = Database(self._make_private() / FILE_NAME, *self._arguments)
             except Exception as error:

@@ -81,6 +81,28 @@ def unpack(request_id: str, body: bytes) -> Log:
     return log
 
 
+def head_of(log: Log) -> str:
+    return json.dumps({"meta": log.meta, "group": log.group})
+
+
+def log_of(request_id: str, head: str, outputs: str | None) -> Log:
+    fields = json.loads(head)
+    log = Log(request_id, keep=True, meta=fields["meta"])
+    log.group = fields["group"]
+    log.size += len(head)
+    log.rows = rows_in(outputs)
+    log.saved = log.end
+    return log
+
+
+def rows_in(outputs: str | None) -> list[str]:
+    rows: list[str] = []
+    runs = [run.split("\n") for run in outputs.split("\t")] if outputs else []
+    for first, *run in sorted(runs, key=lambda run: int(run[0])):
+        rows[int(first) :] = run
+    return rows
+
+
 def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")  # JSON can carry half a surrogate pair
 
