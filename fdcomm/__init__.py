@@ -26,7 +26,7 @@ from .transport.engine_side.server import Server
 
 __version__ = "2.0.0"
 
-# The layers above the transport load at first use, so that a copy without them works.
+# The parts above the transport load at first use, so that a copy without them works.
 _LAZY = {
     "Engine": ".engine.base",
     "Runner": ".engine.runner",

@@ -82,15 +82,13 @@ Page = Callable[[Pipeline, str, Incoming], Union[Json, str, Reply]]  # a str is 
 
 
 class App:
-    def __init__(
-        self, pipeline: Pipeline, access: Access | None = None, keepalive: float | None = None
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, access: Access, keepalive: float | None) -> None:
         if keepalive is not None and not (is_number(keepalive, 0, LONGEST_TIME) and keepalive > 0):
             rule = "seconds above zero, up to 10 days"
             raise ConfigError(f"keepalive must be {rule}, not {keepalive!r}")
         self.pipeline = pipeline
         self.worker_metrics: Callable[[], Samples] = self.own_metrics  # or the sum over workers
-        self._access = access or Access()
+        self._access = access
         self._keepalive = keepalive
         self._budget = Budget(pipeline.limits)
         self._responses = Metrics()

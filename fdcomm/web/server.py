@@ -70,11 +70,8 @@ class Handler(BaseHTTPRequestHandler):
         finally:
             body.close()
 
-    def do_GET(self) -> None:
-        """The same steps. The app knows each route's methods, and reads only a POST's body."""
-        self.do_POST()
-
-    do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_GET  # noqa: N815
+    # The same steps. The app knows each route's methods, and reads only a POST's body.
+    do_GET = do_HEAD = do_DELETE = do_OPTIONS = do_PUT = do_PATCH = do_POST  # noqa: N815
 
     def send_events(self, headers: Headers, reply: Reply, keep_alive: bool) -> None:
         # In chunks, a stream that is cut looks cut. HTTP/1.0 can only end one by closing.

@@ -24,7 +24,7 @@ ORDER = [
     ["errors"],
     ["limits", "layers"],
     ["messages", "metrics"],
-    ["options", "fields"],
+    ["options", "rows"],
     ["transport"],
     ["engine", "web"],
     # The core ends here, so it imports none of the layers.

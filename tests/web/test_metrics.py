@@ -7,6 +7,7 @@ import pytest
 import fdcomm
 from fdcomm.limits import Limits
 from fdcomm.metrics import total
+from fdcomm.web.access import Access
 from fdcomm.web.app import App, Incoming
 
 from ..engines import count
@@ -95,7 +96,7 @@ def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_cou
                 return reply
             raise fdcomm.Timeout("a long step")
 
-    app = App(fdcomm.Pipeline(Backend()))
+    app = App(fdcomm.Pipeline(Backend()), Access(), None)
     fresh = scrape(app)
     stale = scrape(app)
     assert b"fdcomm_replays_total 5" in fresh
@@ -105,7 +106,7 @@ def test_an_engine_that_is_slow_to_answer_shows_its_last_gauges_but_no_stale_cou
 
 def test_live_engines_are_counted_once_however_many_workers_see_them(ipc):
     with fdcomm.Client(ipc, grace=0, connect_timeout=0.1) as client:
-        app = App(fdcomm.Pipeline(client))
+        app = App(fdcomm.Pipeline(client), Access(), None)
         app.worker_metrics = lambda: total([app.own_metrics()] * 3)
         assert b"\nfdcomm_engines_up 0\n" in scrape(app)
         with running(count, ipc):
