@@ -6,7 +6,6 @@ guards what other threads touch: the sends that are new or unfinished, and the l
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 from collections import OrderedDict
@@ -22,7 +21,7 @@ from ..messages import is_number, is_shallow, require
 from ..metrics import Metrics, Samples, total
 from ..transport import wire
 from ..transport.addresses import channel_of
-from ..transport.channel import READ_AT_ONCE, Channel, Monitor
+from ..transport.channel import Channel, Monitor
 from ..transport.clock import PatientClock
 from ..transport.closing import Closing
 from ..transport.io_thread import JOIN_WAIT, IoThread
@@ -40,7 +39,6 @@ FAILED = "fdcomm_node_messages_failed_total"
 CLOSE_WAIT = 0.25  # seconds that close() gives last words to leave
 RESEND_WAIT = 0.001  # seconds; a monitor may say "up" just before a send could succeed
 ACK_BYTES = 2 * CHUNK_BYTES  # read between acks: well within a window, so the sender never idles
-_NOW = int(zmq.DONTWAIT)
 
 
 @dataclass
@@ -181,7 +179,7 @@ class Connector(Closing):
 
     def _read_packets(self, now: float) -> None:
         owed_an_ack: dict[bytes, Inbox] = {}  # by route
-        for route, *frames in self._receive_uncopied():
+        for route, *frames in self._router.receive(copy=False, most_bytes=ACK_BYTES):
             header, data = parts_of(frames)
             packet = _decode(self._router, header, PACKETS)
             if packet is not None:
@@ -191,23 +189,6 @@ class Connector(Closing):
         # If a connection is gone, so is its ack, and the sender sends again on the next.
         for route, inbox in owed_an_ack.items():
             self._router.send(route, inbox.ack())
-
-    def _receive_uncopied(self) -> list[list[Any]]:
-        """`Channel.receive` would copy each chunk once more."""
-        packets: list[list[Any]] = []
-        size = 0
-        with contextlib.suppress(zmq.Again):
-            while len(packets) < READ_AT_ONCE and size < ACK_BYTES:
-                frames = [self._router.socket.recv(_NOW, copy=False)]
-                while frames[-1].more:
-                    frames.append(self._router.socket.recv(_NOW, copy=False))
-                packets.append(frames)
-                size += sum(map(len, frames[1:]))
-                if self._router.watcher:
-                    self._router.watcher(False, frames[1:])
-        self._metrics.add('fdcomm_messages_received_total{side="node"}', len(packets))
-        self._metrics.add('fdcomm_bytes_received_total{side="node"}', size)
-        return packets
 
     def _deliver(self, message: Message | None) -> None:
         try:

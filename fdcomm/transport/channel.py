@@ -86,20 +86,22 @@ class Channel:
             return False
         return True
 
-    def receive(self, piece_bytes: int = 0) -> list[list[Any]]:
+    def receive(
+        self, piece_bytes: int = 0, copy: bool = True, most_bytes: int = BATCH_BYTES
+    ) -> list[list[Any]]:
         """The messages that are waiting, but not so many that reading them holds up all else.
 
         A frame shorter than `piece_bytes` is taken as its message's last, which saves a slow call.
         """
         messages: list[list[Any]] = []
         size = 0
-        while len(messages) < READ_AT_ONCE and size < BATCH_BYTES:
+        while len(messages) < READ_AT_ONCE and size < most_bytes:
             try:
-                frames = [self.socket.recv(_NOW)]
+                frames = [self.socket.recv(_NOW, copy)]
             except zmq.Again:
                 break
             while len(frames[-1]) >= piece_bytes and self.socket.getsockopt(_HAS_MORE):
-                frames.append(self.socket.recv(_NOW))
+                frames.append(self.socket.recv(_NOW, copy))
             messages.append(frames)
             content = frames[self._envelope :]
             size += sum(map(len, content))
