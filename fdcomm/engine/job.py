@@ -15,18 +15,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # no character of UTF-8 begins w
 
 
 class Job:
-    # Every token touches it, and slots spare a miss of the processor's cache.
-    __slots__ = (
-        "_id",
-        "_max_tokens",
-        "_min_tokens",
-        "_own_usage",
-        "_plain_until",
-        "_prompt",
-        "_prompt_tokens",
-        "_text",
-        "_tokens",
-    )
+    __slots__ = ("__dict__", "_plain_until", "_tokens")  # what each token touches
 
     def __init__(self, request: Request, prompt: Prompt | None) -> None:
         """`prompt` is what the engine's `add` returned."""

@@ -52,6 +52,8 @@ class Channel:
         """`counts` has the COUNTERS, which all of a party's channels share."""
         self._counts = counts
         self.socket = socket
+        # The compiled method. pyzmq's wrapper in Python would double the cost of a send.
+        self._send = super(zmq.Socket, socket).send
         self.endpoint = endpoint
         self.monitor: Monitor | None = None
         self.watcher: Watcher | None = None
@@ -80,8 +82,8 @@ class Channel:
     def _try_to_send(self, frames: Sequence[Any], copy: bool) -> bool:
         try:
             for frame in frames[:-1]:
-                self.socket.send(frame, _MORE, copy)
-            self.socket.send(frames[-1], _NOW, copy)
+                self._send(frame, _MORE, copy)
+            self._send(frames[-1], _NOW, copy)
         except zmq.ZMQError:
             return False
         return True

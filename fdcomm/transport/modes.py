@@ -36,8 +36,9 @@ def send_per_query(sockets: ResultSockets, unsent: Unsent) -> None:
                              +--> DEALER (connects)
     """
     for peer, runs in unsent.items():
-        for index, run in enumerate(runs.values()):
-            if not sockets.route(peer.name, peer.encode_out([run])):
+        messages = [peer.encode_out([run]) for run in runs.values()]
+        for index, message in enumerate(messages):
+            if not sockets.route(peer.name, message):
                 peer.put_back(list(runs)[index:])
                 break
 

@@ -48,9 +48,18 @@ def _refuse_constant(name: str) -> None:
 
 _STRICT: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": _as_list}
 to_json = json.JSONEncoder(**_STRICT).encode
-from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
 quote = encode_basestring_ascii  # `to_json` for a string, and much cheaper
 _to_unescaped_json = json.JSONEncoder(ensure_ascii=False, **_STRICT).encode
+
+
+def from_json(text: str) -> Any:
+    """`json.loads` costs half as much again, for a message of one token."""
+    text = text.strip()
+    value, end = _decode(text)
+    if end < len(text):
+        raise ValueError("there is more after the JSON")
+    return value
 
 
 # Reading a message

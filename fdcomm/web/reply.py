@@ -39,15 +39,7 @@ class Reply:
     """A streamed reply is an iterable of bytes, which its consumer must close."""
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = (
-        "__dict__",
-        "_events",
-        "_flowing",
-        "_lock",
-        "_writer",
-        "formatter",
-        "keepalive",
-    )
+    __slots__ = ("__dict__", "_events", "_is_flowing", "_lock", "_writer", "formatter", "keepalive")
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
@@ -71,7 +63,8 @@ class Reply:
         self._events = formatter.events  # of at most two windows of outputs for each choice
         self._prompt_tokens = [0] * call.choices
         self._tokens = formatter.tokens
-        self._flowing: set[int] = set()  # the choices that have begun, until the reply ends
+        self._silent = set(range(call.choices))  # those that have had no output yet
+        self._is_flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
         self._writer: Callable[[bytes], bool] | None = None  # `direct_write`, while it is asleep
         self._wrote_at = formatter.began
@@ -89,7 +82,7 @@ class Reply:
     def on_rows(self, rows: list[Row], index: int = 0) -> Write:
         with self._lock:
             try:
-                if index in self._flowing and not rows[-1][2]:
+                if self._is_flowing and not rows[-1][2]:
                     self.formatter.add(index, rows)  # for a stream, it is in chunks.py
                 elif self._has_ended():
                     return None
@@ -113,7 +106,7 @@ class Reply:
         last = rows[-1]
         if "error" in last[2] or count_outputs(last) == 0:  # an ending, not a token
             rows = rows[:-1]
-        if rows and index not in self._flowing:
+        if rows and index in self._silent:
             self._begin_choice(index, rows)
         elif rows:
             self.formatter.add(index, rows)
@@ -131,7 +124,8 @@ class Reply:
         self.formatter.add(index, rows)
         # Only now, so that a bad first output gets an HTTP status.
         self.first_output_at = self.first_output_at or time.monotonic()
-        self._flowing.add(index)
+        self._silent.remove(index)
+        self._is_flowing = not self._silent
 
     def _end_choice(self, index: int, parts: Parts) -> None:
         if "error" in parts:
@@ -163,7 +157,7 @@ class Reply:
         with self._lock:
             self._wait(lambda: self.formatter.answer_by)
             self.unfinished = 0  # it takes no more outputs, even if a kept request runs on
-            self._flowing.clear()
+            self._is_flowing = False
         try:
             body: Json = self._conclude()
         except Exception as error:
@@ -276,7 +270,7 @@ class Reply:
     def _fail(self, error: Error, is_final: bool) -> None:
         self.error = error
         self.error_is_final = is_final
-        self._flowing.clear()
+        self._is_flowing = False
         self._wake()
 
     def _blame_output(self, error: Exception) -> Error:

@@ -58,34 +58,17 @@ class Reader:
     The session holds this and not the `Stream`, so a `Stream` that its user drops can be noticed.
     """
 
-    # Every token touches it, and slots spare a miss of the processor's cache.
+    # What each token touches. Side by side in the object, they miss the processor's cache less.
     __slots__ = (
-        "answered",
-        "asked_in",
+        "__dict__",
         "attaching",
-        "bell",
-        "callback",
-        "client",
         "closed",
-        "consumed",
-        "delivered",
         "ended",
-        "failure",
         "group",
-        "keeps_up",
-        "key",
-        "limit",
-        "meta",
         "next",
         "on_rows",
-        "redo",
-        "request_id",
-        "state",
         "submission",
         "sync_at",
-        "timer",
-        "unread",
-        "window",
     )
 
     def __init__(

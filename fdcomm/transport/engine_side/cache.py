@@ -40,24 +40,8 @@ EVICTED = "fdcomm_results_evicted_total"
 class Log:
     """The outputs of one request, each encoded as a row. `rows[0]` is output number `first`."""
 
-    # Every token touches it, and slots spare a miss of the processor's cache.
-    __slots__ = (
-        "began",
-        "cursors",
-        "ending",
-        "first",
-        "group",
-        "id",
-        "is_command",
-        "is_owed",
-        "keep",
-        "meta",
-        "owner",
-        "request",
-        "rows",
-        "saved",
-        "size",
-    )
+    # What each token touches. Side by side in the object, they miss the processor's cache less.
+    __slots__ = ("__dict__", "cursors", "ending", "first", "is_owed", "rows", "saved", "size")
 
     def __init__(
         self, request_id: str, owner: object = None, keep: bool = False, meta: Any = None
