@@ -22,7 +22,8 @@ from ..limits import ID_CHARS
 from ..messages import Request, new_id, short_id
 from ..rows import NUMBER_BYTES, Row, count_outputs, ending_alone, is_last
 from ..transport.caller_side.client import Client, seconds_of
-from ..transport.caller_side.stream import Callback, Reader, Stream, TakesRows, Write
+from ..transport.caller_side.rounds import Round
+from ..transport.caller_side.stream import Callback, Reader, Stream, TakesRows
 from ..transport.caller_side.timer import Timer
 from .pool import name_for_retries
 from .progress import Progress, new_seed
@@ -118,21 +119,21 @@ class Retry:
 
     # For the thread of the present run's Client
 
-    def _on_rows(self, number: int, rows: list[Row]) -> Write:
+    def _on_rows(self, number: int, rows: list[Row], round_: Round) -> None:
         with self._lock:
             if number != self._number or self._reader.ended:
-                return None
+                return
             error = rows[-1][2].get("error")
             if error is None:
                 if self._is_silent:
                     self._is_silent = False
                     self._keep_or_drop_prompt()
-                return self._pass_on(rows)
-            write = self._pass_on(rows[:-1])
+                self._pass_on(rows, round_)
+                return
+            self._pass_on(rows[:-1], round_)
             if self._pool.was_removed(self._client, error):
                 error = engine_lost("the engine was removed")
             self._give_up_run(error)
-            return write
 
     def _keep_or_drop_prompt(self) -> None:
         self._note_capability()  # an engine that had just started may not have said
@@ -142,7 +143,7 @@ class Retry:
             logger.warning("request %r has no retries: bodies_bytes is full", short_id(self.id))
             self._request = None
 
-    def _pass_on(self, rows: list[Row]) -> Write:
+    def _pass_on(self, rows: list[Row], round_: Round) -> None:
         if self._progress is not None:
             try:
                 rows = self._progress.take(rows)
@@ -150,18 +151,17 @@ class Retry:
                 self._watcher.metrics.add(MISMATCHES)
                 logger.warning("request %r fails: %s", short_id(self.id), mismatch)
                 self._fail(mismatch)
-                return None
+                return
         if not rows:
-            return None
+            return
         reader = self._reader
         for row in rows:
             reader.next += count_outputs(row)
         if is_last(rows[-1]):
             self.leave(reader)
-        write = reader.deliver(rows, self)
+        reader.deliver(rows, self, round_)
         if reader.next >= reader.limit:
             self._pause()
-        return write
 
     def _pause(self) -> None:
         """So a slow caller holds two windows at most: the stream's own, and the run's."""
@@ -196,7 +196,8 @@ class Retry:
         if not reader.ended:
             reader.failure = error
             self.leave(reader)
-            reader.deliver([ending_alone(error=error)], self)
+            with Round() as round_:
+                reader.deliver([ending_alone(error=error)], self, round_)
 
     # For the watcher's thread
 

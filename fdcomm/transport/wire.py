@@ -14,7 +14,7 @@ from typing import Any, Dict, Iterable
 
 from .. import errors
 from ..limits import FRAME_MESSAGES, ID_CHARS, JSON_DEPTH, PIECE_BYTES
-from ..messages import Request, is_integer, is_shallow
+from ..messages import Request, is_integer, is_list_of, is_shallow
 from ..rows import NO_PARTS, PARTS, Parts, Row, count_outputs, merge
 
 VERSION = 1
@@ -121,9 +121,8 @@ def _check_streams(message: Fields) -> None:
         if type(keys) is not list:
             raise TypeError(f"{field} must be a list")
         names += keys
-    for name in names:
-        if type(name) is not str or len(name) > ID_CHARS + 32:
-            raise ValueError("a name is too long, or not a string")
+    if not is_list_of(names, str) or max(map(len, names)) > ID_CHARS + 32:
+        raise ValueError("a name is too long, or not a string")
     for start, limit in want.values():
         if not (is_integer(start, 0) and is_integer(limit, 0)):
             raise ValueError("want holds pairs of integers")

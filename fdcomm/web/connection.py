@@ -3,8 +3,8 @@
 A socket's timeout starts again with each byte read, so a request could trickle in for ever. And it
 covers all of a `sendall`, which would cut off a slow reader who is still reading.
 
-The connection's thread owns both. The Client's thread calls only `write_now`, while the other is
-asleep and has flushed.
+The connection's thread owns both. While it is asleep and has flushed, a Client's thread writes to
+the same socket: see reply.py.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from typing import Any
 
 from .errors import Disconnected, Refused
 
-_CHUNK = b"%x\r\n%b\r\n"
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is Linux's own
 
 
@@ -55,47 +54,35 @@ class SocketReader(io.RawIOBase):
 class SocketWriter:
     """Keeps what is written until `flush`, so that a head and its body leave in one packet."""
 
-    __slots__ = ("_connection", "_fd", "_unsent", "chunked")  # each token passes through here
-
     def __init__(self, connection: socket.socket, timeout: float) -> None:
+        # A socket with a timeout is non-blocking underneath: only its own methods wait.
         connection.settimeout(timeout)
         self._connection = connection
-        self._fd = connection.fileno()
-        self._unsent = b""
+        self.fd = connection.fileno()
+        self.unsent = b""
         self.chunked = False  # each write becomes a chunk
+
+    def framed(self, data: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data
 
     def write(self, data: bytes) -> None:
         if data:  # an empty chunk would end the body
-            self._unsent += _CHUNK % (len(data), data) if self.chunked else data
+            self.unsent += self.framed(data)
 
     def end_chunks(self) -> None:
         if self.chunked:
             self.chunked = False
             self.write(b"0\r\n\r\n")
 
-    def write_now(self, data: bytes) -> bool:
-        """The direct write. It never waits: after False, the rest is kept and `flush` is next."""
-        if self.chunked:
-            data = _CHUNK % (len(data), data)
-        try:
-            # A socket with a timeout is non-blocking underneath: only its own methods wait.
-            sent = os.write(self._fd, data)
-        except OSError:  # full or broken: `flush` will find out which
-            sent = 0
-        if sent == len(data):
-            return True
-        self._unsent = data[sent:]
-        return False
-
     def flush(self) -> None:
-        if not self._unsent:
+        if not self.unsent:
             return
-        rest = memoryview(self._unsent)
-        self._unsent = b""
+        rest = memoryview(self.unsent)
+        self.unsent = b""
         try:
             while rest:
                 try:
-                    sent = os.write(self._fd, rest)  # `send` would poll first
+                    sent = os.write(self.fd, rest)  # `send` would poll first
                 except BlockingIOError:
                     sent = self._connection.send(rest)
                 rest = rest[sent:]

@@ -6,9 +6,9 @@ The Client's thread calls `on_rows`, and the call's own thread does the rest. `_
 that both touch, the formatter too.
 
 The call's thread sleeps while tokens arrive, because waking it for each one would cost more than
-everything else together. Meanwhile the Client's thread writes a stream's events straight to the
-socket, without blocking. The call's thread wakes to write the first events, the last, and any that
-the socket can't take.
+everything else together. Meanwhile it lends the socket to the Client's thread, which writes a
+stream's events at the end of its round, without blocking. Only one round at a time may have some to
+write. The call's thread wakes to write the first events, the last, and any that a round can't.
 """
 
 from __future__ import annotations
@@ -23,9 +23,11 @@ from typing import Any, Callable, Iterator
 from ..errors import Closed, Error, InvalidRequest, Timeout, Unavailable, bad_output
 from ..messages import Usage, short_id
 from ..rows import Parts, Row, count_outputs, is_last, output_of
-from ..transport.caller_side.stream import Callback, Stream, TakesRows, Write
+from ..transport.caller_side.rounds import Round
+from ..transport.caller_side.stream import Callback, Stream, TakesRows
 from .body import Json
 from .call import Call
+from .connection import SocketWriter
 from .errors import Disconnected
 from .formatter import Formatter
 
@@ -33,13 +35,14 @@ logger = logging.getLogger(__name__)
 
 LOOK_INTERVAL = 2.0  # seconds between looks at whether the caller is still there
 KEEPALIVE_COMMENT = ": keepalive\n\n"
+_NO_ROUND = Round()
 
 
 class Reply:
     """A streamed reply is an iterable of bytes, which its consumer must close."""
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = ("__dict__", "_events", "_is_flowing", "_lock", "_writer", "formatter", "keepalive")
+    __slots__ = ("__dict__", "_events", "_is_flowing", "_lent", "_lock", "_round", "formatter")
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
@@ -56,8 +59,7 @@ class Reply:
         self.prompt_lengths: dict[int, int] = {}
         self.echoes: dict[int, str] = {}
         self.keepalive: float | None = None  # seconds of silence before a stream gets a comment
-        # Takes all the bytes without blocking, and says whether they have all left.
-        self.direct_write: Callable[[bytes], bool] | None = None
+        self.writer: SocketWriter | None = None  # if the Client's thread may write to it
         self.is_last_write = False  # of the bytes just yielded
         self._connected = connected
         self._events = formatter.events  # of at most two windows of outputs for each choice
@@ -66,7 +68,9 @@ class Reply:
         self._silent = set(range(call.choices))  # those that have had no output yet
         self._is_flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
-        self._writer: Callable[[bytes], bool] | None = None  # `direct_write`, while it is asleep
+        self._lent: SocketWriter | None = None  # `writer`, while the call's thread is asleep
+        self._round = _NO_ROUND  # the latest that had something to write to it
+        self.fd = -1  # its socket's
         self._wrote_at = formatter.began
         self._lock = threading.RLock()
         # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
@@ -79,28 +83,37 @@ class Reply:
 
     # The Client's thread
 
-    def on_rows(self, rows: list[Row], index: int = 0) -> Write:
+    def on_rows(self, rows: list[Row], round_: Round, index: int = 0) -> None:
         with self._lock:
             try:
                 if self._is_flowing and not rows[-1][2]:
                     self.formatter.add(index, rows)  # for a stream, it is in chunks.py
                 elif self._has_ended():
-                    return None
+                    return
                 else:
                     self._add_first_or_last(index, rows)
             except Exception as error:
                 self._fail(self._blame_output(error), is_final=True)
 
-            if self._writer is not None:
-                return self._write_directly
-            if self._events:
+            if not self._events:
+                if self.formatter.answer_by < math.inf and not self._asleep:
+                    self._wake()
+            elif self._lent and (not self._round.unwritten or self._round is round_):
+                data = self._lent.framed("".join(self._events).encode())
+                round_.unwritten[self] = round_.unwritten.get(self, b"") + data
+                self._events.clear()
+                self._round = round_
+            else:
                 # The call's thread has to write. Until it has, the engine keeps the backlog.
                 if index < len(self.streams):
                     self.streams[index].pause()
                 self._wake()
-            elif self.formatter.answer_by < math.inf:
-                self._wake()
-            return None
+
+    def on_full(self, rest: bytes) -> None:
+        with self._lock:
+            assert self.writer is not None
+            self.writer.unsent = rest
+            self._wake()
 
     def _add_first_or_last(self, index: int, rows: list[Row]) -> None:
         last = rows[-1]
@@ -142,15 +155,6 @@ class Reply:
         if not self.unfinished:
             self._wake()
 
-    def _write_directly(self) -> None:
-        with self._lock:
-            if self._writer is not None and self._events:
-                if not self._writer("".join(self._events).encode()):
-                    self._wake()
-                self._events.clear()
-                if self.keepalive:
-                    self._wrote_at = time.monotonic()
-
     # The call's thread
 
     def wait_for_body(self) -> Json:
@@ -177,6 +181,7 @@ class Reply:
 
     def __iter__(self) -> Iterator[bytes]:
         self.delivered = True
+        self.fd = self.writer.fd if self.writer else -1
         while True:
             with self._lock:
                 if self._has_ended():
@@ -185,10 +190,13 @@ class Reply:
                 self._events.clear()
             yield data  # even if empty, so that the writer can finish what a direct write left
             del data  # it may hold an echoed prompt, and the sleep may be long
-            with self._lock:
-                self._wrote_at = time.monotonic()
-                if not self._events:
-                    self._sleep()
+            try:
+                with self._lock:
+                    self._wrote_at = time.monotonic()
+                    if not self._events:
+                        self._sleep()
+            finally:
+                self._round.wait()  # only then may this thread write to the socket, or close it
         self._conclude()
         self.is_last_write = True
         self.close()  # first, so that its slot is free when the caller sees the end
@@ -199,12 +207,12 @@ class Reply:
         for stream in self.streams:
             stream.resume()
         self._asleep = True
-        self._writer = self.direct_write
+        self._lent = self.writer
         try:
             self._wait(lambda: self._comment_due() if self._asleep else 0)
         finally:
             self._asleep = False
-            self._writer = None
+            self._lent = None
         self._break_silence()
 
     def _wait(self, deadline: Callable[[], float]) -> None:
@@ -225,7 +233,7 @@ class Reply:
                 raise Disconnected("the caller left")
 
     def _comment_due(self) -> float:
-        return self._wrote_at + (self.keepalive or math.inf)
+        return max(self._wrote_at, self._round.began) + (self.keepalive or math.inf)
 
     def _break_silence(self) -> None:
         if not self._events and time.monotonic() >= self._comment_due():
@@ -283,6 +291,6 @@ class Reply:
     def _wake(self) -> None:
         """Wake the call's thread, or keep it from falling asleep."""
         self._asleep = False
-        self._writer = None
+        self._lent = None
         if self._bell.locked():
             self._bell.release()

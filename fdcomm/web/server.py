@@ -82,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.chunked = is_chunked
         # The Client's thread writes most tokens itself.
         # This loop writes the first, the last and any backlog.
-        reply.direct_write = self.wfile.write_now
+        reply.writer = self.wfile
         for data in reply:
             self.wfile.write(data)
             if reply.is_last_write:

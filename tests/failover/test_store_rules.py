@@ -143,5 +143,5 @@ def test_an_error_goes_to_the_opener_or_else_to_the_callback(was_answered):
         receiver.repair(reader, {"meta": {}, "sent": {reader.key: 0}, "ended": {}})
         receiver.on_unknown(reader)  # so it attaches again
     receiver.fail(reader, Aborted("gone"))
-    reader.deliver(receiver.arrived[reader], None)
+    reader.deliver(receiver.arrived[reader], None, None)
     assert (bool(told), reader.closed) == (was_answered, not was_answered)

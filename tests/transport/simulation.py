@@ -211,7 +211,7 @@ class World:
             if self.asleep_until[client] > self.network.tick:
                 continue
             for reader, rows in client.arrived.items():
-                reader.deliver(rows, None)
+                reader.deliver(rows, None, None)
                 while reader.unread:
                     self.check_output(self.witnesses[reader], reader.unread.popleft())
             client.arrived.clear()

@@ -25,6 +25,7 @@ from ..modes import check_mode
 from .health import Health
 from .links import Links, Settings
 from .receiver import Receiver
+from .rounds import Round
 from .stream import Group, Reader
 
 logger = logging.getLogger(__name__)
@@ -369,14 +370,12 @@ class Session:
         return 2 * interval if may_rest else interval
 
     def _deliver(self, receivers: list[Receiver]) -> None:
-        """Formatting a whole step first is cheaper than taking turns with the kernel."""
-        writes = []
-        for receiver in receivers:
-            arrived = receiver.arrived  # only this thread touches it, so it needs no lock
-            writes += [reader.deliver(rows, self) for reader, rows in arrived.items()]
-            arrived.clear()
-        for write in filter(None, writes):
-            write()
+        with Round() as round_:
+            for receiver in receivers:
+                # Only this thread touches `arrived`, so it needs no lock.
+                for reader, rows in receiver.arrived.items():
+                    reader.deliver(rows, self, round_)
+                receiver.arrived.clear()
 
     def _hang_up(self) -> None:
         with self._lock:

@@ -72,7 +72,7 @@ class _Answer:
         self.is_whole = threading.Event()
         self._places = places
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[Row], round_: object = None) -> None:
         self.rows += rows
         if is_last(rows[-1]):
             self.rows = [merge(self.rows)]  # now, as it may wait long for its turn

@@ -11,30 +11,29 @@ import logging
 import threading
 import time
 from collections import deque
-from typing import Any, Callable, List, NoReturn, Optional, Protocol
+from typing import Any, Callable, List, NoReturn, Protocol
 
 from ...errors import Aborted, Closed, Error
 from ...messages import Output
 from ...rows import Row, ending_alone, is_last, output_of, row_of
 from ..closing import Closing
+from .rounds import Round
 from .timer import Timer
 
 logger = logging.getLogger(__name__)
 
 Callback = Callable[[List[Output]], object]
-Write = Optional[Callable[[], None]]  # what is left to do after a delivery. It can't block or raise
 
 
 class TakesRows:
     """A callback of the package's own. A Reader gives it rows, and so makes no `Output`."""
 
-    def __init__(self, on_rows: Callable[[list[Row]], Write]) -> None:
+    def __init__(self, on_rows: Callable[[list[Row], Round], None]) -> None:
         self.on_rows = on_rows
 
     def __call__(self, outputs: list[Output]) -> None:
-        write = self.on_rows([row_of(output) for output in outputs])
-        if write is not None:
-            write()
+        with Round() as round_:
+            self.on_rows([row_of(output) for output in outputs], round_)
 
 
 class Source(Protocol):
@@ -59,17 +58,7 @@ class Reader:
     """
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = (
-        "__dict__",
-        "attaching",
-        "closed",
-        "ended",
-        "group",
-        "next",
-        "on_rows",
-        "submission",
-        "sync_at",
-    )
+    __slots__ = ("__dict__", "attaching", "closed", "ended", "group", "next", "on_rows", "sync_at")
 
     def __init__(
         self,
@@ -146,28 +135,27 @@ class Reader:
         except RuntimeError:
             pass  # it has rung already
 
-    def deliver(self, rows: list[Row], source: Source) -> Write:
+    def deliver(self, rows: list[Row], source: Source, round_: Round) -> None:
         """`rows` are all that have been accepted since the last call."""
         if self.group is not None:
             self.group.deliveries += 1
         try:
             if self.on_rows is None or self.closed:
-                write = self._give_outputs(rows)
+                self._give_outputs(rows)
             else:
-                write = self.on_rows(rows)  # for HTTP, `Reply.on_rows` in web/reply.py
+                self.on_rows(rows, round_)  # for HTTP, `Reply.on_rows` in web/reply.py
         except BaseException as error:  # even sys.exit() must not end the thread that all share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
             self.failure = Aborted(f"the callback raised {error!r}")
             self._end_callback(ending_alone(error=self.failure))
-            return None
+            return
         if self.ended:
             self._end_callback(rows[-1])
         elif self.next >= self.sync_at and self.keeps_up:
             source.move_window(self)
-        return write
 
-    def _give_outputs(self, rows: list[Row]) -> Write:
+    def _give_outputs(self, rows: list[Row]) -> None:
         """To the user's code."""
         outputs = []
         for row in rows:
@@ -178,7 +166,6 @@ class Reader:
             self.hand_over(outputs)
         elif not self.closed:
             self.callback(outputs)
-        return None
 
     def _end_callback(self, last: Row) -> None:
         if self.callback is None or not is_last(last):

@@ -313,7 +313,8 @@ class Dispatcher:
             cursor.sent = max(cursor.sent, received)  # rows may have come after a redo was asked
             if not cursor.log.keep:  # so it has no other reader
                 self.cache.trim(cursor.log, received)
-            peer.ready[cursor] = None
+            if cursor.sent < cursor.log.end:
+                peer.ready[cursor] = None
 
     # Forgetting
 
