@@ -61,6 +61,8 @@ def keep_to_one_core(number: int) -> None:
     """
     if not _is_linux_with_gil():
         return
+    # Each thread that waits for the GIL wakes once in this time, and a burst has hundreds waiting.
+    sys.setswitchinterval(0.02)
     with contextlib.suppress(OSError):  # a sandbox may refuse
         cores = sorted(os.sched_getaffinity(0))
         for thread in threading.enumerate():

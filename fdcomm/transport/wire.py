@@ -48,18 +48,10 @@ def _refuse_constant(name: str) -> None:
 
 _STRICT: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": _as_list}
 to_json = json.JSONEncoder(**_STRICT).encode
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
+_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
+from_json = _decoder.decode
 quote = encode_basestring_ascii  # `to_json` for a string, and much cheaper
 _to_unescaped_json = json.JSONEncoder(ensure_ascii=False, **_STRICT).encode
-
-
-def from_json(text: str) -> Any:
-    """`json.loads` costs half as much again, for a message of one token."""
-    text = text.strip()
-    value, end = _decode(text)
-    if end < len(text):
-        raise ValueError("there is more after the JSON")
-    return value
 
 
 # Reading a message
@@ -98,7 +90,11 @@ def lines_of(frame: bytes) -> list[bytes]:
 def decode(line: bytes, shapes: Shapes) -> Fields:
     """Parse a message and check its shape. One of another version is returned unchecked."""
     try:
-        message: Fields = from_json(line.decode())
+        text = line.decode().strip()
+        message: Fields
+        message, end = _decoder.raw_decode(text)  # `from_json` costs a short message half again
+        if end < len(text):
+            raise ValueError("there is more after the JSON")
         if message["v"] != VERSION:
             return message
         for name, kind in shapes[message["type"]].items():

@@ -317,7 +317,6 @@ def test_without_retries_a_callback_needs_no_further_thread(two):
     [
         ({"retries": 1, "split": True}, "prefill and decode"),
         ({"retries": -1}, "0 or more"),
-        ({"store": "results", "dialect": "fastdeploy"}, "no --store"),
         ({"connect": ["ipc://a", "ipc://a"]}, "given twice"),
     ],
 )

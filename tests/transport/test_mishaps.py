@@ -169,10 +169,7 @@ def test_a_handshake_far_slower_than_the_links_last_is_given_up_once(monkeypatch
 
 
 def test_a_sender_never_reads_the_monitor_of_a_link_that_is_down():
-    def refuse(*arguments):
-        raise zmq.Again
-
-    socket = SimpleNamespace(send=refuse, getsockopt=int)
-    link = channel.Channel(socket, zmq.PUSH, None, dict.fromkeys(channel.COUNTERS, 0))
-    link.lookup = link.monitor = object()  # any use of either raises
-    assert link.send(b"a message") is False
+    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+        link = channel.Channel(socket, zmq.PUSH, None, dict.fromkeys(channel.COUNTERS, 0))
+        link.lookup = link.monitor = object()  # any use of either raises
+        assert link.send(b"a message") is False
