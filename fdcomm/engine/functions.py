@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, Callable, Iterator, TypeVar, cast
 from zlib import crc32
 
 from ..errors import Aborted, ConfigError, bad_output

@@ -97,13 +97,12 @@ class Job:
 
     def _usage(self, given: dict[str, Any]) -> dict[str, Any]:
         """The engine's own counts stand, even those that came with an earlier token."""
+        for name in ("prompt_tokens", "completion_tokens"):
+            if name in given and not is_integer(given[name], 0):
+                raise bad_output("the engine's usage must have counts of type int, 0 or more")
         self._own_usage.update(given)
-        usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
-        usage.update(self._own_usage)
-        counts = [usage["prompt_tokens"], usage["completion_tokens"]]
-        if not all(is_integer(count, 0) for count in counts):
-            raise bad_output("the engine's usage must have counts of type int, 0 or more")
-        return usage
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
+        return {**counts, **self._own_usage}
 
 
 def _require_text(token: bytes, is_whole: bool) -> None:
@@ -123,7 +122,7 @@ class TextFilter:
     """Holds back half a character, and text that may turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._stops = list(filter(None, stops))
         self._keep_stop = keep_stop
         self._longest = max(map(len, self._stops), default=0)
         self._openers = {stop[0] for stop in self._stops}

@@ -115,7 +115,8 @@ class Runner:
             return
         self._step_began = time.monotonic()
         self._admit(self._batch_wait)
-        self._drop_cancelled()  # some may have been given up during the wait
+        if self._batch_wait:
+            self._drop_cancelled()  # some may have been given up meanwhile
         if self._jobs:
             self._step()
             if self._jobs:

@@ -63,7 +63,7 @@ class Folder:
                 reason = getattr(error, "strerror", None) or error  # HTTP callers see it: no path
                 raise Unavailable(
                     f"the engine can't use the store's folder: {reason}. It is left as it is: "
-                    "mend that, or name another with --store"
+                    "mend that, name another with --store, or pass --no-store"
                 ) from None
         return self._database
 

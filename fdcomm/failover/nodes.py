@@ -138,8 +138,10 @@ class Nodes(Shortcuts):
         """`up` counts the live nodes. `engines` has the vitals of every node."""
         every = [self._pool.look_at(client) for client in self._pool.clients]
         live = [vitals for vitals in every if vitals["up"]]
+        capabilities = [set(vitals["capabilities"]) for vitals in live or every]
         return {
             "up": len(live),
+            "capabilities": sorted(set.intersection(*capabilities)),
             "store": any(vitals["store"] for vitals in every),
             "failing": bool(live) and all(vitals["failing"] for vitals in live),
             "engines": every,

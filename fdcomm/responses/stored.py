@@ -142,7 +142,7 @@ def _input_and_output(client: Backend, response_id: str, param: str, limits: Lim
             return [*items, *formatter.as_json("completed")["output"]]
     raise InvalidRequest(
         f"{response_id!r:.100} is not stored: it expired, was deleted or had store false, or the "
-        "engine has no --store. Send the whole conversation in input, with store false",
+        "engine has no store. Send the whole conversation in input, with store false",
         param,
         "previous_response_not_found" if param == "previous_response_id" else None,
     )

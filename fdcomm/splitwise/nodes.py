@@ -93,12 +93,8 @@ class SplitNodes(Nodes):
         """`up` counts the decode nodes. Every request needs both roles."""
         decode = super().vitals()
         prefill = self._prefill.vitals()
-        return {
-            "up": decode["up"] if prefill["up"] else 0,
-            "store": decode["store"],
-            "failing": decode["failing"] or prefill["failing"],
-            "engines": decode["engines"],
-        }
+        up = decode["up"] if prefill["up"] else 0
+        return {**decode, "up": up, "failing": decode["failing"] or prefill["failing"]}
 
     def metrics(self) -> Samples:
         return total([super().metrics(), self._prefill.metrics()])

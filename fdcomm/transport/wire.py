@@ -90,9 +90,9 @@ def lines_of(frame: bytes) -> list[bytes]:
 def decode(line: bytes, shapes: Shapes) -> Fields:
     """Parse a message and check its shape. One of another version is returned unchecked."""
     try:
-        text = line.decode().strip()
-        message: Fields
-        message, end = _decoder.raw_decode(text)  # `from_json` costs a short message half again
+        text = line.decode().strip(" \t\r\n")
+        parsed, end = _decoder.raw_decode(text)  # `from_json` costs a short message half again
+        message: Fields = parsed
         if end < len(text):
             raise ValueError("there is more after the JSON")
         if message["v"] != VERSION:

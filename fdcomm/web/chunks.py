@@ -55,7 +55,7 @@ class ChunkFormatter(Formatter):
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
         before, after = call.template
-        self._before_text = tuple(self._head + before % index for index in range(call.choices))
+        self._before_text = [self._head + before % index for index in range(call.choices)]
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
         shows_only_text = not (call.return_token_ids or has_offsets)
         self._has_template = shows_only_text and call.tokens_per_event == 1

@@ -34,13 +34,14 @@ class SocketReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        seconds_left = self.deadline - time.monotonic()
-        if seconds_left <= 0 or not self._poll(select.POLLIN, seconds_left):
-            raise Refused(408, "the request took longer than request_timeout to arrive", "timeout")
-        try:
-            return os.readv(self._fd, [buffer])
-        except OSError:  # a reset is an end too
-            return 0
+        while (seconds_left := self.deadline - time.monotonic()) > 0:
+            try:
+                return os.readv(self._fd, [buffer])  # as a rule, the request is there already
+            except BlockingIOError:
+                self._poll(select.POLLIN, seconds_left)
+            except OSError:  # a reset is an end too
+                return 0
+        raise Refused(408, "the request took longer than request_timeout to arrive", "timeout")
 
     def is_connected(self) -> bool:
         return not self._poll(_HUNG_UP, 0)

@@ -30,7 +30,7 @@ class IdleConnections:
         threading.Thread(target=self._run, name="fdcomm-idle", daemon=True).start()
 
     def add(self, connection: socket.socket) -> None:
-        """It goes to `serve` when it has input, or to `close` when its time is up."""
+        """It goes to `serve` when it has input, or to `close` when it ends or its time is up."""
         with self._lock, contextlib.suppress(OSError):  # the bell is closed
             if not self._arrivals:  # or else it has been rung already
                 self._bell.send(b"!")
@@ -50,8 +50,10 @@ class IdleConnections:
                 for key, _ in self._selector.select(self._close_expired()):
                     if key.data is self._ear:
                         is_open = self._watch_arrivals()
-                    else:
+                    elif _has_input(key.data):
                         self._serve(self._unwatch(key.data))
+                    else:
+                        self._close(self._unwatch(key.data))
         for connection in self._deadlines:
             self._close(connection)
 
@@ -84,3 +86,11 @@ class IdleConnections:
                 return seconds_left
             self._close(self._unwatch(oldest))
         return None
+
+
+def _has_input(readable: socket.socket) -> bool:
+    """Most are readable only because the caller has left, which is not worth waking a thread."""
+    try:
+        return bool(readable.recv(1, socket.MSG_PEEK))
+    except OSError:
+        return False

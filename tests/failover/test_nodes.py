@@ -51,6 +51,7 @@ def test_a_dead_nodes_requests_fail_and_are_not_sent_elsewhere(three):
     assert sum(submitted(servers)) == 6
     assert total(nodes.control("get_metrics"), "fdcomm_requests_submitted_total") == 6
     assert nodes.vitals()["up"] == 2
+    assert "return_token_ids" in nodes.vitals()["capabilities"]
     nodes.check()
     with pytest.raises(fdcomm.Unavailable):  # it may have been on the dead node
         nodes.attach("unknown")

@@ -76,7 +76,7 @@ def assert_is_not_stored(web, response):
     by_item = create(web, input=references(response))
     assert refusal(by_item)[:2] == (400, "input")
     for _, body in (by_id, by_item):
-        assert "--store" in body["error"]["message"]
+        assert "has no store" in body["error"]["message"]
         assert "whole conversation" in body["error"]["message"]
 
 

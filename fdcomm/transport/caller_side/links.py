@@ -41,15 +41,12 @@ class Links:
         largest = self.largest_output + HEADROOM_BYTES
         self.sockets = Sockets("client", largest, settings.secret, settings.insecure)
         self.uplink = Uplink(io.wake)
+        self.is_open = False
         self._tag = ""
         self._monitors: dict[Channel, Monitor] = {}  # of each socket that connects
         self._pull: Channel | None = None  # in per-worker mode
         self.dealers: dict[str, Channel] = {}  # by the name that the engine knows each by
         self.down: dict[Channel, float] = {}  # and since when
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self.dealers)
 
     # Making and closing sockets
 
@@ -63,6 +60,7 @@ class Links:
             self.close()
             raise
         self.uplink.channel = requests
+        self.is_open = True
 
     def open_for_mode(self, mode: str, now: float) -> str | None:
         """Have the sockets that this mode takes. Returns where the engine is to connect, if so."""
@@ -79,6 +77,7 @@ class Links:
 
     def close(self) -> None:
         """Detach the uplink first."""
+        self.is_open = False
         self.close_pull()
         while self.dealers:
             self._close_last_dealer()

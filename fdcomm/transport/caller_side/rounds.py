@@ -47,5 +47,6 @@ class Round:
                 outlet.on_full(data[sent:])
 
     def wait(self) -> None:
-        with self._lock:
-            pass
+        if self.unwritten:
+            with self._lock:
+                pass

@@ -372,10 +372,8 @@ class Session:
     def _deliver(self, receivers: list[Receiver]) -> None:
         with Round() as round_:
             for receiver in receivers:
-                # Only this thread touches `arrived`, so it needs no lock.
-                for reader, rows in receiver.arrived.items():
+                for reader, rows in receiver.take_arrived().items():
                     reader.deliver(rows, self, round_)
-                receiver.arrived.clear()
 
     def _hang_up(self) -> None:
         with self._lock:

@@ -237,8 +237,8 @@ class ResultCache:
             row = error_row(EngineError(f"an output can't be sent: {cause}", code=cause.code))
             encoded = wire.encode_row(row)
         if row[2] and is_last(row):
-            if "error" in row[2] and count_tokens(row):
-                self._append_with_error(log, row)
+            if "error" in row[2] and count_tokens(wire.decode_row(encoded)):
+                self._append_with_error(log, wire.decode_row(encoded))
                 return
             self._finish(log, wire.from_json(encoded)[2])
         log.rows.append(encoded)

@@ -1,0 +1,69 @@
+"""How a client takes rows in, with no socket, and where they become outputs."""
+
+import pytest
+
+import fdcomm
+from fdcomm import EngineError, Output, Request
+from fdcomm.transport import wire
+from fdcomm.transport.caller_side.receiver import Receiver
+from fdcomm.transport.caller_side.stream import Reader
+
+from ..engines import count
+from ..support import running, serving, streamed_text
+from .test_rules import Bench
+
+
+def received(*runs):
+    """The outputs that a reader makes of these runs, each a number and some rows."""
+    receiver = Receiver("c", lambda frame: None)
+    reader = Reader("a", 9, 0, wire.submit(Request("a")), None, None)
+    receiver.open(reader)
+    receiver.on_out([[reader.key, *run] for run in runs])
+    for rows in receiver.take_arrived().values():
+        reader.deliver(rows, None, None)
+    return list(reader.unread)
+
+
+def test_a_run_that_overlaps_the_last_gives_only_its_new_rows():
+    first = [0, ["ab", [], {"count": 2}]]
+    again = [0, ["ab", [], {"count": 2}], ["c", []], ["d", []]]
+    beyond_a_gap = [5, ["f", []]]
+    outputs = received(first, again, beyond_a_gap)
+    assert [(each.seq, each.text) for each in outputs] == [(0, "ab"), (2, "c"), (3, "d")]
+
+
+def test_nothing_is_taken_after_an_ending():
+    outputs = received([0, ["a", [], {"finish_reason": "stop"}], ["b", []]], [2, ["c", []]])
+    assert outputs == [Output("a", "a", finish_reason="stop")]
+
+
+def test_a_null_or_unknown_part_is_no_part():
+    parts = {"finish_reason": None, "error": None, "request_id": "another", "new": 1}
+    assert received([0, ["a", [1], parts], ["b", []]]) == [Output("a", "a", [1]), Output("a", "b")]
+
+
+@pytest.mark.parametrize("tail", ["\x0b", "\u00a0", "\u2028", "{}", " 1"])
+def test_only_jsons_own_white_space_may_follow_a_message(tail):
+    line = wire.ping("a")
+    assert wire.decode(b" " + line + b"\r\n", wire.DOWN)["to"] == "a"
+    with pytest.raises(wire.BadMessage):
+        wire.decode(line + tail.encode(), wire.DOWN)
+
+
+def test_an_error_may_come_with_token_ids_that_have_no_length():
+    bench = Bench()
+    bench.start("x")
+    bench.publish([Output("x", "", iter([1]), error=EngineError("why"))], 0)
+    first, last = bench.outputs()
+    assert (first.token_ids, str(last.error)) == ([1], "why")
+
+
+def test_a_stream_makes_no_more_outputs_for_having_more_tokens(ipc, monkeypatch):
+    made = []
+    initialise = Output.__init__
+    monkeypatch.setattr(Output, "__init__", lambda *a, **k: made.append(1) or initialise(*a, **k))
+    client = fdcomm.Client(ipc)
+    with running(count, ipc), client, serving(fdcomm.Pipeline(client)) as http:
+        chunks = http.stream(prompt="a", max_tokens=200)
+    assert len(streamed_text(chunks).split()) == 200
+    assert len(made) <= 3  # of its first row, its last, and its ending
