@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Callable, Literal, TypeVar
+
+T = TypeVar("T")
 
 LONGEST_TEXT = 2000  # characters: an error must fit in any message
 BAD_OUTPUT = "bad_output"  # the code of an EngineError whose message fdcomm wrote
@@ -82,6 +84,14 @@ def engine_lost(message: str) -> Unavailable:
 def bad_output(message: str) -> EngineError:
     """The message must quote no text of the engine's or a caller's, as HTTP callers see it."""
     return EngineError(message, code=BAD_OUTPUT)
+
+
+def sendable(encode: Callable[..., T], *parts: Any) -> T:
+    """What can't be encoded is the caller's fault. That includes 1e999, which parses."""
+    try:
+        return encode(*parts)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request can't be sent: {error}") from None
 
 
 def as_error(error: BaseException) -> Error:

@@ -80,7 +80,7 @@ class Request:
             elif value is not None:
                 options[name] = value
 
-        request = cls(**{name: value for name, value in known.items() if value is not None})
+        request = cls(**without_nulls(known))
         if isinstance(request.stop, str):
             request.stop = [request.stop]
         elif isinstance(request.stop, tuple):
@@ -204,6 +204,10 @@ class Output:
     seq: int = field(default=0, compare=False)
     count: int = field(default=1, compare=False)
     tool_calls: list[dict[str, Any]] | None = None  # OpenAI's stream deltas
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 # Checks. They compare types exactly, because to isinstance() True is an integer.

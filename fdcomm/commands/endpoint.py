@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import socket
-import threading
 import time
 from argparse import Namespace
 from typing import Any
 
 from ..metrics import Samples
+from ..transport.io_thread import start_thread
 from ..web.ledger import Ledger
 from ..web.pipeline import Pipeline
 from ..web.server import WebServer
@@ -70,9 +70,7 @@ class Endpoint:
         logs.keep_loggers_on()  # a tokenizer's file may have configured logging
         collect_garbage_less()
         self._backend.vitals()  # start connecting
-        threading.Thread(
-            target=self._server.serve_forever, name="fdcomm-accept", daemon=True
-        ).start()
+        start_thread("fdcomm-accept", self._server.serve_forever)
         if not args.no_pin:  # the workers of one parent take different cores
             keep_to_one_core(os.getppid() + args.slot if "slot" in args else os.getpid())
 
@@ -90,7 +88,7 @@ class Endpoint:
         server.app.worker_metrics = own_metrics
         if args.workers > 1:
             shared = SharedMetrics(args.directory, args.slot, own_metrics)
-            threading.Thread(target=shared.keep_saving, name="fdcomm-metrics", daemon=True).start()
+            start_thread("fdcomm-metrics", shared.keep_saving)
             server.app.worker_metrics = shared.samples
             pipeline.admission.ledger = Ledger(args.ledger, args.slot, args.workers)
         return server

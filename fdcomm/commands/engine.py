@@ -24,7 +24,7 @@ from . import logs, parent, signals
 from .ends import layer, link_arguments, make_server, say_where_the_store_is
 from .flags import given
 from .loading import load_engine
-from .tuning import collect_garbage_less, switch_threads_sooner
+from .tuning import collect_garbage_less
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,8 @@ def _load_and_run(args: Namespace) -> None:
             frontend = engine = stack.enter_context(role)
         runner = Runner(frontend, engine, **settings)
         logs.keep_loggers_on()  # again, for the layers that have been imported since
-        switch_threads_sooner()
+        # A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message.
+        sys.setswitchinterval(0.0005)
         collect_garbage_less()
         stop = partial(_stop_when_asked, runner, server, is_replica="replica" in args)
         threading.Thread(target=stop, name="fdcomm-stop", daemon=True).start()

@@ -24,11 +24,6 @@ def allow_many_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def switch_threads_sooner() -> None:
-    """A step in pure Python would otherwise keep the I/O thread waiting 5 ms for each message."""
-    sys.setswitchinterval(0.0005)
-
-
 def collect_garbage_less() -> None:
     """A step of 256 tokens makes enough objects to start the collector, and none is in a cycle."""
     gc.collect()  # or what loading a model left behind would stay for ever

@@ -9,14 +9,12 @@ in `_starting` guards that. The runner has a thread of its own.
 from __future__ import annotations
 
 import contextlib
-import errno
 import glob
 import logging
 import math
 import os
 import re
 import shutil
-import socket
 import tempfile
 import threading
 import weakref
@@ -31,7 +29,7 @@ from ..transport.caller_side import client, session
 from ..transport.caller_side.stream import Reader, Stream
 from ..transport.engine_side.server import Server
 from ..transport.io_thread import IoThread
-from ..transport.socket_files import short_temp_dir
+from ..transport.socket_files import is_dead, short_temp_dir
 from .engine import FastDeployEngine
 from .frames import OURS
 from .link import Link
@@ -179,10 +177,8 @@ class Client(client.Client):
 def _remove_dead_folders() -> None:
     """A client that was killed leaves its folder, with a socket file that refuses connections."""
     for folder in glob.glob(os.path.join(glob.escape(short_temp_dir()), FOLDER + "*")):
-        with contextlib.suppress(OSError, ConfigError), socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            path = channel_of(f"ipc://{folder}/s", "requests").file
-            if probe.connect_ex(path) == errno.ECONNREFUSED:
+        with contextlib.suppress(OSError, ConfigError):
+            if is_dead(channel_of(f"ipc://{folder}/s", "requests").file):
                 shutil.rmtree(folder)
 
 

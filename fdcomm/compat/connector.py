@@ -34,7 +34,7 @@ class Connector(End):
         self._arrived: deque[tuple[str, Fields, int]] = deque()
         self._arrived_bytes = 0
         self._answers: dict[str, Fields | None] = {}  # to the reservations that are waiting
-        with self._starting():
+        with self._io.starting(self._sockets.close):
             router = self._bind(zmq.ROUTER, parse_endpoint(address), NO_HEARTBEATS)
             self._listen(router, self._on_message)
         self.port = router.endpoint.port

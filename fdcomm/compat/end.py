@@ -6,10 +6,9 @@ it reads, takes a turn, and wakes whoever waits. The lock also guards all that a
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import zmq
 
@@ -58,19 +57,6 @@ class End(Closing):
                 self._changed.notify_all()
                 self._io.wake()
             self._io.join()
-
-    @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
-        """Start the thread once the block has made its sockets, or else leave nothing behind."""
-        try:
-            yield
-            self._io.start()
-        except BaseException:
-            if self._io.has_started:
-                self.close()
-            else:
-                self._sockets.close()
-            raise
 
     def _bind(self, kind: int, endpoint: Endpoint, options: Options) -> Channel:
         if endpoint.host and not (self._insecure or is_loopback(endpoint.host)):

@@ -69,7 +69,7 @@ class Link(End):
         self._cut: set[Channel] = set()  # the sockets that have dropped
         self._fail_at = math.inf  # after a drop, when all that is open fails
         self.engine_is_fdcomm = False
-        with self._starting():
+        with self._io.starting(self._sockets.close):
             self._make_sockets(layout)
 
     def _make_sockets(self, layout: Layout) -> None:
@@ -124,11 +124,8 @@ class Link(End):
     def send(self, wire_id: str, message: Fields) -> None:
         """Send a request or a command, and take its results until the last, or until `forget`."""
         control = self._control if "cmd" in message else None
-        try:
-            parts = [b"", packing.pack(message)] if control else [self._encode(message)]
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the request can't be sent: {error}") from None
-        size = len(parts[-1])
+        frame = errors.sendable(packing.pack if control else self._encode, message)
+        size = len(frame)
         largest = self.limits.message_bytes
         if size > largest:
             raise InvalidRequest(f"the request has {size} bytes: message_bytes is {largest}")
@@ -144,7 +141,7 @@ class Link(End):
             self._open.add(wire_id)
             if not control:  # in per-step mode, this takes the stream back from another client
                 self._subscribe(wire_id)
-            unsent.append(parts)
+            unsent.append([b"", frame] if control else [frame])
             self._io.wake()
 
     def take(self, timeout: float) -> list[tuple[str, Arrival]]:

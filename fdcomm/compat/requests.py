@@ -14,7 +14,7 @@ from typing import Any
 
 from ..engine.base import RUNNER_OPTIONS
 from ..errors import InvalidRequest
-from ..messages import Prompt, Request, is_integer, is_list_of, is_number, require
+from ..messages import Prompt, Request, is_integer, is_list_of, is_number, require, without_nulls
 from ..options import SHOWN_CHARS, is_harmless
 from ..transport.wire import Fields
 from .frames import OURS
@@ -78,7 +78,7 @@ class RequestWriter:
 
     def write(self, request: Request) -> Fields:
         require(request.id.isprintable(), "id", "printable")
-        options = _without_nulls(request.options)
+        options = without_nulls(request.options)
         message = {name: getattr(request, name) for name in _SHARED}
         changes = _sampling(options, request)
         if self.settings.guided_decoding:  # without it, some guides are ignored and others fatal
@@ -102,7 +102,7 @@ class RequestWriter:
         )
         ours = {name: getattr(request, name) for name in _OUR_FIELDS}
         message[OURS] = {**ours, "options": options, "as_made": as_made}
-        return _without_nulls(message)  # some nulls make FastDeploy raise
+        return without_nulls(message)  # some nulls make FastDeploy raise
 
     def refusal_of(self, request: Request) -> InvalidRequest | None:
         """The error for a request that FastDeploy's engine would not honour in full."""
@@ -243,7 +243,7 @@ def read_request(message: Fields, tokenizer: Any) -> Request:
     """Raises InvalidRequest, or whatever a wrong type or the tokenizer causes."""
     ours = message.get(OURS) or {}
     changes = ours.get("as_made", {}) if ours else _undo_its_server(message)
-    message = _without_nulls({**message, **changes})
+    message = without_nulls({**message, **changes})
 
     given = {name: message[name] for name in _SHARED if message.get(name, []) != []}
     if isinstance(given.get("logprobs"), bool):  # as in a chat request
@@ -286,11 +286,7 @@ def _options_in(message: Fields) -> Fields:
         strings = 1 if isinstance(stop, str) else len(stop)
         options["stop_token_ids"] = [row[0] for row in rows[: max(len(rows) - strings, 0)]]
     if "pooling_params" in message:
-        options.update(_without_nulls(message["pooling_params"]))
+        options.update(without_nulls(message["pooling_params"]))
         is_embedding = options.pop("task", "embed") == "embed"
         require(is_embedding, "task", "embed: fdcomm's engines give no other pooling")
     return options
-
-
-def _without_nulls(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import math
 import pickle
-import socket
 from array import array
 from functools import partial
 from typing import Any, Callable, Iterable, Sequence
@@ -21,11 +20,11 @@ from ..limits import BATCH_BYTES, ID_CHARS
 from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..rows import Row, Step, error_row, row_of
-from ..transport.addresses import Endpoint
 from ..transport.channel import Channel
 from ..transport.engine_side.cache import Log
 from ..transport.engine_side.commands import Commands
-from ..transport.engine_side.server import CLOSE_WAIT, reported_gauges
+from ..transport.engine_side.server import CLOSE_WAIT, gauges_of
+from ..transport.socket_files import probe
 from ..transport.sockets import Options
 from ..transport.wire import Fields
 from .end import NO_HEARTBEATS, RETRY, End
@@ -48,7 +47,9 @@ class Server(End):
     def __init__(self, address: str | int, mode: str | None = None, **given: Any) -> None:
         """`given` are `Settings` and limits. A tokenizer serves engines that deal in text alone."""
         self._layout, self._settings, limits = read_arguments(address, mode, given)
-        _check_unused(self._layout.requests)
+        requests = self._layout.requests
+        if requests.path and probe(requests.path) == 0:  # FastDeploy takes no lock on its files
+            raise ConfigError(f"can't bind {requests}: address already in use")
         settings = self._settings
         super().__init__("engine", limits, limits.message_bytes, settings.insecure, settings.trace)
         self.address = self._layout.address
@@ -71,7 +72,7 @@ class Server(End):
         # libzmq's queue is outside the budget, so it gets about a quarter as many bytes.
         queue_length = min(max(limits.cache_bytes // (4 * BATCH_BYTES), 8), 4096)
         options = {**NO_HEARTBEATS, zmq.SNDHWM: variable("FD_ZMQ_SNDHWM") or queue_length}
-        with self._starting():
+        with self._io.starting(self._sockets.close):
             # Subscriptions are read first, so that a request which was sent after one finds it.
             self._outlet = self._make_outlet(options)
             self._listen(self._bind(zmq.PULL, self._layout.requests, options), self._on_request)
@@ -128,15 +129,8 @@ class Server(End):
 
     def metrics(self) -> Samples:
         with self._lock:
-            return {
-                **reported_gauges(self._reported),
-                "fdcomm_requests_running": len(self._cache.queue.running),
-                "fdcomm_requests_waiting": len(self._cache.queue),
-                "fdcomm_cached_requests": len(self._requests()),
-                "fdcomm_cache_bytes": self._cache.size,
-                **self._ledger.metrics.samples(),
-                **self._sockets.samples(),
-            }
+            gauges = gauges_of(self._cache, len(self._requests()), self._reported)
+            return {**gauges, **self._ledger.metrics.samples(), **self._sockets.samples()}
 
     def drain(self) -> bool:
         self._io.check_process("Server")
@@ -257,14 +251,6 @@ class Server(End):
         if self._ledger.due:
             return 0 if has_sent else RETRY
         return math.inf
-
-
-def _check_unused(endpoint: Endpoint) -> None:
-    """FastDeploy takes no lock on its files, so only connecting shows that one is alive."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if endpoint.path and probe.connect_ex(endpoint.path) == 0:
-            raise ConfigError(f"can't bind {endpoint}: address already in use")
 
 
 def _unreadable(request_id: str, error: Exception) -> InvalidRequest:

@@ -16,6 +16,7 @@ from typing import Callable
 from ..errors import Aborted
 from ..messages import Request
 from ..rows import Row, Step, error_row, is_last
+from ..transport.io_thread import start_thread
 from .base import Engine, blame_engine
 
 OUTPUTS_AHEAD = 64  # of one request between two steps; then its thread waits
@@ -60,11 +61,8 @@ class ThreadedEngine(Engine):
         with self._lock:
             all_are_busy = len(self._busy) >= len(self._threads)
         if all_are_busy:
-            thread = threading.Thread(
-                target=self._work, args=[self._unstarted], name="fdcomm-model", daemon=True
-            )
-            thread.start()
-            self._threads.append(thread)
+            work = functools.partial(self._work, self._unstarted)
+            self._threads.append(start_thread("fdcomm-model", work))
         task = _Task(request, time.monotonic())
         with self._lock:
             self._tasks[request.id] = task

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..errors import InvalidRequest, Unavailable
+from ..errors import Unavailable, sendable
 from ..rows import Row
 from ..transport import wire
 from ..transport.engine_side.cache import Log
@@ -44,10 +44,7 @@ class Entry:
             self.progress = Progress()
             self.progress.take([wire.decode_row(row) for row in self.log.rows])
             request.said = self.progress.start_again()
-        try:
-            return b"{%b}" % wire.submit(request)
-        except ValueError as error:  # 1e999 parses, as infinity, but can't be written again
-            raise InvalidRequest(f"the request can't be sent: {error}") from None
+        return b"{%b}" % sendable(wire.submit, request)
 
     def skip(self, row: Row) -> None:
         """Take a row that is saved already. Raises if it differs, or if the run has failed."""
@@ -55,7 +52,7 @@ class Entry:
         if "error" in row[2]:
             raise row[2]["error"]
         self.progress.take([wire.decode_row(wire.encode_row(row))])
-        if not self.progress.is_repeating:
+        if self.progress.repeated is None:
             self.progress = None
 
 

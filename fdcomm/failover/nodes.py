@@ -26,6 +26,8 @@ class Nodes(Shortcuts):
         """A request whose engine is lost may run again `retries` times, if that engine allows."""
         if not is_integer(retries, 0):
             raise ConfigError(f"retries must be an integer, 0 or more, not {retries!r}")
+        if not clients:
+            raise ConfigError("there must be at least one node")
         self._pool = Pool(clients)
         self._retries = retries
         self._watchers: dict[int, Watcher] = {}  # by process id
@@ -62,10 +64,7 @@ class Nodes(Shortcuts):
     ) -> Stream:
         """As `Client.generate`."""
         request = Request.of(prompt, fields)
-        if resumable:  # it never runs again: a later reader couldn't tell which run it had read
-            _, stream = self._start_once(request, timeout, True, meta=meta, on_outputs=on_outputs)
-            return stream
-        return Retry(request, meta, timeout, on_outputs, self._watcher()).begin(timeout)
+        return self._run(request, timeout, resumable, meta=meta, on_outputs=on_outputs)
 
     def submit(self, prompt: str | Sequence[int] | Request = "", **fields: Any) -> str:
         timeout = fields.pop("timeout", None)
@@ -163,6 +162,12 @@ class Nodes(Shortcuts):
         if pid not in self._watchers:
             self._watchers.setdefault(pid, Watcher(self._pool, self._retries))
         return self._watchers[pid]
+
+    def _run(self, request: Request, timeout: float | None, kept: bool, **reading: Any) -> Stream:
+        if kept:  # it never runs again: a later reader couldn't tell which run it had read
+            _, stream = self._start_once(request, timeout, kept, **reading)
+            return stream
+        return Retry(request, timeout=timeout, watcher=self._watcher(), **reading).begin(timeout)
 
     def _start_once(
         self, request: Request, timeout: float | None, kept: bool, **reading: Any

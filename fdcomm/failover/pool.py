@@ -9,26 +9,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import threading
 import time
 from concurrent.futures import Future, as_completed, wait
 from functools import partial
 from typing import Any, Callable, Sequence, TypeVar
 
-from ..errors import (
-    Aborted,
-    Closed,
-    ConfigError,
-    Error,
-    Expired,
-    Overloaded,
-    Timeout,
-    Unavailable,
-    UnknownRequest,
-)
+from ..errors import Aborted, Closed, Error, Expired, Timeout, Unavailable, UnknownRequest
 from ..messages import Request
 from ..options import engines_for
 from ..transport.caller_side.client import Client, seconds_of
+from ..transport.io_thread import start_thread
 from .progress import CAPABILITY, ELSEWHERE
 
 LOOK_INTERVAL = 0.02  # seconds between looks at the nodes, while none can take a request
@@ -50,8 +40,6 @@ Question = Callable[[Client], Any]
 
 class Pool:
     def __init__(self, clients: Sequence[Client]) -> None:
-        if not clients:
-            raise ConfigError("there must be at least one node")
         self.clients = list(clients)
         self.limits = clients[0].limits
         self.unlinked: set[Client] = set()  # as `look_at_links` last found
@@ -207,15 +195,6 @@ def _ask(clients: list[Client], question: Question) -> dict[Future[Any], Client]
     for answer, client in asked.items():
         start_thread("fdcomm-ask", partial(ask, answer, client))
     return asked
-
-
-def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        raise Overloaded(f"a thread can't start: {error}") from None
-    return thread
 
 
 def _doubt(answer: Future[Any]) -> int:

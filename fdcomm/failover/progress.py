@@ -56,15 +56,11 @@ class Progress:
 
     def __init__(self) -> None:
         self._delivered = Transcript()
-        self._repeated: Transcript | None = None  # by the new run, until it has caught up
-
-    @property
-    def is_repeating(self) -> bool:
-        return self._repeated is not None
+        self.repeated: Transcript | None = None  # by the new run, until it has caught up
 
     def start_again(self) -> list[int]:
         """Expect a new run's outputs, unmerged, from its start. Returns the caller's token ids."""
-        self._repeated = Transcript() if self._delivered.count else None
+        self.repeated = Transcript() if self._delivered.count else None
         return list(self._delivered.token_ids)
 
     def take(self, rows: list[Row]) -> list[Row]:
@@ -72,8 +68,8 @@ class Progress:
 
         Raises if the run differs from what the caller has.
         """
-        if self._repeated is not None:
-            rows = self._skip(self._repeated, rows)
+        if self.repeated is not None:
+            rows = self._skip(self.repeated, rows)
         for row in rows:
             self._delivered.add(row)
         return rows
@@ -86,7 +82,7 @@ class Progress:
             if repeated.count >= self._delivered.count:
                 if repeated != self._delivered:
                     raise _mismatch()
-                self._repeated = None
+                self.repeated = None
                 return rows[at + 1 :]
         return []
 

@@ -268,7 +268,10 @@ class Retry:
         meta = self._meta
         if self._losses and self._progress is not None:
             said = self._progress.start_again()
-            request = replace(request, id=_id_of_run(self.id, self._number), said=said)
+            # An id serves once, and an engine that thaws still remembers the last one.
+            run_id = f"retry{self._number}-{self.id}"
+            run_id = run_id if len(run_id) <= ID_CHARS else new_id()
+            request = replace(request, id=run_id, said=said)
             meta = {"fdcomm_unmerged": True}  # so that it can skip exactly what the caller has
         else:
             self._model = None
@@ -293,9 +296,3 @@ class Retry:
     def _may_retry(self) -> bool:
         has_retries = self._losses < self._watcher.retries
         return has_retries and self._model is not None and self._request is not None
-
-
-def _id_of_run(request_id: str, number: int) -> str:
-    """An id serves once, and an engine that thaws still remembers the last one."""
-    run_id = f"retry{number}-{request_id}"
-    return run_id if len(run_id) <= ID_CHARS else new_id()

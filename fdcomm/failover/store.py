@@ -30,7 +30,7 @@ class Store:
         flush: Callable[[float], None],
         *arguments: Any,
     ) -> None:
-        """`changed` has the Server's lock, and `arguments` are a Dispatcher's."""
+        """`changed` has the Server's lock, held by the caller. `arguments` are a Dispatcher's."""
         self._directory = directory
         self._changed = changed
         self._clock = clock
@@ -39,16 +39,13 @@ class Store:
         self._last_fault = ""
         self.dispatcher = Keeper(directory, changed, clock.now, *arguments)
         self._thread = threading.Thread(target=self._run, name="fdcomm-store", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
 
     def close(self) -> None:
         with self._changed:
             self._is_open = False
         self.dispatcher.has_work.set()
-        if self._thread.is_alive():
-            self._thread.join(CLOSE_WAIT)
+        self._thread.join(CLOSE_WAIT)
         if self._thread.is_alive():
             logger.error("the store %s took over %g s to close", self._directory, CLOSE_WAIT)
 

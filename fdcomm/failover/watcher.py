@@ -10,7 +10,8 @@ import time
 from typing import Protocol
 
 from ..metrics import Metrics
-from .pool import LOOK_INTERVAL, Pool, start_thread
+from ..transport.io_thread import start_thread
+from .pool import LOOK_INTERVAL, Pool
 
 RETRIES = "fdcomm_retries_total"
 MISMATCHES = "fdcomm_retry_mismatches_total"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..messages import is_list_of, is_number, require
-from ..web.body import Json, texts_of, without_nulls
+from ..messages import is_list_of, is_number, require, without_nulls
+from ..web.body import Json, texts_of
 
 _USE_CHAT = "it belongs to /v1/chat/completions"
 # Each field that is refused, with the values that ask for nothing and what to do instead.

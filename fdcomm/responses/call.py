@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ..errors import Error, InvalidRequest
+from ..errors import Error, InvalidRequest, sendable
 from ..limits import KIB, META_BYTES, Limits
-from ..messages import Request, is_shallow, require
+from ..messages import Request, is_shallow, require, without_nulls
 from ..rows import Row
 from ..transport.caller_side.client import Backend
 from ..transport.wire import to_json
-from ..web.body import Json, take_flag, without_nulls
+from ..web.body import Json, take_flag
 from ..web.chat import Chat
 from ..web.formatter import Formatter
 from ..web.reply import Reply
@@ -158,7 +158,4 @@ class Started(ResponseFormatter):
 
 
 def _size(value: object) -> int:
-    try:
-        return len(to_json(value))
-    except ValueError as error:  # 1e999 parses, as infinity, but can't be sent back
-        raise InvalidRequest(f"the request can't be sent: {error}") from None
+    return len(sendable(to_json, value))

@@ -15,7 +15,7 @@ from typing import Any, Callable, Sequence
 
 import zmq
 
-from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable
+from ..errors import Closed, ConfigError, Error, Overloaded, Timeout, Unavailable, sendable
 from ..limits import HEADROOM_BYTES, ID_CHARS, JSON_DEPTH, LONGEST_TIME, Limits
 from ..messages import is_number, is_shallow, require
 from ..metrics import Metrics, Samples, total
@@ -84,14 +84,9 @@ class Connector(Closing):
         endpoint = channel_of(address, "nodes")
         largest = max(self._limits.message_bytes, Limits.message_bytes) + HEADROOM_BYTES
         self._sockets = Sockets("node", largest, secret, insecure)
-        try:
+        with self._io.starting(self._sockets.close):
             self._router = self._sockets.bind(zmq.ROUTER, endpoint)
             self._router.watcher = watcher(trace, "node  ", lines_of)
-            self._io.start()
-        except BaseException:
-            if not self._io.has_started:
-                self._sockets.close()
-            raise
 
     def send(
         self,
@@ -283,10 +278,7 @@ def _checked_transfer(
     require(kind in KINDS, "kind", " or ".join(KINDS))
     require(type(request_id) is str and len(request_id) <= ID_CHARS, "request_id", "a request's id")
     require(type(body) is dict, "body", "an object")
-    try:
-        transfer = Transfer(kind, request_id, body, buffers)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the message can't be sent: {error}") from None
+    transfer = sendable(Transfer, kind, request_id, body, buffers)
     # Counting brackets is far cheaper than a walk over token ids.
     brackets = transfer.head.count("[") + transfer.head.count("{")
     require(brackets <= JSON_DEPTH or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep")

@@ -20,7 +20,7 @@ from ..messages import Output, Request, new_id
 from ..metrics import Samples, total
 from ..transport.addresses import parse_endpoint
 from ..transport.caller_side.client import Client
-from ..transport.caller_side.stream import Callback, Stream
+from ..transport.caller_side.stream import Stream
 
 DONE_WAIT = 0.1  # seconds: a short request can end just ahead of the prefill node's "done"
 
@@ -36,28 +36,16 @@ class SplitNodes(Nodes):
     def _all(self) -> Nodes:
         return Nodes([*self._pool.clients, *self._prefill._pool.clients])
 
-    def generate(
-        self,
-        prompt: str | Sequence[int] | Request = "",
-        *,
-        timeout: float | None = None,
-        resumable: bool = False,
-        meta: Any = None,
-        on_outputs: Callback | None = None,
-        **fields: Any,
-    ) -> Stream:
-        request = Request.of(prompt, fields)
+    def _run(self, request: Request, timeout: float | None, kept: bool, **reading: Any) -> Stream:
         ticket = new_id()
         for_decode = replace(request, handoff={"role": "decode", "ticket": ticket})
-        decode, stream = self._start_once(
-            for_decode, timeout, resumable, meta=meta, on_outputs=on_outputs
-        )
+        decode, stream = self._start_once(for_decode, timeout, kept, **reading)
         try:
-            pair = _Pair(ticket, resumable, decode, stream, self._watcher())
+            pair = _Pair(ticket, kept, decode, stream, self._watcher())
             pair.start_prefill(request, self._prefill._pool, timeout)
         except BaseException:
             stream.close()
-            if resumable:
+            if kept:
                 with contextlib.suppress(Error):
                     decode.abort(request.id)
             raise

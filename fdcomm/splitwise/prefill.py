@@ -94,20 +94,18 @@ class Prefill(Role):
         return [(request_id, self._ending(request_id, each)) for request_id, each in tokens.items()]
 
     def _ending(self, request_id: str, tokens: list[Row]) -> Row:
+        """The tokens go as they are: the decode node's runner sees to stop strings and usage."""
         if "error" in tokens[0][2]:  # for this node's runner to log
             return tokens[0]
+        handoff = self._handoffs[request_id]
         try:
-            self._export(self._handoffs[request_id], tokens)
+            result = {"prompt": handoff.prompt, "outputs": [_pack(token) for token in tokens]}
+            if goes_on(handoff.request, tokens):
+                result["state"], handoff.buffers = self._move_state(request_id)
         except BaseException as error:
             return error_row(blame_engine(error, request_id))
-        return "", [], {"finish_reason": "stop"}
-
-    def _export(self, handoff: Handoff, tokens: list[Row]) -> None:
-        """The tokens go as they are: the decode node's runner sees to stop strings and usage."""
-        result = {"prompt": handoff.prompt, "outputs": [_pack(token) for token in tokens]}
-        if goes_on(handoff.request, tokens):
-            result["state"], handoff.buffers = self._move_state(handoff.request.id)
         handoff.result = result
+        return "", [], {"finish_reason": "stop"}
 
     def remove(self, request_id: str) -> None:
         self._engine.remove(request_id)

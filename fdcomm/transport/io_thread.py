@@ -16,7 +16,7 @@ import socket
 import sys
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import zmq
 
@@ -67,9 +67,16 @@ class IoThread:
             atexit.register(self._close)
             self._thread = thread  # last: the thread does nothing unless it finds itself here
 
-    @property
-    def has_started(self) -> bool:
-        return self._thread is not None
+    @contextlib.contextmanager
+    def starting(self, release: Callable[[], None]) -> Iterator[None]:
+        """Start the thread once the block has made its sockets, or else leave nothing behind."""
+        try:
+            yield
+            self.start()
+        except BaseException:
+            undo = release if self._thread is None else self._close
+            undo()
+            raise
 
     @property
     def is_current(self) -> bool:
@@ -150,6 +157,15 @@ class IoThread:
             self._ear.close()
             self._bell.close()
             atexit.unregister(self._close)
+
+
+def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise Overloaded(f"a thread can't start: {error}") from None
+    return thread
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import glob
 import os
@@ -121,15 +122,18 @@ def remove_dead_reply_files(engine_file: str, paths: Iterable[str] | None = None
         paths = glob.glob(reply_file(glob.escape(engine_file), "*"))
     pattern = re.escape(reply_file(engine_file, "")) + "[0-9a-f]{8}"
     for path in paths:
-        if re.fullmatch(pattern, path):
-            _remove_if_dead(path)
-
-
-def _remove_if_dead(path: str) -> None:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(path)
-        except ConnectionRefusedError:
-            if Path(path).is_socket():  # any other file refuses too
+        with contextlib.suppress(OSError):
+            if re.fullmatch(pattern, path) and is_dead(path):
                 os.unlink(path)
+
+
+def is_dead(path: str) -> bool:
+    """Whether it is a socket file that nothing listens at. Any other file refuses too."""
+    return probe(path) == errno.ECONNREFUSED and Path(path).is_socket()
+
+
+def probe(path: str) -> int:
+    """The errno of connecting to a Unix socket, or 0."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        return connection.connect_ex(path)

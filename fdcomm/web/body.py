@@ -6,7 +6,7 @@ from typing import Any, Dict
 
 from ..errors import InvalidRequest
 from ..limits import JSON_DEPTH
-from ..messages import is_integer, is_list_of, must_be, require
+from ..messages import is_integer, is_list_of, must_be, require, without_nulls
 
 Json = Dict[str, Any]
 
@@ -23,10 +23,6 @@ _INTEGER_FIELDS = {
 }
 # The fields whose text an engine may tokenise.
 _TEXT_FIELDS = {"prompt", "suffix", "input", "messages", "tools", "chat_template_kwargs", "stop"}
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def respell(given: Json) -> Json:

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from ..errors import InvalidRequest
 from ..limits import Limits
-from ..messages import Logprob, Output, Request, is_list_of, require
-from .body import Json, take_flag, take_id_prompts, take_integer, texts_of, without_nulls
+from ..messages import Logprob, Output, Request, is_list_of, require, without_nulls
+from .body import Json, take_flag, take_id_prompts, take_integer, texts_of
 from .call import Call, choice_id, prompt_ids
 from .chunks import ChunkFormatter
 from .formatter import Formatter

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from typing import Any, Callable, Protocol, Sequence
+from typing import Any, Protocol, Sequence
 
-from ...errors import Closed, ConfigError, InvalidRequest
+from ...errors import Closed, ConfigError, sendable
 from ...limits import ID_CHARS, Limits
 from ...messages import Request, is_integer, is_number, is_shallow, new_id, require
 from ...metrics import Samples
@@ -116,7 +116,7 @@ class Client(Shortcuts):
         """
         request = Request.of(prompt, fields)
         require(is_shallow(meta), "meta", "less deeply nested")
-        submission = _encoded(wire.submit, request, resumable, meta)
+        submission = sendable(wire.submit, request, resumable, meta)
         reader = self._reader(request.id, submission, timeout, on_outputs)
         return self._open(reader, is_work=True, confirm=resumable, group=request.group)
 
@@ -131,9 +131,8 @@ class Client(Shortcuts):
         """Start a request that nobody reads yet. Returns its id, once the engine has it."""
         request = Request.of(prompt, fields)
         require(is_shallow(meta), "meta", "less deeply nested")
-        reader = self._reader(
-            request.id, _encoded(wire.submit, request, True, meta), timeout, window=0
-        )
+        submission = sendable(wire.submit, request, True, meta)
+        reader = self._reader(request.id, submission, timeout, window=0)
         self._open(reader, is_work=True, confirm=True).close()
         return request.id
 
@@ -166,7 +165,7 @@ class Client(Shortcuts):
         """Run a command on the engine, once, and return its reply."""
         require(isinstance(name, str), "name", "a string")
         require(is_shallow(args), "args", "less deeply nested")
-        reader = self._reader(new_id(), _encoded(wire.control, name, args), timeout)
+        reader = self._reader(new_id(), sendable(wire.control, name, args), timeout)
         with self._open(reader, is_work=False, confirm=False) as stream:
             return next(stream).extra
 
@@ -242,10 +241,3 @@ def _abandon(sessions: dict[int, Session]) -> None:
 def _check_id(request_id: object) -> None:
     is_valid = isinstance(request_id, str) and len(request_id) <= ID_CHARS
     require(is_valid, "request_id", "a request's id")
-
-
-def _encoded(build: Callable[..., bytes], *parts: Any) -> bytes:
-    try:
-        return build(*parts)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the request can't be sent: {error}") from None

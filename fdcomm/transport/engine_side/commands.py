@@ -7,12 +7,14 @@ runs on a thread of its own, outside it, so that a slow one delays nothing.
 from __future__ import annotations
 
 import threading
+from functools import partial
 from typing import Any, Callable
 
 from ...errors import ConfigError, InvalidRequest, Overloaded, as_error
 from ...limits import RUNNING_COMMANDS
 from ...messages import Output
 from ...rows import Row, error_row, row_of
+from ..io_thread import start_thread
 
 Handler = Callable[..., Any]
 Reply = Callable[[Row], None]
@@ -33,7 +35,7 @@ class Commands:
         """`reply` is called once, on this thread or on another."""
         try:
             if name in self._handlers:
-                self._start_thread((self._handlers[name], args, reply))
+                self._start_thread(partial(run_command, self._handlers[name], args, reply))
             elif name in self._built_in:
                 run_command(self._built_in[name], args, reply)
             else:
@@ -41,16 +43,11 @@ class Commands:
         except (InvalidRequest, Overloaded) as error:
             reply(error_row(error))
 
-    def _start_thread(self, work: tuple[Any, ...]) -> None:
+    def _start_thread(self, work: Callable[[], None]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= RUNNING_COMMANDS:
             raise Overloaded(f"{RUNNING_COMMANDS} commands are running already")
-        thread = threading.Thread(target=run_command, args=work, name="fdcomm-command", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            raise Overloaded(f"the command's thread can't start: {error}") from None
-        self._threads.append(thread)
+        self._threads.append(start_thread("fdcomm-command", work))
 
 
 def run_command(handler: Handler, args: Any, reply: Reply) -> None:

@@ -21,7 +21,7 @@ from ... import layers
 from ...errors import Closed, ConfigError
 from ...limits import HEADROOM_BYTES, LONGEST_TIME, Limits
 from ...messages import Output, Request, is_number
-from ...metrics import Samples
+from ...metrics import ENGINE_GAUGES, Samples
 from ...rows import Row, Step, row_of
 from .. import wire
 from ..addresses import channel_of, parse_endpoint
@@ -32,7 +32,7 @@ from ..modes import ResultSockets, check_mode
 from ..socket_files import remove_dead_reply_files
 from ..sockets import Sockets
 from ..trace import Trace, watcher
-from .cache import Log
+from .cache import Log, ResultCache
 from .commands import Commands
 from .descriptors import cut_excess_connections, watch_connections
 from .dispatcher import Dispatcher
@@ -73,16 +73,18 @@ class Server(Closing):
 
         largest = self.limits.message_bytes + HEADROOM_BYTES
         self._sockets = Sockets("engine", largest, secret, insecure)
-        try:
+        with self._io.starting(self._release):
             results = self._open_sockets(trace)
             arguments = (mode, self.limits, results, self._step_age, aggregate)
             if store is None:
                 self._dispatcher = Dispatcher(*arguments)
+            elif not (found := layers.find("store")):
+                raise ConfigError("this copy of fdcomm has no store: vendor it with all its parts")
             else:  # it has a thread, and a Dispatcher that saves kept work before it answers
                 shared = (self._changed, self._clock, self._flush)
-                self._store = _store_class()(store, *shared, *arguments)
-                self._dispatcher = self._store.dispatcher
-                self._store.start()
+                with self._lock:  # that thread flushes, which needs `_dispatcher`
+                    self._store = found[0].Store(store, *shared, *arguments)
+                    self._dispatcher = self._store.dispatcher
             self._cache = self._dispatcher.cache
             self._queue = self._dispatcher.queue
             self._commands = Commands(
@@ -92,13 +94,6 @@ class Server(Closing):
                 abort=self._dispatcher.abort,
                 stop_request=self._stop_request,
             )
-            self._io.start()
-        except BaseException:  # leave nothing behind
-            if self._io.has_started:
-                self.close()
-            else:
-                self._release()
-            raise
 
     def _open_sockets(self, trace: Trace | None) -> ResultSockets:
         self._pull = self._sockets.bind(zmq.PULL, channel_of(self.address, "requests"))
@@ -161,15 +156,8 @@ class Server(Closing):
 
     def metrics(self) -> Samples:
         with self._lock:
-            return {
-                **reported_gauges(self._reported),
-                "fdcomm_requests_running": len(self._queue.running),
-                "fdcomm_requests_waiting": len(self._queue),
-                "fdcomm_cached_requests": self._count_cached(),
-                "fdcomm_cache_bytes": self._cache.size,
-                **self._dispatcher.metrics.samples(),
-                **self._sockets.samples(),
-            }
+            gauges = gauges_of(self._cache, self._count_cached(), self._reported)
+            return {**gauges, **self._dispatcher.metrics.samples(), **self._sockets.samples()}
 
     def drain(self) -> bool:
         """Refuse new requests from now on. Returns whether those taken are finished and read."""
@@ -335,17 +323,11 @@ def _holds_a_result(log: Log) -> bool:
     return log.keep or log.ending is None or not all(cursor.is_at_end for cursor in log.cursors)
 
 
-def _store_class() -> Any:
-    found = layers.find("store")
-    if not found:
-        raise ConfigError("this copy of fdcomm has no store: vendor it with all its parts")
-    return found[0].Store
-
-
-def reported_gauges(figures: dict[str, Any]) -> Samples:
+def gauges_of(cache: ResultCache, cached: int, reported: dict[str, Any]) -> Samples:
     """A reported figure whose name ends in `_used` is a gauge too."""
-    return {
-        f"fdcomm_{name}": value
-        for name, value in figures.items()
-        if name.endswith("_used") and is_number(value, 0, 2**63)
-    }
+    values = (len(cache.queue.running), len(cache.queue), cached, cache.size)
+    gauges: Samples = dict(zip(ENGINE_GAUGES, values))
+    for name, value in reported.items():
+        if name.endswith("_used") and is_number(value, 0, 2**63):
+            gauges.setdefault(f"fdcomm_{name}", value)
+    return gauges
