@@ -52,7 +52,7 @@ def keep_to_one_core(number: int) -> None:
 
     The GIL lets one of them run at a time, so a second core adds only the cost of moving their data
     between caches. The main thread stays free, because the processes that it starts would inherit
-    its core. So does libzmq's, which needs no GIL.
+    its core. So does libzmq's, which needs no GIL. The threads also take longer turns.
     """
     if not _is_linux_with_gil():
         return

@@ -16,7 +16,8 @@ from ..messages import short_id
 from ..metrics import Metrics
 from ..rows import Row, error_row, output_of
 from ..transport import wire
-from ..transport.engine_side.cache import EVICTED, EXPIRED, Log, ResultCache
+from ..transport.engine_side.cache import EVICTED, EXPIRED, ResultCache
+from ..transport.engine_side.log import Log
 from .recipient import MOST_RESULTS, Recipient
 from .results import ResultWriter
 

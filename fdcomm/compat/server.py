@@ -21,8 +21,8 @@ from ..messages import Output, Request, new_id, short_id
 from ..metrics import Samples, prometheus_text
 from ..rows import Row, Step, error_row, row_of
 from ..transport.channel import Channel
-from ..transport.engine_side.cache import Log
 from ..transport.engine_side.commands import Commands
+from ..transport.engine_side.log import Log
 from ..transport.engine_side.server import CLOSE_WAIT, gauges_of
 from ..transport.socket_files import probe
 from ..transport.sockets import Options

@@ -55,7 +55,7 @@ class Engine:
         raise NotImplementedError
 
     def step_rows(self) -> Step:
-        """What the runner calls. The package's own engines make their rows with no `Output`."""
+        """What the runner calls. A function's engine overrides it, and makes no `Output`."""
         return [(output.request_id, row_of(output)) for output in self.step()]
 
     def remove(self, request_id: str) -> None:

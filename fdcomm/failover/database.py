@@ -26,7 +26,8 @@ from ..errors import Error, InvalidRequest, Overloaded, Unavailable
 from ..limits import MIB, REMEMBERED_IDS, Limits
 from ..messages import short_id
 from ..metrics import Metrics
-from ..transport.engine_side.cache import EVICTED, EXPIRED, SHARE_TO_RUN, SHARE_TO_SUBMIT, Log
+from ..transport.engine_side.cache import EVICTED, EXPIRED, SHARE_TO_RUN, SHARE_TO_SUBMIT
+from ..transport.engine_side.log import Log
 from ..transport.socket_files import FileLock
 from .entry import Entry
 from .formats import connect, head_of, log_of, pack, rows_in, to_bytes, to_text, unpack

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..errors import Unavailable, sendable
 from ..rows import Row
 from ..transport import wire
-from ..transport.engine_side.cache import Log
+from ..transport.engine_side.log import Log
 from .progress import CAPABILITY, Progress
 
 MOST_RUNS = 5  # or a request that kills its engine would do so for ever. Clean stops don't count

@@ -7,7 +7,7 @@ import json
 import sqlite3
 from pathlib import Path
 
-from ..transport.engine_side.cache import Log
+from ..transport.engine_side.log import Log
 
 # What leads to each format from the one before. SQLite keeps a file's format as its user_version.
 MIGRATIONS = [

@@ -13,9 +13,10 @@ from ..limits import REMEMBERED_IDS
 from ..messages import Request
 from ..rows import Row
 from ..transport import wire
-from ..transport.engine_side.cache import SHARE_TO_START, SHARE_TO_SUBMIT, Log
+from ..transport.engine_side.cache import SHARE_TO_START, SHARE_TO_SUBMIT
 from ..transport.engine_side.commands import reply_row, run_command
 from ..transport.engine_side.dispatcher import UNKNOWN
+from ..transport.engine_side.log import Log
 from ..transport.engine_side.peer import Peer
 from .owner import Owner
 from .progress import ELSEWHERE

@@ -18,8 +18,9 @@ from typing import Any, Callable, NamedTuple
 
 from ..errors import Error, Overloaded, as_error, engine_lost
 from ..rows import Row, Step
-from ..transport.engine_side.cache import SHARE_TO_RUN, SHARE_TO_START, SHARE_TO_SUBMIT, Log
+from ..transport.engine_side.cache import SHARE_TO_RUN, SHARE_TO_START, SHARE_TO_SUBMIT
 from ..transport.engine_side.dispatcher import REFUSED, Dispatcher
+from ..transport.engine_side.log import Log
 from ..transport.engine_side.peer import Peer
 from .entry import Entry
 from .folder import Folder

@@ -24,7 +24,7 @@ from ..errors import Closed, ConfigError, Error, InvalidRequest, Overloaded, Una
 from ..limits import LONGEST_TIME, REMEMBERED_IDS
 from ..messages import Output, Request, is_number
 from ..transport.closing import Closing
-from ..transport.engine_side.cache import LOG_OVERHEAD
+from ..transport.engine_side.log import LOG_OVERHEAD
 from ..transport.engine_side.server import Server
 from .blocks import BlockPool
 from .connector import Connector

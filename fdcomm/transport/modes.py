@@ -20,8 +20,8 @@ from ..errors import ConfigError
 from . import wire
 from .addresses import channel_of, parse_endpoint
 from .channel import Channel
-from .engine_side.cache import Cursor
 from .engine_side.descriptors import has_descriptors_for_a_client
+from .engine_side.log import Cursor
 from .engine_side.peer import Peer
 from .socket_files import remove_dead_reply_files
 from .sockets import ALWAYS_HEARTBEAT, CONNECT_MS, Options, Sockets

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from itertools import groupby
+from itertools import chain, groupby
 from json.encoder import encode_basestring_ascii
 from operator import index
 from typing import Any, Dict, Iterable
@@ -119,9 +119,10 @@ def _check_streams(message: Fields) -> None:
         names += keys
     if not is_list_of(names, str) or max(map(len, names)) > ID_CHARS + 32:
         raise ValueError("a name is too long, or not a string")
-    for start, limit in want.values():
-        if not (is_integer(start, 0) and is_integer(limit, 0)):
-            raise ValueError("want holds pairs of integers")
+    numbers = [0, *chain(*want.values())]
+    are_pairs = set(map(len, want.values())) <= {2}
+    if not (are_pairs and is_list_of(numbers, int) and 0 <= min(numbers) <= max(numbers) <= 2**63):
+        raise ValueError("want holds pairs of integers")
     if message.get("start", 0) < 0:
         raise ValueError("start must be 0 or more")
 
@@ -270,6 +271,8 @@ def _with_finite_logprobs(value: Any) -> Any:
 def decode_parts(fields: Fields) -> Fields:
     known = fields.keys() & _PART_NAMES
     parts = {name: fields[name] for name in known if fields[name] is not None}
+    if "count" in parts and not is_integer(parts["count"], 1):
+        raise ValueError("count must be 1 or more")
     if "error" in parts:
         parts["error"] = errors.from_dict(parts["error"])
     return parts

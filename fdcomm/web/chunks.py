@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-import time
 from json.encoder import encode_basestring_ascii as quote
+from time import monotonic
 
 from ..errors import Error, InvalidRequest
 from ..limits import MIB
@@ -26,14 +26,7 @@ _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 
 class ChunkFormatter(Formatter):
     # What each token touches, as in `Reply`.
-    __slots__ = (
-        "_after_text",
-        "_before_text",
-        "_ends_with_time",
-        "_has_template",
-        "_id_format",
-        "_tail",
-    )
+    __slots__ = ("_after_text", "_after_time", "_before_text", "_id_format")
     is_stream = True
 
     def __init__(self, call: Call) -> None:
@@ -57,10 +50,13 @@ class ChunkFormatter(Formatter):
         before, after = call.template
         self._before_text = [self._head + before % index for index in range(call.choices)]
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
-        shows_only_text = not (call.return_token_ids or has_offsets)
-        self._has_template = shows_only_text and call.tokens_per_event == 1
-        self._ends_with_time = after.endswith('"arrival_time":')
-        self._after_text = after if self._ends_with_time else f"{after}}}{self._tail}"
+        self._after_text = ""  # stays empty if an event shows more than one row's text
+        self._after_time = ""
+        if call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets):
+            end = "}" + self._tail
+            has_time = after.endswith('"arrival_time":')
+            self._after_text = after if has_time else after + end
+            self._after_time = end if has_time else ""
 
     # Event ids
 
@@ -88,7 +84,7 @@ class ChunkFormatter(Formatter):
         self._silent -= 1
         has_several_prompts = self.call.choices > self.call.n
         if has_several_prompts and self._silent:
-            self.answer_by = min(self.answer_by, time.monotonic() + OTHER_PROMPTS_WAIT)
+            self.answer_by = min(self.answer_by, monotonic() + OTHER_PROMPTS_WAIT)
         else:
             self.answer_by = 0
         # A chat's choices open together: OpenAI's client fails if choice 1 comes before choice 0.
@@ -99,11 +95,11 @@ class ChunkFormatter(Formatter):
                     self._add_event(opening)
 
     def add(self, index: int, rows: list[Row]) -> None:
-        tail = self._after_text
-        if self._ends_with_time:
-            tail = f"{tail}{time.monotonic() - self.began:.6f}}}{self._tail}"
+        after = self._after_text
+        if self._after_time:
+            after = f"{after}{monotonic() - self.began:.6f}{self._after_time}"
         for text, token_ids, parts in rows:
-            if parts or not (text and self._has_template):
+            if parts or not (text and after):
                 self._hold(index, (text, token_ids, parts))
                 continue
             # Filling in a template costs a fraction of encoding a dict.
@@ -111,7 +107,7 @@ class ChunkFormatter(Formatter):
             if self._id_format:
                 self._positions[index] += 1
                 self.events.append(self._id_line())
-            self.events.append(self._before_text[index] + quote(text) + tail)
+            self.events.append(self._before_text[index] + quote(text) + after)
 
     def _hold(self, index: int, row: Row) -> None:
         """Keep a row until its event is full."""
@@ -131,7 +127,7 @@ class ChunkFormatter(Formatter):
         self._held_bytes[index] = 0
         if held:
             output = output_of(merge(held))
-            choice = self.call.choice(index, output, time.monotonic() - self.began)
+            choice = self.call.choice(index, output, monotonic() - self.began)
             self._positions[index] += output.count
             self._add_event(choice)
 

@@ -69,8 +69,8 @@ class Reply:
         self._is_flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
         self._lent: SocketWriter | None = None  # `writer`, while the call's thread is asleep
-        self._round = _NO_ROUND  # the latest that had something to write to it
-        self.fd = -1  # its socket's
+        self._round = _NO_ROUND  # the latest round that had events of this reply
+        self.fd = -1  # of the writer's socket
         self._wrote_at = formatter.began
         self._lock = threading.RLock()
         # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
@@ -100,7 +100,9 @@ class Reply:
                     self._wake()
             elif self._lent and (not self._round.unwritten or self._round is round_):
                 data = self._lent.framed("".join(self._events).encode())
-                round_.unwritten[self] = round_.unwritten.get(self, b"") + data
+                if self._round is round_:  # another choice has had its turn
+                    data = round_.unwritten[self] + data
+                round_.unwritten[self] = data
                 self._events.clear()
                 self._round = round_
             else:
@@ -188,7 +190,7 @@ class Reply:
                     break
                 data = "".join(self._events).encode()
                 self._events.clear()
-            yield data  # even if empty, so that the writer can finish what a direct write left
+            yield data  # even if empty, so that the writer can finish what a round left
             del data  # it may hold an echoed prompt, and the sleep may be long
             try:
                 with self._lock:

@@ -17,7 +17,8 @@ from fdcomm.failover.entry import MOST_RUNS, Entry
 from fdcomm.failover.folder import FILE_NAME
 from fdcomm.failover.keeper import Keeper
 from fdcomm.failover.owner import Owner
-from fdcomm.transport.engine_side.cache import SHARE_TO_SUBMIT, Cursor
+from fdcomm.transport.engine_side.cache import SHARE_TO_SUBMIT
+from fdcomm.transport.engine_side.log import Cursor
 
 from ..transport import simulation
 from ..transport.simulation import LIMITS, World, break_rule

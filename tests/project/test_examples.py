@@ -5,9 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import zmq
 
 import fdcomm
+from fdcomm.transport.modes import ResultSockets
 
 from ..engines import count, counted, shout
 from ..outputs import merged
@@ -157,16 +157,14 @@ def test_the_plain_client_reads_a_reply_of_several_windows(ipc, aggregate):
 
 def test_the_plain_client_recovers_lost_outputs_and_the_last_one(ipc, monkeypatch):
     to_lose = {b'"TWO "', b'"finish_reason":"stop"'}
-    send = zmq.Socket.send
+    route = ResultSockets.route
 
-    def lossy(socket, frame, *arguments, **keywords):
-        lost = {mark for mark in to_lose if mark in frame and b'"runs"' in frame}
+    def lossy(sockets, name, frames):
+        lost = {mark for mark in to_lose if mark in frames[0] and b'"runs"' in frames[0]}
         to_lose.difference_update(lost)
-        if lost:  # the ROUTER has had the name already, so some frame must follow
-            frame = b'{"to": "nobody"}'
-        return send(socket, frame, *arguments, **keywords)
+        return bool(lost) or route(sockets, name, frames)
 
-    monkeypatch.setattr(zmq.Socket, "send", lossy)
+    monkeypatch.setattr(ResultSockets, "route", lossy)
     with running(shout, ipc, "per-query"):
         assert plain_client(ipc, "one two three").stdout == "ONE TWO THREE "
     assert not to_lose

@@ -42,6 +42,12 @@ def test_a_null_or_unknown_part_is_no_part():
     assert received([0, ["a", [1], parts], ["b", []]]) == [Output("a", "a", [1]), Output("a", "b")]
 
 
+@pytest.mark.parametrize("number", [0, -1, 1.5, float("inf"), "2"])
+def test_a_count_that_is_no_whole_number_of_outputs_is_damage(number):
+    with pytest.raises(ValueError, match="count"):
+        received([0, ["a", [], {"count": number}]])
+
+
 @pytest.mark.parametrize("tail", ["\x0b", "\u00a0", "\u2028", "{}", " 1"])
 def test_only_jsons_own_white_space_may_follow_a_message(tail):
     line = wire.ping("a")

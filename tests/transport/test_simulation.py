@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from fdcomm.transport.caller_side.receiver import Receiver
-from fdcomm.transport.engine_side.cache import Cursor
 from fdcomm.transport.engine_side.dispatcher import Dispatcher
+from fdcomm.transport.engine_side.log import Cursor
 
 from .simulation import World, break_rule
 

@@ -111,3 +111,11 @@ def test_an_engine_that_stops_says_how_many_unread_results_it_loses(server, clie
         client.attach(request_id).wait()
     server.close()
     assert ("loses 1 unread results" in caplog.text) != read
+
+
+def test_a_reported_name_reaches_a_client_that_asks_nothing(ipc):
+    limits = {"sync_interval": 10 * PATIENCE, "lease": 1000 * PATIENCE}
+    with fdcomm.Server(ipc, **limits) as server, fdcomm.Client(ipc, **limits) as client:
+        client.check(PATIENCE)
+        server.report(model="tiny")
+        wait_until(lambda: client.vitals()["model"] == "tiny")

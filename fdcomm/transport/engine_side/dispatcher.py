@@ -19,8 +19,9 @@ from .. import wire
 from ..modes import MODES, ResultSockets, Unsent
 from ..wire import Fields
 from .breaker import Breaker
-from .cache import EVICTED, EXPIRED, SHARE_TO_RUN, Log, ResultCache
+from .cache import EVICTED, EXPIRED, SHARE_TO_RUN, ResultCache
 from .leases import LAPSED, Leases
+from .log import Log
 from .peer import Peer
 
 SUBMITTED = "fdcomm_requests_submitted_total"

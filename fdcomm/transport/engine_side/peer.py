@@ -10,7 +10,8 @@ from typing import Iterable
 from ... import errors
 from ...limits import BATCH_BYTES, PIECE_BYTES, REMEMBERED_IDS
 from .. import wire
-from .cache import Cursor, Log, ResultCache
+from .cache import ResultCache
+from .log import Cursor, Log
 
 # Seconds between tries of a send that fails. The wait doubles each time.
 FIRST_RETRY = 0.001

@@ -32,10 +32,11 @@ from ..modes import ResultSockets, check_mode
 from ..socket_files import remove_dead_reply_files
 from ..sockets import Sockets
 from ..trace import Trace, watcher
-from .cache import Log, ResultCache
+from .cache import ResultCache
 from .commands import Commands
 from .descriptors import cut_excess_connections, watch_connections
 from .dispatcher import Dispatcher
+from .log import Log
 
 logger = logging.getLogger(__name__)
 
@@ -151,6 +152,7 @@ class Server(Closing):
                 names = [name for name in capabilities if isinstance(name, str)]
                 self._dispatcher.capabilities = names
                 self._reported["capabilities"] = names
+            if "capabilities" in figures or "model" in figures:
                 self._dispatcher.tell_everyone()
                 self._io.wake()
 
