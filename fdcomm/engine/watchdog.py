@@ -48,13 +48,16 @@ class Watchdog(threading.Thread):
     def run(self) -> None:
         warned_of = None
         quiet_until = 0.0
-        while not self._finished.wait(LOOK_INTERVAL):
+        pause = LOOK_INTERVAL
+        while not self._finished.wait(pause):
             now = time.monotonic()
             thread_id, since = self._runner_thread, self._due
             if isinstance(self._engine, ThreadedEngine):
                 thread_id, since = self._engine.last_progress() or (thread_id, now)
                 # The server sees for itself when the runner is stuck, but not when a pool is.
                 self._report(stalled_for=max(now - since, 0))
+            else:
+                pause = max(min(since, now) + BLOCKED_AFTER - now, LOOK_INTERVAL)
             if now - since >= BLOCKED_AFTER and since != warned_of and now >= quiet_until:
                 _warn(thread_id, now - since)
                 warned_of = since

@@ -74,4 +74,4 @@ class Store:
         with self._changed:
             if self._is_open:
                 self._flush(self._clock.now())
-                self._changed.notify_all()
+                self._changed.notify(len(self.dispatcher.queue))

@@ -107,7 +107,7 @@ class ChunkFormatter(Formatter):
             if self._id_format:
                 self._positions[index] += 1
                 self.events.append(self._id_line())
-            self.events.append(self._before_text[index] + quote(text) + after)
+            self.events.append(f"{self._before_text[index]}{quote(text)}{after}")
 
     def _hold(self, index: int, row: Row) -> None:
         """Keep a row until its event is full."""

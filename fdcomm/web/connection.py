@@ -55,6 +55,8 @@ class SocketReader(io.RawIOBase):
 class SocketWriter:
     """Keeps what is written until `flush`, so that a head and its body leave in one packet."""
 
+    __slots__ = ("__dict__", "chunked")  # what each token touches
+
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         # A socket with a timeout is non-blocking underneath: only its own methods wait.
         connection.settimeout(timeout)

@@ -42,7 +42,7 @@ class Reply:
     """A streamed reply is an iterable of bytes, which its consumer must close."""
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = ("__dict__", "_events", "_is_flowing", "_lent", "_lock", "_round", "formatter")
+    __slots__ = ("__dict__", "_events", "_flowing", "_lent", "_lock", "_round", "fd", "formatter")
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
@@ -66,7 +66,7 @@ class Reply:
         self._prompt_tokens = [0] * call.choices
         self._tokens = formatter.tokens
         self._silent = set(range(call.choices))  # those that have had no output yet
-        self._is_flowing = False  # every choice has begun, and the reply has not ended
+        self._flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
         self._lent: SocketWriter | None = None  # `writer`, while the call's thread is asleep
         self._round = _NO_ROUND  # the latest round that had events of this reply
@@ -84,9 +84,10 @@ class Reply:
     # The Client's thread
 
     def on_rows(self, rows: list[Row], round_: Round, index: int = 0) -> None:
-        with self._lock:
+        self._lock.acquire()  # `with` costs twice as much, and every token comes here
+        try:
             try:
-                if self._is_flowing and not rows[-1][2]:
+                if self._flowing and not rows[-1][2]:
                     self.formatter.add(index, rows)  # for a stream, it is in chunks.py
                 elif self._has_ended():
                     return
@@ -110,6 +111,8 @@ class Reply:
                 if index < len(self.streams):
                     self.streams[index].pause()
                 self._wake()
+        finally:
+            self._lock.release()
 
     def on_full(self, rest: bytes) -> None:
         with self._lock:
@@ -140,7 +143,7 @@ class Reply:
         # Only now, so that a bad first output gets an HTTP status.
         self.first_output_at = self.first_output_at or time.monotonic()
         self._silent.remove(index)
-        self._is_flowing = not self._silent
+        self._flowing = not self._silent
 
     def _end_choice(self, index: int, parts: Parts) -> None:
         if "error" in parts:
@@ -163,7 +166,7 @@ class Reply:
         with self._lock:
             self._wait(lambda: self.formatter.answer_by)
             self.unfinished = 0  # it takes no more outputs, even if a kept request runs on
-            self._is_flowing = False
+            self._flowing = False
         try:
             body: Json = self._conclude()
         except Exception as error:
@@ -280,7 +283,7 @@ class Reply:
     def _fail(self, error: Error, is_final: bool) -> None:
         self.error = error
         self.error_is_final = is_final
-        self._is_flowing = False
+        self._flowing = False
         self._wake()
 
     def _blame_output(self, error: Exception) -> Error:

@@ -210,10 +210,11 @@ class World:
         for client in self.clients:
             if self.asleep_until[client] > self.network.tick:
                 continue
-            for reader, rows in client.take_arrived().items():
+            for reader, rows in client.arrived.items():
                 reader.deliver(rows, None, None)
                 while reader.unread:
                     self.check_output(self.witnesses[reader], reader.unread.popleft())
+            client.arrived.clear()
             for reader in client.readers.values():
                 if self.dice.random() < self.witnesses[reader].speed:
                     reader.consumed = reader.next

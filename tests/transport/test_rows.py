@@ -19,7 +19,7 @@ def received(*runs):
     reader = Reader("a", 9, 0, wire.submit(Request("a")), None, None)
     receiver.open(reader)
     receiver.on_out([[reader.key, *run] for run in runs])
-    for rows in receiver.take_arrived().values():
+    for rows in receiver.arrived.values():
         reader.deliver(rows, None, None)
     return list(reader.unread)
 

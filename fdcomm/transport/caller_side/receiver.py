@@ -161,12 +161,6 @@ class Receiver:
             self.set_route(*self._route)
             self.fail_all(engine_lost("the engine restarted, and its requests were lost"))
 
-    def take_arrived(self) -> dict[Reader, list[Row]]:
-        """Only the session's thread touches them, so this needs no lock."""
-        arrived = self.arrived
-        self.arrived = defaultdict(list)
-        return arrived
-
     # Endings
 
     def fail_all(self, error: Error) -> None:

@@ -1,7 +1,7 @@
 """In one round, a session's thread hands everything that has arrived to its readers.
 
-What they have for a socket is written at the round's end, in one short loop. Python runs several
-times slower just after a system call, so that is much cheaper than taking turns with the kernel.
+What they have for a socket is written at the round's end, in one short loop. Python is slow just
+after a system call, so that is cheaper than taking turns with the kernel.
 
 Only that thread changes a round. It holds `_lock` throughout, so that another can wait for the end.
 """

@@ -13,6 +13,7 @@ import logging
 import math
 import threading
 import weakref
+from collections import defaultdict
 from typing import Any, Callable
 
 from ... import errors
@@ -370,10 +371,13 @@ class Session:
         return 2 * interval if may_rest else interval
 
     def _deliver(self, receivers: list[Receiver]) -> None:
-        with Round() as round_:
-            for receiver in receivers:
-                for reader, rows in receiver.take_arrived().items():
-                    reader.deliver(rows, self, round_)
+        for receiver in receivers:
+            arrived = receiver.arrived  # only this thread touches it, so it needs no lock
+            if arrived:
+                receiver.arrived = defaultdict(list)
+                with Round() as round_:
+                    for reader, rows in arrived.items():
+                        reader.deliver(rows, self, round_)
 
     def _hang_up(self) -> None:
         with self._lock:
