@@ -92,6 +92,8 @@ class Decode(Role):
         self._first_tokens.clear()
         if self._adopted:
             step += self._engine.step_rows()
+        if not self._room:
+            return step
         return [(request_id, self._find_room(request_id, token)) for request_id, token in step]
 
     def _find_room(self, request_id: str, token: Row) -> Row:

@@ -142,8 +142,8 @@ class ResultCache:
             encoded = wire.encode_row(row)
             size = len(encoded)
         if row[2] and is_last(row):
-            if "error" in row[2] and count_tokens(wire.decode_row(encoded)):
-                self._append_with_error(log, wire.decode_row(encoded))
+            if "error" in row[2] and count_tokens(checked := wire.decode_row(encoded)):
+                self._append_with_error(log, checked)
                 return
             self._finish(log, wire.from_json(encoded)[2])
         log.rows.append(encoded)
