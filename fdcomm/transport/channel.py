@@ -29,6 +29,8 @@ HANDSHAKE_SLACK = 0.5  # seconds that a handshake may take beyond twice the link
 _NOW = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _HAS_MORE = int(zmq.RCVMORE)
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
 
 COUNTERS = (
     "messages_sent",
@@ -109,6 +111,8 @@ class Channel:
             size += sum(map(len, content))
             if self.watcher:
                 self.watcher(False, content)
+            if len(messages) == 1 and not self.socket.getsockopt(_EVENTS) & _READABLE:
+                break  # most come alone, and asking costs far less than pyzmq's `Again`
         self._counts["messages_received"] += len(messages)
         self._counts["bytes_received"] += size
         return messages

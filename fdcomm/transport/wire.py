@@ -229,10 +229,10 @@ def encode_row(row: Row, count: int = 1) -> str:
     text, token_ids, parts = row
     ids = ""
     for token in token_ids:  # one or none, as a rule, so a list and a join cost more
-        ids += f",{index(token):d}"
+        ids += f",{index(token):d}" if ids else f"{index(token):d}"
     if parts:
-        return f"[{quote(text)},[{ids[1:]}],{_encode_parts(parts, count)}]"
-    return f"[{quote(text)},[{ids[1:]}]]"
+        return f"[{quote(text)},[{ids}],{_encode_parts(parts, count)}]"
+    return f"[{quote(text)},[{ids}]]"
 
 
 def _encode_parts(given: Parts, count: int) -> str:

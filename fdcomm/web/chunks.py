@@ -26,7 +26,7 @@ _EVENT_ID = re.compile(rf"([0-9]{{1,15}}(?:-[0-9]{{1,15}})*)({USAGE_SENT})?")
 
 class ChunkFormatter(Formatter):
     # What each token touches, as in `Reply`.
-    __slots__ = ("_after_text", "_after_time", "_before_text", "_id_format")
+    __slots__ = ("_after_text", "_before_text", "_has_time", "_id_format", "_tail")
     is_stream = True
 
     def __init__(self, call: Call) -> None:
@@ -50,13 +50,9 @@ class ChunkFormatter(Formatter):
         before, after = call.template
         self._before_text = [self._head + before % index for index in range(call.choices)]
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
-        self._after_text = ""  # stays empty if an event shows more than one row's text
-        self._after_time = ""
-        if call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets):
-            end = "}" + self._tail
-            has_time = after.endswith('"arrival_time":')
-            self._after_text = after if has_time else after + end
-            self._after_time = end if has_time else ""
+        shows_text_alone = call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets)
+        self._after_text = after if shows_text_alone else ""
+        self._has_time = after.endswith('"arrival_time":')
 
     # Event ids
 
@@ -96,8 +92,7 @@ class ChunkFormatter(Formatter):
 
     def add(self, index: int, rows: list[Row]) -> None:
         after = self._after_text
-        if self._after_time:
-            after = f"{after}{monotonic() - self.began:.6f}{self._after_time}"
+        elapsed = f"{monotonic() - self.began:.6f}" if self._has_time else ""
         for text, token_ids, parts in rows:
             if parts or not (text and after):
                 self._hold(index, (text, token_ids, parts))
@@ -107,7 +102,7 @@ class ChunkFormatter(Formatter):
             if self._id_format:
                 self._positions[index] += 1
                 self.events.append(self._id_line())
-            self.events.append(f"{self._before_text[index]}{quote(text)}{after}")
+            self.events.append(f"{self._before_text[index]}{quote(text)}{after}{elapsed}}}{self._tail}")
 
     def _hold(self, index: int, row: Row) -> None:
         """Keep a row until its event is full."""

@@ -259,7 +259,9 @@ class Pipeline:
         first = requests[0]  # the others differ only in their prompts and seeds
         if not (first.options or first.prompt_token_ids or first.embed) and first.logprobs is None:
             return
-        engines = engines_for(first, self.models.engines())
+        engines = self.models.engines()
+        if len(engines) > 1:
+            engines = engines_for(first, engines)
         capabilities = max(engines, key=itemgetter("up"))["capabilities"] if engines else []
         has_ours = self.chat_template and first.options.get("chat_template") == self.chat_template
         if has_ours and "chat_template" not in capabilities and "*" not in capabilities:

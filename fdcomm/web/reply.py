@@ -99,13 +99,13 @@ class Reply:
             if not self._events:
                 if self.formatter.answer_by < math.inf and not self._asleep:
                     self._wake()
-            elif self._lent and (not self._round.unwritten or self._round is round_):
-                data = self._lent.framed("".join(self._events).encode())
-                if self._round is round_:  # another choice has had its turn
-                    data = round_.unwritten[self] + data
-                round_.unwritten[self] = data
+            elif self._lent and not self._round.unwritten:
+                round_.unwritten[self] = self._lent.framed("".join(self._events).encode())
                 self._events.clear()
                 self._round = round_
+            elif self._lent and self._round is round_:  # another choice has had its turn
+                round_.unwritten[self] += self._lent.framed("".join(self._events).encode())
+                self._events.clear()
             else:
                 # The call's thread has to write. Until it has, the engine keeps the backlog.
                 if index < len(self.streams):

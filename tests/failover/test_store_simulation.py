@@ -23,7 +23,7 @@ from fdcomm.transport.engine_side.log import Cursor
 from ..transport import simulation
 from ..transport.simulation import LIMITS, World, break_rule
 
-SEEDS = range(4)
+SEEDS = range(12)  # one alone catches a broken rule less than half of the time
 
 
 class StoredWorld(World):

@@ -5,6 +5,7 @@ import pytest
 import fdcomm
 from fdcomm import EngineError, Output, Request
 from fdcomm.transport import wire
+from fdcomm.transport.caller_side import session
 from fdcomm.transport.caller_side.receiver import Receiver
 from fdcomm.transport.caller_side.stream import Reader
 
@@ -13,11 +14,16 @@ from ..support import running, serving, streamed_text
 from .test_rules import Bench
 
 
-def received(*runs):
-    """The outputs that a reader makes of these runs, each a number and some rows."""
+def opened():
     receiver = Receiver("c", lambda frame: None)
     reader = Reader("a", 9, 0, wire.submit(Request("a")), None, None)
     receiver.open(reader)
+    return receiver, reader
+
+
+def received(*runs):
+    """The outputs that a reader makes of these runs, each a number and some rows."""
+    receiver, reader = opened()
     receiver.on_out([[reader.key, *run] for run in runs])
     for rows in receiver.arrived.values():
         reader.deliver(rows, None, None)
@@ -35,6 +41,23 @@ def test_a_run_that_overlaps_the_last_gives_only_its_new_rows():
 def test_nothing_is_taken_after_an_ending():
     outputs = received([0, ["a", [], {"finish_reason": "stop"}], ["b", []]], [2, ["c", []]])
     assert outputs == [Output("a", "a", finish_reason="stop")]
+
+
+@pytest.mark.parametrize("damaged", [["b"], "b", 5, ["b", [], {"count": 0}], ["b", [], 5]])
+def test_a_damaged_run_leaves_the_reader_where_it_was(damaged):
+    receiver, reader = opened()
+    with pytest.raises(session._DAMAGE):
+        receiver.on_out([[reader.key, 0, ["a", []]], [reader.key, 1, ["x", []], damaged]])
+    receiver.on_out([[reader.key, 1, ["b", []]]])
+    assert [row[0] for row in receiver.arrived[reader]] == ["a", "b"]
+    assert reader.next == 2
+
+
+def test_a_run_with_nothing_new_is_not_delivered():
+    receiver, reader = opened()
+    receiver.on_out([[reader.key, 0], [reader.key, 3, ["d", []]]])
+    assert not receiver.arrived
+    assert reader.accepted
 
 
 def test_a_null_or_unknown_part_is_no_part():

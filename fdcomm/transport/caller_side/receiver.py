@@ -6,7 +6,6 @@ session's lock held.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any, Callable
 
 from ...errors import Error, Unavailable, copy_of, engine_lost
@@ -22,7 +21,7 @@ class Receiver:
         self.name = name
         self._post = post
         self.readers: dict[str, Reader] = {}  # of the open streams, by key
-        self.arrived: dict[Reader, list[Row]] = defaultdict(list)  # for the session to deliver
+        self.arrived: dict[Reader, list[Row]] = {}  # for the session to deliver
         self.dropped: list[str] = []  # these keys ride on the next message
         self.epoch = ""  # the engine's, once a status has come
         self.n = 0  # the number of the latest message sent
@@ -79,31 +78,32 @@ class Receiver:
     # Messages from the engine
 
     def on_out(self, runs: list[Any]) -> None:
-        """The course's `on_run` and `on_output`, in one loop."""
-        for key, seq, *rows in runs:
-            reader = self.readers.get(key)
+        """The course's `on_run` and `on_output`, in one loop. A damaged run delivers nothing."""
+        for run in runs:
+            # What is left is its rows. Unpacking them into a new list adds 3% to a token's cost.
+            reader = self.readers.get(run.pop(0))
+            seq = run.pop(0)
             if reader is None or reader.attaching:
                 continue
-            reader.submission = None
-            if seq != reader.next:
-                rows = _rows_from(reader.next, seq, rows)
-            for row in rows:
+            wanted = reader.next
+            if wanted == 0:
+                reader.submission = None
+            if seq != wanted:
+                run = _rows_from(wanted, seq, run)
+            for row in run:
                 if len(row) == 2:
                     row.append(NO_PARTS)
-                    reader.next += 1
-                    self.arrived[reader].append(row)
+                    wanted += 1
                 else:
-                    self._accept(reader, (row[0], row[1], wire.decode_parts(row[2])))
-                    if reader.ended:
-                        break
-
-    def _accept(self, reader: Reader, row: Row) -> None:
-        """A row with parts, which may stand for several outputs, or be the last."""
-        reader.next += count_outputs(row)
-        self.arrived[reader].append(row)
-        if is_last(row):
-            reader.failure = row[2].get("error")
-            self._forget(reader)
+                    row[2:] = [wire.decode_parts(row[2])]
+                    wanted += count_outputs(row)
+                    if is_last(row):
+                        del run[run.index(row) + 1 :]  # nothing is taken after it
+                        reader.failure = row[2].get("error")
+                        self._forget(reader)
+            reader.next = wanted
+            if run and self.arrived.setdefault(reader, run) is not run:
+                self.arrived[reader] += run
 
     def on_status(self, status: wire.Fields) -> None:
         if status["n"] < self._status_n:
@@ -175,7 +175,7 @@ class Receiver:
         reader.failure = ending[2].get("error")
         if reader.answered and not (reader.answered.is_set() or reader.accepted):
             reader.closed = True  # its opener raises the error, so its callback is not told too
-        self.arrived[reader].append(ending)
+        self.arrived.setdefault(reader, []).append(ending)
         self._forget(reader)
 
     def _forget(self, reader: Reader) -> None:

@@ -13,7 +13,6 @@ import logging
 import math
 import threading
 import weakref
-from collections import defaultdict
 from typing import Any, Callable
 
 from ... import errors
@@ -374,7 +373,7 @@ class Session:
         for receiver in receivers:
             arrived = receiver.arrived  # only this thread touches it, so it needs no lock
             if arrived:
-                receiver.arrived = defaultdict(list)
+                receiver.arrived = {}
                 with Round() as round_:
                     for reader, rows in arrived.items():
                         reader.deliver(rows, self, round_)

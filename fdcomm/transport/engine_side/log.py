@@ -67,7 +67,7 @@ class Cursor:
     """One reader's place in a log."""
 
     # Every token touches it, and slots spare a miss of the processor's cache.
-    __slots__ = ("key", "limit", "log", "peer_name", "quoted_key", "ready", "sent", "start")
+    __slots__ = ("key", "limit", "log", "opening", "peer_name", "ready", "sent", "start")
 
     def __init__(
         self, peer_name: str, ready: dict[Cursor, None], key: str, log: Log, sent: int, limit: int
@@ -75,7 +75,7 @@ class Cursor:
         self.peer_name = peer_name
         self.ready = ready  # that peer's, to which the cursor is added when it may have rows
         self.key = key
-        self.quoted_key = wire.quote(key)
+        self.opening = f"[{wire.quote(key)},"  # of each of its runs
         self.log = log
         self.sent = sent  # the number of the next row to send
         self.start = sent  # and of the first row of the latest run
@@ -88,15 +88,14 @@ class Cursor:
     def take(self, aggregate: bool) -> str | None:
         """Move past the unsent rows that the window has room for, and return them as a run."""
         log = self.log
-        start = self.sent
+        start = self.start = self.sent
         stop = self.limit if self.limit < log.saved else log.saved
         if start >= stop:
             return None
         rows = log.rows[start - log.first : stop - log.first]
-        self.start = start
         if len(rows) == 1:  # as a live stream has, step after step
             self.sent = start + 1
-            return f"[{self.quoted_key},{start},{rows[0]}]"
+            return f"{self.opening}{start},{rows[0]}]"
         if not rows:
             return None
         while len(rows) > 1 and sum(map(len, rows)) > BATCH_BYTES:
@@ -105,4 +104,4 @@ class Cursor:
         self.sent = start + len(rows)
         if aggregate and not log.note("fdcomm_unmerged"):
             rows = wire.merge_rows(rows)
-        return f"[{self.quoted_key},{start},{','.join(rows)}]"
+        return f"{self.opening}{start},{','.join(rows)}]"

@@ -43,7 +43,8 @@ class Peer:
         cursor = Cursor(self.name, self.ready, key, log, start, limit)
         self.cursors[key] = cursor
         log.cursors.append(cursor)
-        self.ready[cursor] = None
+        if start < log.end:
+            self.ready[cursor] = None
 
     def close_cursor(self, key: str) -> Cursor | None:
         self.asked.pop(key, None)
