@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from ..errors import Error
 from ..transport.clock import PatientClock
+from ..transport.io_thread import start_thread
 from .keeper import Keeper
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,7 @@ class Store:
         self._is_open = True
         self._last_fault = ""
         self.dispatcher = Keeper(directory, changed, clock.now, *arguments)
-        self._thread = threading.Thread(target=self._run, name="fdcomm-store", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("fdcomm-store", self._run)
 
     def close(self) -> None:
         with self._changed:

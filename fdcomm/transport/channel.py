@@ -29,7 +29,6 @@ HANDSHAKE_SLACK = 0.5  # seconds that a handshake may take beyond twice the link
 _NOW = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _HAS_MORE = int(zmq.RCVMORE)
-_EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
 
 COUNTERS = (
@@ -111,11 +110,16 @@ class Channel:
             size += sum(map(len, content))
             if self.watcher:
                 self.watcher(False, content)
-            if len(messages) == 1 and not self.socket.getsockopt(_EVENTS) & _READABLE:
-                break  # most come alone, and asking costs far less than pyzmq's `Again`
+            if len(messages) == 1 and not self.is_readable():  # most come alone
+                break
         self._counts["messages_received"] += len(messages)
         self._counts["bytes_received"] += size
         return messages
+
+    def is_readable(self) -> bool:
+        """Asking costs far less than the exception that pyzmq raises for a read in vain."""
+        events: Any = self.socket.getsockopt(zmq.EVENTS)
+        return bool(events & _READABLE)
 
     def reject(self, reason: Exception) -> None:
         """Count a message that made no sense."""

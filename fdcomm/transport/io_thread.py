@@ -59,7 +59,8 @@ class IoThread:
             _refuse_uwsgis_parent()
             try:
                 if self._bell is None:
-                    self._ear, self._bell = _socket_pair()
+                    self._ear, self._bell = socket.socketpair()
+                self._bell.setblocking(False)  # the ear is read only once a poll finds it ready
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 thread.start()
             except (RuntimeError, OSError) as error:
@@ -166,13 +167,6 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     except RuntimeError as error:
         raise Overloaded(f"a thread can't start: {error}") from None
     return thread
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(False)
-    return pair
 
 
 def _refuse_uwsgis_parent() -> None:

@@ -137,5 +137,6 @@ class ResultSockets:
 
     def tidy(self) -> None:
         """Only a read makes the ROUTER notice the clients that have left."""
-        for _ in self.router.receive():
-            self.router.reject(wire.BadMessage("a message on the result channel"))
+        if self.router.is_readable():
+            for _ in self.router.receive():
+                self.router.reject(wire.BadMessage("a message on the result channel"))

@@ -119,12 +119,13 @@ def _check_streams(message: Fields) -> None:
         names += keys
     if not is_list_of(names, str) or max(map(len, names)) > ID_CHARS + 32:
         raise ValueError("a name is too long, or not a string")
-    numbers = [0, *chain(*want.values())]
-    are_pairs = set(map(len, want.values())) <= {2}
-    if not (are_pairs and is_list_of(numbers, int) and 0 <= min(numbers) <= max(numbers) <= 2**63):
-        raise ValueError("want holds pairs of integers")
     if message.get("start", 0) < 0:
         raise ValueError("start must be 0 or more")
+    if want:  # a sync has a pair for each stream, so they are checked all at once
+        numbers = list(chain(*want.values()))
+        are_pairs = set(map(len, want.values())) == {2} and is_list_of(numbers, int)
+        if not are_pairs or min(numbers) < 0 or max(numbers) > 2**63:
+            raise ValueError("want holds pairs of integers")
 
 
 def joins_pieces(message: Fields) -> bool:

@@ -91,6 +91,7 @@ class ChunkFormatter(Formatter):
                     self._add_event(opening)
 
     def add(self, index: int, rows: list[Row]) -> None:
+        before = self._before_text[index]
         after = self._after_text
         elapsed = f"{monotonic() - self.began:.6f}" if self._has_time else ""
         for text, token_ids, parts in rows:
@@ -102,7 +103,7 @@ class ChunkFormatter(Formatter):
             if self._id_format:
                 self._positions[index] += 1
                 self.events.append(self._id_line())
-            self.events.append(f"{self._before_text[index]}{quote(text)}{after}{elapsed}}}{self._tail}")
+            self.events.append(f"{before}{quote(text)}{after}{elapsed}}}{self._tail}")
 
     def _hold(self, index: int, row: Row) -> None:
         """Keep a row until its event is full."""

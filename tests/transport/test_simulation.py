@@ -20,7 +20,7 @@ def test_the_promise_holds_under_loss_repeats_reordering_aborts_restarts_and_exp
 
 
 BROKEN_RULES = {
-    "accept outputs out of order": (Receiver, "on_out", "seq != reader.next", "False"),
+    "accept outputs out of order": (Receiver, "on_out", "seq != wanted", "False"),
     "never notice a loss": (
         Receiver,
         "repair",
