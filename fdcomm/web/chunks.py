@@ -52,7 +52,7 @@ class ChunkFormatter(Formatter):
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
         shows_text_alone = call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets)
         self._after_text = after if shows_text_alone else ""
-        self._has_time = after.endswith('"arrival_time":')
+        self._has_time = self._after_text.endswith('"arrival_time":')
 
     # Event ids
 
@@ -91,9 +91,9 @@ class ChunkFormatter(Formatter):
                     self._add_event(opening)
 
     def add(self, index: int, rows: list[Row]) -> None:
-        before = self._before_text[index]
         after = self._after_text
-        elapsed = f"{monotonic() - self.began:.6f}" if self._has_time else ""
+        if self._has_time:
+            after += f"{monotonic() - self.began:.6f}"
         for text, token_ids, parts in rows:
             if parts or not (text and after):
                 self._hold(index, (text, token_ids, parts))
@@ -103,7 +103,7 @@ class ChunkFormatter(Formatter):
             if self._id_format:
                 self._positions[index] += 1
                 self.events.append(self._id_line())
-            self.events.append(f"{before}{quote(text)}{after}{elapsed}}}{self._tail}")
+            self.events.append(f"{self._before_text[index]}{quote(text)}{after}}}{self._tail}")
 
     def _hold(self, index: int, row: Row) -> None:
         """Keep a row until its event is full."""

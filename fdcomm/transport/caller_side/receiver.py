@@ -86,7 +86,7 @@ class Receiver:
             if reader is None or reader.attaching:
                 continue
             wanted = reader.next
-            if wanted == 0:
+            if not wanted:  # its first run, so the engine has the request
                 reader.submission = None
             if seq != wanted:
                 run = _rows_from(wanted, seq, run)

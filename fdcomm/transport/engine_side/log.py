@@ -90,7 +90,9 @@ class Cursor:
         log = self.log
         start = self.start = self.sent
         stop = self.limit if self.limit < log.saved else log.saved
-        rows = log.rows[start - log.first : stop - log.first] if start < stop else []
+        if start >= stop:
+            return None
+        rows = log.rows[start - log.first : stop - log.first]
         if len(rows) == 1:  # as a live stream has, step after step
             self.sent = start + 1
             return f"{self.opening}{start},{rows[0]}]"
