@@ -7,10 +7,11 @@ from fdcomm import EngineError, Output, Request
 from fdcomm.transport import wire
 from fdcomm.transport.caller_side import session
 from fdcomm.transport.caller_side.receiver import Receiver
+from fdcomm.transport.caller_side.rounds import Round
 from fdcomm.transport.caller_side.stream import Reader
 
 from ..engines import count
-from ..support import running, serving, streamed_text
+from ..support import PATIENCE, running, serving, streamed_text
 from .test_rules import Bench
 
 
@@ -85,6 +86,22 @@ def test_an_error_may_come_with_token_ids_that_have_no_length():
     bench.publish([Output("x", "", iter([1]), error=EngineError("why"))], 0)
     first, last = bench.outputs()
     assert (first.token_ids, str(last.error)) == ([1], "why")
+
+
+def test_rows_are_not_given_again_when_their_round_fails(ipc, monkeypatch):
+    def fail_once(round_):
+        monkeypatch.undo()
+        raise MemoryError
+
+    outputs = []
+    with fdcomm.Server(ipc) as server, fdcomm.Client(ipc) as client:
+        stream = client.generate("a", on_outputs=outputs.extend)
+        request = server.receive(PATIENCE)
+        monkeypatch.setattr(Round, "_write", fail_once)
+        server.send([Output(request.id, "once")])
+        with pytest.raises(fdcomm.Closed):
+            stream.wait()
+    assert "".join(output.text for output in outputs) == "once"
 
 
 def test_a_stream_makes_no_more_outputs_for_having_more_tokens(ipc, monkeypatch):
