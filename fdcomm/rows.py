@@ -13,6 +13,7 @@ from typing import Any, Callable, List, Mapping, NamedTuple, Sequence, Tuple
 from .messages import Logprob, Output, Prompt
 
 Parts = Mapping[str, Any]  # never changed, as rows share them
+# A row that came off the wire is a list, of the same three.
 Row = Tuple[Any, Any, Parts]  # until the runner has seen it, its text may be bytes
 Step = List[Tuple[str, Row]]  # each row with its request's id
 

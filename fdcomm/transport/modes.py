@@ -136,7 +136,7 @@ class ResultSockets:
         return has_descriptors_for_a_client()
 
     def tidy(self) -> None:
-        """Only a read makes the ROUTER notice the clients that have left."""
+        """The ROUTER notices the clients that have left only when it is asked for a message."""
         if self.router.is_readable():
             for _ in self.router.receive():
                 self.router.reject(wire.BadMessage("a message on the result channel"))

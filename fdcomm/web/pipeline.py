@@ -260,7 +260,7 @@ class Pipeline:
         if not (first.options or first.prompt_token_ids or first.embed) and first.logprobs is None:
             return
         engines = self.models.engines()
-        if len(engines) > 1:
+        if len(engines) > 1:  # choosing is slow
             engines = engines_for(first, engines)
         capabilities = max(engines, key=itemgetter("up"))["capabilities"] if engines else []
         has_ours = self.chat_template and first.options.get("chat_template") == self.chat_template

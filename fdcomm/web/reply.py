@@ -64,7 +64,6 @@ class Reply:
         self._connected = connected
         self._events = formatter.events  # of at most two windows of outputs for each choice
         self._prompt_tokens = [0] * call.choices
-        self._tokens = formatter.tokens
         self._silent = set(range(call.choices))  # those that have had no output yet
         self._flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
@@ -153,7 +152,7 @@ class Reply:
             self._fail(parts["error"], is_final=not may_pass)
         elif "usage" in parts:
             self._prompt_tokens[index] = int(parts["usage"]["prompt_tokens"])
-            self._tokens[index] = int(parts["usage"]["completion_tokens"])
+            self.formatter.tokens[index] = int(parts["usage"]["completion_tokens"])
         else:
             self._prompt_tokens[index] = self.prompt_lengths.get(index, 0)
         self.unfinished -= 1
@@ -267,12 +266,12 @@ class Reply:
     @property
     def usages(self) -> list[Usage]:
         """Each choice's. One that was cut short has only the tokens that were counted here."""
-        counts = zip(self._prompt_tokens, self._tokens)
+        counts = zip(self._prompt_tokens, self.formatter.tokens)
         return [{"prompt_tokens": prompt, "completion_tokens": made} for prompt, made in counts]
 
     def usage(self) -> Json:
         prompt = sum(self._prompt_tokens[:: self.call.n])  # once, however many choices it has
-        made = sum(self._tokens)
+        made = sum(self.formatter.tokens)
         return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
 
     # Under the lock

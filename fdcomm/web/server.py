@@ -50,9 +50,7 @@ class Handler(BaseHTTPRequestHandler):
     raw_requestline: bytes
     rfile: io.BufferedReader
     wfile: SocketWriter  # type: ignore[assignment]
-    protocol_version = "HTTP/1.1"
-    request_version = "HTTP/1.1"  # these two are for a refusal before any request line
-    command = ""
+    command = ""  # for a refusal before any request line
 
     is_idle = False  # the connection stays open after this handler has ended
     _has_served = False
@@ -103,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_whole(status, headers, body, keep_alive=False)
 
     def _send_head(self, status: int, headers: Headers, keep_alive: bool) -> None:
-        """Not with `send_header`, whose seven calls would delay a first token by 4%."""
+        """In place of `send_header` and `end_headers`, which would delay a first token by 4%."""
         self.close_connection = not keep_alive  # the base class's loop goes by it
         reason, _ = self.responses.get(status, ("", ""))
         head = f"HTTP/1.1 {status} {reason}\r\nDate: {_date(int(time.time()))}\r\n"
@@ -162,7 +160,7 @@ class Handler(BaseHTTPRequestHandler):
         head = self.head
         pieces = read_body(head.length, self.rfile, self.server.limits)
         if head.version == "1.1" and head.headers.get("expect", "").lower() == "100-continue":
-            self.handle_expect_100()
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self.wfile.flush()
         for piece in pieces:
             paused_at = time.monotonic()

@@ -1,5 +1,6 @@
 """What tells the three modes apart."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,8 @@ import zmq
 
 import fdcomm
 from fdcomm import Output
+from fdcomm.transport.modes import ResultSockets
+from fdcomm.transport.sockets import Sockets
 
 from ..engines import count, counted
 from ..support import PATIENCE, free_port, running, text_of, wait_until
@@ -107,6 +110,28 @@ def test_a_per_step_engine_is_busy_until_its_holder_closes(address):
         assert text_of(stream) == counted("p", 50)
         first.close()
         assert text_of(second.generate("q", max_tokens=2)) == "q0 q1 "
+
+
+def test_tidying_makes_the_router_let_go_of_a_client_that_has_left(ipc):
+    def a_new_dealer_is_reached():
+        results.tidy()
+        with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+            dealer.identity = b"the same"
+            dealer.connect(str(results.router.endpoint))
+            for _ in range(10):
+                # Not `route`, which asks the ROUTER for news itself when a send fails.
+                with contextlib.suppress(zmq.ZMQError):
+                    router.send_multipart([b"the same", b"hello"], zmq.DONTWAIT)
+                if dealer.poll(10):
+                    return True
+        return False
+
+    with contextlib.closing(Sockets("engine", 1024, None, False)) as sockets:
+        results = ResultSockets(sockets, ipc, "per-query")
+        router = results.router.socket
+        router.router_handover = 0  # so a name serves again only once it has been let go
+        wait_until(a_new_dealer_is_reached, "the first holder of the name")
+        wait_until(a_new_dealer_is_reached, "the second")
 
 
 def test_a_client_in_another_mode_is_told_the_engines(ipc):

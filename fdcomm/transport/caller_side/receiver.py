@@ -78,11 +78,10 @@ class Receiver:
     # Messages from the engine
 
     def on_out(self, runs: list[Any]) -> None:
-        """The course's `on_run` and `on_output`, in one loop. A damaged run delivers nothing."""
+        """The course's `on_run` and `on_output`, in one loop. A run that raises gives nothing."""
         for run in runs:
-            # What is left is its rows. Unpacking them into a new list adds 3% to a token's cost.
             reader = self.readers.get(run.pop(0))
-            seq = run.pop(0)
+            seq = run.pop(0)  # which leaves the rows. Copying them would add 3% to a token's cost
             if reader is None or reader.attaching:
                 continue
             wanted = reader.next
@@ -101,9 +100,10 @@ class Receiver:
                         del run[run.index(row) + 1 :]  # nothing is taken after it
                         reader.failure = row[2].get("error")
                         self._forget(reader)
+                        break
             reader.next = wanted
             if run and self.arrived.setdefault(reader, run) is not run:
-                self.arrived[reader] += run
+                self.arrived[reader] += run  # an earlier run is still waiting
 
     def on_status(self, status: wire.Fields) -> None:
         if status["n"] < self._status_n:
