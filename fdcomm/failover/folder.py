@@ -45,7 +45,7 @@ class Folder:
             )
         self._directory = directory
         self._arguments = (owner, limits, metrics)
-        self._database: Database | None = None
+        self.database: Database | None = None
         if not isinstance(directory, DefaultFolder):
             try:
                 self.open()
@@ -54,29 +54,29 @@ class Folder:
 
     def open(self) -> Database:
         """Makes the store, if it isn't there."""
-        if self._database is None:
+        if self.database is None:
             try:
                 from .database import Database  # here, so that only kept work needs SQLite
 
-                self._database = Database(self._make_private() / FILE_NAME, *self._arguments)
+                self.database = Database(self._make_private() / FILE_NAME, *self._arguments)
             except Exception as error:
                 reason = getattr(error, "strerror", None) or error  # HTTP callers see it: no path
                 raise Unavailable(
                     f"the engine can't use the store's folder: {reason}. It is left as it is: "
                     "mend that, name another with --store, or pass --no-store"
                 ) from None
-        return self._database
+        return self.database
 
     def open_if_there(self) -> Database | None:
         """Another engine may make it at any time."""
-        if self._database is None and not os.path.exists(os.path.join(self._directory, FILE_NAME)):
+        if self.database is None and not os.path.exists(os.path.join(self._directory, FILE_NAME)):
             return None
         return self.open()
 
     def close(self) -> None:
-        if self._database is not None:
-            with contextlib.closing(self._database):
-                self._database.sweep()  # which wipes what was deleted last
+        if self.database is not None:
+            with contextlib.closing(self.database):
+                self.database.sweep()  # which wipes what was deleted last
 
     def _make_private(self) -> Path:
         """Results hold users' text, and their ids are secrets."""

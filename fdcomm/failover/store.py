@@ -19,6 +19,7 @@ from .keeper import Keeper
 logger = logging.getLogger(__name__)
 
 SWEEP_INTERVAL = 1.0  # seconds between looks for what has expired, and for engines that are gone
+LOOK_INTERVAL = 4.0  # the same while there is no database yet, which another engine may make
 CLOSE_WAIT = 1.0  # seconds that close() gives the last writes
 
 
@@ -51,12 +52,13 @@ class Store:
 
     def _run(self) -> None:
         keeper = self.dispatcher
-        sweep_at = 0.0
+        swept_at = -LOOK_INTERVAL  # so the first sweep is at once
         while self._is_open:
-            keeper.has_work.wait(sweep_at - time.monotonic())
+            interval = LOOK_INTERVAL if keeper.folder.database is None else SWEEP_INTERVAL
+            keeper.has_work.wait(swept_at + interval - time.monotonic())
             keeper.has_work.clear()
-            if time.monotonic() >= sweep_at:
-                sweep_at = time.monotonic() + SWEEP_INTERVAL
+            if time.monotonic() >= swept_at + interval:
+                swept_at = time.monotonic()
                 self._attempt(keeper.sweep)
             self._attempt(keeper.work)
         self._attempt(keeper.work)
