@@ -1,8 +1,8 @@
 """On its way from the runner to the formatter, an output is a row: text, token ids and parts.
 
 The parts are those other fields of an `Output` that are set, by name. Nearly every row has none.
-A row costs a fraction of an `Output`. One of those is made only for the user's own code, or for a
-route that has more to format than a text.
+A row costs a fraction of an `Output`. One of those is made only for the user's own code, for a
+choice's start and end, or for a route that has more to format than a text.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import pytest
 
 import fdcomm
 from fdcomm.failover.entry import MOST_RUNS
+from fdcomm.failover.folder import DefaultFolder
 
 from ..commands.support import parse
 from ..engines import count, counted
@@ -147,6 +148,17 @@ def test_a_request_that_kills_its_engine_gets_five_runs(ipc, tmp_path):
             assert process.wait() == -signal.SIGKILL
     with engine_process(ipc, tmp_path, "poison"), fdcomm.Client(ipc, **PATIENT) as client:
         until_error(client.attach(request_id), fdcomm.Unavailable, "5 runs at most")
+
+
+def test_an_engine_takes_up_work_unasked_from_a_default_store_that_was_made_after_its_start(
+    ipc, tmp_path
+):
+    folder = DefaultFolder(tmp_path / "store")
+    with fdcomm.Server(f"{ipc}2", store=folder) as survivor:
+        with fdcomm.Server(ipc, store=folder), fdcomm.Client(ipc) as client:
+            assert not os.path.exists(folder)
+            request_id = client.submit("a")
+        assert survivor.receive(PATIENCE).id == request_id
 
 
 # `serve`, with no flag for the store
