@@ -157,6 +157,18 @@ def serving(pipeline, **server_arguments):
 # Other processes
 
 
+def freeze(pid):
+    """SIGSTOP is only on its way when `kill` returns. Until then, a thread could still answer."""
+
+    def has_stopped():
+        with contextlib.suppress(OSError):  # a thread ended meanwhile, so look again
+            stats = [stat.read_text() for stat in Path(f"/proc/{pid}/task").glob("*/stat")]
+            return all(") T " in stat or ") Z " in stat for stat in stats)
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(has_stopped, f"every thread of process {pid} to stop")
+
+
 def run(*command, cwd=ROOT, env=IMPORTABLE, status=0, timeout=2 * PATIENCE):
     """Run a program to its end, check its exit status, and return the result."""
     words = [str(word) for word in command]
@@ -221,7 +233,10 @@ class Process:
         return Http(int(port))
 
     def signal(self, number):
-        self.popen.send_signal(number)
+        if number == signal.SIGSTOP and self.popen.poll() is None:
+            freeze(self.pid)
+        else:
+            self.popen.send_signal(number)
 
     def wait(self, timeout=PATIENCE):
         return self.popen.wait(timeout)

@@ -16,7 +16,7 @@ from fdcomm.commands.child import Child
 from fdcomm.commands.directory import is_intact, private_directory
 
 from ..faults import proc
-from ..support import PATIENCE, Process, in_background, text_of, wait_until
+from ..support import PATIENCE, Process, freeze, in_background, text_of, wait_until
 from .support import OBEDIENT, answer, answer_when_back, engine_pids, serve, write_engine
 
 NEVER_ENDS = """
@@ -111,7 +111,7 @@ def test_an_unhealthy_engine_is_replaced(served, illness):
     if illness == "stalled":
         assert answer(web, "block") is None
     else:
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
     wait_for_new_engine(process, web, after=pid)
     assert f"has been {illness} for" in process.output[before:]
     assert not proc.is_alive(pid)

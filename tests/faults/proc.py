@@ -30,10 +30,6 @@ def is_alive(pid):
     return _status(pid, "State") not in (None, "Z", "X")
 
 
-def is_stopped(pid):
-    return _status(pid, "State") == "T"
-
-
 def children(pid):
     pids = [int(name) for name in os.listdir(_directory(pid).parent) if name.isdigit()]
     return {each for each in pids if _status(each, "PPid") == str(pid) and is_alive(each)}

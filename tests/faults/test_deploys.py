@@ -9,7 +9,7 @@ import time
 import pytest
 
 from ..commands.support import OBEDIENT, answer, callers, engine_pids, serve, write_engine
-from ..support import Process, events, streamed_text, tcp_address, wait_until
+from ..support import Process, events, freeze, streamed_text, tcp_address, wait_until
 from . import proc
 from .rig import SOAK
 
@@ -103,12 +103,12 @@ def test_frozen_workers_cost_no_engine_its_life(flags):
         engines = engine_pids(process)
         workers = proc.children(process.pid) - set(engines)
         for pid in workers:
-            os.kill(pid, signal.SIGSTOP)
+            freeze(pid)
         time.sleep(3)  # nothing should happen, so there is nothing to wait for
         for pid in workers:
             os.kill(pid, signal.SIGCONT)
         wait_until(lambda: answer(web, "The") is not None, "an answer")
         assert all(map(proc.is_alive, engines))
 
-        os.kill(engines[0], signal.SIGSTOP)
+        freeze(engines[0])
         process.wait_for("has been frozen")

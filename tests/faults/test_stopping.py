@@ -10,7 +10,7 @@ import pytest
 import fdcomm
 
 from ..engines import counted
-from ..support import PATIENCE, text_of, wait_until
+from ..support import PATIENCE, freeze, text_of, wait_until
 from . import proc
 from .rig import SOAK, Sse, assert_serves, failure_of, one_mode
 
@@ -159,9 +159,8 @@ def test_workers_share_a_port_and_one_that_dies_is_replaced(rig):
     first, second = proc.children(web.process.pid)
 
     def assert_serves_alone(other):
-        os.kill(other, signal.SIGSTOP)
+        freeze(other)
         try:
-            wait_until(lambda: proc.is_stopped(other))
             assert_serves(web.wait_healthy())
         finally:
             os.kill(other, signal.SIGCONT)

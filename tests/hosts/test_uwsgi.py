@@ -7,12 +7,11 @@ import shlex
 import shutil
 import signal
 import sysconfig
-from pathlib import Path
 
 import pytest
 
 from ..engines import count, counted
-from ..support import ROOT, Http, Process, free_port, running, streamed_text, wait_until
+from ..support import ROOT, Http, Process, free_port, freeze, running, streamed_text, wait_until
 
 EXAMPLES = ROOT / "docs" / "examples"
 PAGE = (ROOT / "docs" / "vendoring.md").read_text("utf-8")
@@ -47,13 +46,6 @@ def uwsgi(words, ipc, tmp_path):
 def workers(host):
     """The process id of every worker so far."""
     return [int(pid) for pid in re.findall(r"spawned uWSGI worker .*pid: (\d+)", host.output)]
-
-
-def freeze(pid):
-    """Until its last thread has stopped, it could still accept a call."""
-    os.kill(pid, signal.SIGSTOP)
-    threads = Path(f"/proc/{pid}/task")
-    wait_until(lambda: all(") T " in stat.read_text() for stat in threads.glob("*/stat")))
 
 
 def stream_from_each(http, pids):
