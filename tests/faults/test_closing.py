@@ -14,7 +14,7 @@ import os, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from tests.engines import counted
 from tests.faults import proc
-from tests.support import text_of, wait_until
+from tests.support import freeze, text_of, wait_until
 
 def census():
     return proc.threads(os.getpid()), len(proc.descriptors(os.getpid()))
@@ -65,7 +65,7 @@ def test_client_with_unsent_data_closes_and_wakes_its_readers(rig):
     source = f"""
 stream = client.generate("a")
 next(stream)
-os.kill({engine.pid}, {int(signal.SIGSTOP)})
+freeze({engine.pid})
 
 def send_much():
     client.generate("big" * 2**20).wait()
