@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from pathlib import Path
 
 import agents
@@ -18,7 +17,7 @@ import fdcomm
 from fdcomm.engine.ngram import NgramEngine
 
 from ..engine.rig import over_http
-from ..support import run
+from ..support import python
 from .models import CHAT, LOAD_TIME, SMALL
 
 TASK = Path(__file__).parent / "task"
@@ -53,7 +52,7 @@ def guidellm(http, folder, count):
         "output": "kind=json,path=report.json",
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    run(Path(sys.executable).with_name("guidellm"), "run", *flags, cwd=folder, timeout=LOAD_TIME)
+    python("-m", "tests.real.run_guidellm", "run", *flags, cwd=folder, timeout=LOAD_TIME)
     [benchmark] = json.loads((folder / "report.json").read_text())["benchmarks"]
     return benchmark
 
