@@ -26,7 +26,7 @@ class Limits:
     )
     message_bytes: int = _limit(32 * MIB, "engine client", "bytes in one request or one output")
     sync_interval: float = _limit(
-        0.25, "engine client", "seconds between syncs and checks of timers, unless idle"
+        0.25, "engine client", "seconds between checks of timers, and syncs if a stream waits"
     )
 
     lease: float = _limit(30.0, "engine", "seconds a silent client keeps its requests running")
@@ -102,6 +102,7 @@ def _check(limit: Field[Any], value: Any) -> None:
 
 
 BATCH_BYTES = 256 * KIB  # outputs in one message, so that a replay doesn't hold up live tokens
+UNSYNCED_BYTES = 512 * KIB  # outputs that a connection takes before its next tick syncs
 FRAME_MESSAGES = 64  # a client's messages in one frame
 PIECE_BYTES = 32 * KIB  # a longer message travels in pieces, so that a slow link shows life
 HEADROOM_BYTES = 4 * MIB  # above message_bytes, for the envelope and for long syncs

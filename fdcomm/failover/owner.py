@@ -176,9 +176,8 @@ class Owner(Dispatcher):
         """Drop the rows that are saved and sent. A result must still fit, as it is read whole."""
         log = entry.log
         size = log.size + entry.trimmed_size
-        readers = log.cursors
-        if not self.cache.has_room_for_kept(SHARE_TO_START):  # so the slow ones have to reload
-            readers = [cursor for cursor in readers if cursor.sent < cursor.limit]
+        has_room = self.cache.has_room_for_kept(SHARE_TO_START)  # if not, slow readers must reload
+        readers = [cursor for cursor in log.cursors if has_room or cursor.sent < cursor.limit]
         self.cache.trim(log, min([log.saved, *[cursor.sent for cursor in readers]]))
         entry.trimmed_size = size - log.size
         if size > self._limits.cache_bytes / 2:

@@ -48,7 +48,7 @@ class ChunkFormatter(Formatter):
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
         before, after = call.template
-        self._before_text = [self._head + before % index for index in range(call.choices)]
+        self._before_text = tuple(self._head + before % index for index in range(call.choices))
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
         shows_text_alone = call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets)
         self._after_text = after if shows_text_alone else ""

@@ -52,10 +52,12 @@ class SocketReader(io.RawIOBase):
         return bool(poller.poll(seconds * 1000))
 
 
+def framed(data: bytes, is_chunk: bool) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data) if is_chunk else data
+
+
 class SocketWriter:
     """Keeps what is written until `flush`, so that a head and its body leave in one packet."""
-
-    __slots__ = ("__dict__", "chunked")  # what each token touches
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         # A socket with a timeout is non-blocking underneath: only its own methods wait.
@@ -65,12 +67,9 @@ class SocketWriter:
         self.unsent = b""
         self.chunked = False  # each write becomes a chunk
 
-    def framed(self, data: bytes) -> bytes:
-        return b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data
-
     def write(self, data: bytes) -> None:
         if data:  # an empty chunk would end the body
-            self.unsent += self.framed(data)
+            self.unsent += framed(data, self.chunked)
 
     def end_chunks(self) -> None:
         if self.chunked:

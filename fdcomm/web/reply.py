@@ -27,7 +27,7 @@ from ..transport.caller_side.rounds import Round
 from ..transport.caller_side.stream import Callback, Stream, TakesRows
 from .body import Json
 from .call import Call
-from .connection import SocketWriter
+from .connection import SocketWriter, framed
 from .errors import Disconnected
 from .formatter import Formatter
 
@@ -38,11 +38,11 @@ KEEPALIVE_COMMENT = ": keepalive\n\n"
 _NO_ROUND = Round()
 
 
-class Reply:
+class Reply(TakesRows):
     """A streamed reply is an iterable of bytes, which its consumer must close."""
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = ("__dict__", "_events", "_flowing", "_lent", "_lock", "_round", "fd", "formatter")
+    __slots__ = ("_asleep", "_chunked", "_events", "_flowing", "_lock", "_round", "fd", "formatter")
 
     def __init__(self, call: Call, formatter: Formatter, connected: Callable[[], bool]) -> None:
         self.call = call
@@ -67,9 +67,9 @@ class Reply:
         self._silent = set(range(call.choices))  # those that have had no output yet
         self._flowing = False  # every choice has begun, and the reply has not ended
         self._asleep = False
-        self._lent: SocketWriter | None = None  # `writer`, while the call's thread is asleep
         self._round = _NO_ROUND  # the latest round that had events of this reply
-        self.fd = -1  # of the writer's socket
+        self.fd = -1  # this and `_chunked` are the writer's, so that a token need not touch it
+        self._chunked = False
         self._wrote_at = formatter.began
         self._lock = threading.RLock()
         # The call's thread sleeps on it. With only one sleeper, a Condition would just cost more.
@@ -78,7 +78,7 @@ class Reply:
 
     def callback(self, index: int) -> Callback:
         """For the stream of one choice. Most calls have only one, which is spared the wrapper."""
-        return TakesRows(partial(self.on_rows, index=index) if index else self.on_rows)
+        return TakesRows(partial(self.on_rows, index=index)) if index else self
 
     # The Client's thread
 
@@ -95,16 +95,15 @@ class Reply:
             except Exception as error:
                 self._fail(self._blame_output(error), is_final=True)
 
+            is_lent = self._asleep and self.fd >= 0
             if not self._events:
                 if self.formatter.answer_by < math.inf and not self._asleep:
                     self._wake()
-            elif self._lent and not self._round.unwritten:
-                round_.unwritten[self] = self._lent.framed("".join(self._events).encode())
+            elif is_lent and (not self._round.unwritten or self._round is round_):
+                data = framed("".join(self._events).encode(), self._chunked)
                 self._events.clear()
+                round_.unwritten[self] = round_.unwritten.get(self, b"") + data  # choices share it
                 self._round = round_
-            elif self._lent and self._round is round_:  # another choice has had its turn
-                round_.unwritten[self] += self._lent.framed("".join(self._events).encode())
-                self._events.clear()
             else:
                 # The call's thread has to write. Until it has, the engine keeps the backlog.
                 if index < len(self.streams):
@@ -185,7 +184,9 @@ class Reply:
 
     def __iter__(self) -> Iterator[bytes]:
         self.delivered = True
-        self.fd = self.writer.fd if self.writer else -1
+        if self.writer:
+            self.fd = self.writer.fd
+            self._chunked = self.writer.chunked
         while True:
             with self._lock:
                 if self._has_ended():
@@ -211,12 +212,10 @@ class Reply:
         for stream in self.streams:
             stream.resume()
         self._asleep = True
-        self._lent = self.writer
         try:
             self._wait(lambda: self._comment_due() if self._asleep else 0)
         finally:
             self._asleep = False
-            self._lent = None
         self._break_silence()
 
     def _wait(self, deadline: Callable[[], float]) -> None:
@@ -295,6 +294,5 @@ class Reply:
     def _wake(self) -> None:
         """Wake the call's thread, or keep it from falling asleep."""
         self._asleep = False
-        self._lent = None
         if self._bell.locked():
             self._bell.release()

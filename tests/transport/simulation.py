@@ -218,9 +218,9 @@ class World:
             for reader in client.readers.values():
                 if self.dice.random() < self.witnesses[reader].speed:
                     reader.consumed = reader.next
-            if self.network.tick % 5 == 0 or any(
-                each.needs_room for each in client.readers.values()
-            ):
+            is_due = self.network.tick % 5 == 0 and (client.tick() or not client.epoch)
+            is_routine = self.network.tick % 40 == 0
+            if is_due or is_routine or any(each.needs_room for each in client.readers.values()):
                 client.sync()
 
     def check_output(self, witness, output):

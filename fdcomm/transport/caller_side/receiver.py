@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ...errors import Error, Unavailable, copy_of, engine_lost
+from ...limits import UNSYNCED_BYTES
 from ...rows import NO_PARTS, Row, count_outputs, ending_alone, is_last
 from .. import wire
 from .stream import Reader
@@ -23,6 +24,7 @@ class Receiver:
         self.readers: dict[str, Reader] = {}  # of the open streams, by key
         self.arrived: dict[Reader, list[Row]] = {}  # for the session to deliver
         self.dropped: list[str] = []  # these keys ride on the next message
+        self.unsynced_bytes = 0  # of outputs, which the engine holds until a sync frees them
         self.epoch = ""  # the engine's, once a status has come
         self.n = 0  # the number of the latest message sent
         self._status_n = 0  # a status with a lower `n` is out of date
@@ -53,6 +55,14 @@ class Receiver:
         self.send(wire.on_stream(body, reader.key, reader.limit))
         reader.asked_in = self.n
 
+    def tick(self) -> bool:
+        """Whether it is time to sync. That has a cost for each stream, so not while all flow."""
+        is_due = bool(self.dropped) or self.unsynced_bytes >= UNSYNCED_BYTES
+        for reader in self.readers.values():
+            is_due |= reader.next == reader.next_at_tick  # a message may have been lost
+            reader.next_at_tick = reader.next
+        return is_due
+
     def sync(self) -> None:
         want = {}
         redo = []
@@ -66,6 +76,7 @@ class Receiver:
                 reader.asked_in = self.n + 1
             if reader.attaching:
                 attach.append(key)
+        self.unsynced_bytes = 0
         self.dropped = []  # what a sync doesn't list is dropped
         self.send(wire.sync(want, redo, attach))
 

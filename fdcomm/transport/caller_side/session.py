@@ -241,7 +241,7 @@ class Session:
                 now = self._clock.tick()
                 for channel, line in messages:
                     try:
-                        self._handle(wire.decode(line, wire.DOWN), now)
+                        self._handle(wire.decode(line, wire.DOWN), len(line), now)
                     except _DAMAGE as error:
                         channel.reject(wire.BadMessage(f"{error!r:.100}"))
                 if not self._links.is_open and self._health.refusal is None:
@@ -255,7 +255,7 @@ class Session:
             self._uplink.flush()
             self._deliver(receivers)
 
-    def _handle(self, message: wire.Fields, now: float) -> None:
+    def _handle(self, message: wire.Fields, size: int, now: float) -> None:
         receiver = self._receivers.get(message["to"])
         if receiver is None or self._must_hang_up:
             return  # it may be meant for an earlier owner of this port
@@ -264,6 +264,7 @@ class Session:
         elif message["v"] != wire.VERSION:
             raise wire.BadMessage("another version of the protocol")
         elif message["type"] == "out":
+            receiver.unsynced_bytes += size
             receiver.on_out(message["runs"])
         elif message["type"] == "status":
             self._on_status(receiver, message, now)
@@ -350,23 +351,23 @@ class Session:
             if self._logged_epoch:
                 self._logged_epoch = ""
                 logger.info("the engine at %s is gone: %s", self._address, outage)
+        must_sync = bool(self._unanswered)
         for receiver in self._receivers.values():
             for reader in list(receiver.readers.values()):
                 if reader.closed:
                     receiver.close(reader)
                 elif expiry := reader.check_timer(now - self._ticked_at):
                     receiver.fail(reader, expiry)
+            must_sync |= receiver.tick()
         self._ticked_at = now
 
-        receivers = self._receivers.values()
-        is_busy = self._unanswered or any(each.readers or each.dropped for each in receivers)
-        if is_busy or now - self._synced_at >= self._health.idle_sync_interval():
+        if must_sync or now - self._synced_at >= self._health.routine_sync_interval():
             self._sync_all()
         self._links.redial()
         self._changed.notify_all()  # deadlines pass without any message
         interval = self._limits.sync_interval
         # Idle, rest more, unless the lease is so short that a late sync could let it lapse.
-        may_rest = not is_busy and self._health.lease >= 16 * interval
+        may_rest = not (must_sync or self._own_load()) and self._health.lease >= 16 * interval
         return 2 * interval if may_rest else interval
 
     def _deliver(self, receivers: list[Receiver]) -> None:

@@ -1,8 +1,8 @@
 """One request's outputs, as an iterator or through a callback.
 
 The session's I/O thread calls `Reader.deliver`, and the user's thread has the `Stream`. They share
-a deque and a few plain values, which no lock guards: a stale `consumed` only delays a sync by one
-tick. `bell` is only for sleeping on.
+a deque and a few plain values, which no lock guards: a stale `consumed` only delays a sync by two
+ticks. `bell` is only for sleeping on.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class TakesRows:
     """A callback of the package's own. A Reader gives it rows, and so makes no `Output`."""
 
     def __init__(self, on_rows: Callable[[list[Row], Round], None]) -> None:
-        self.on_rows = on_rows
+        self.on_rows = on_rows  # a subclass may have it as a method instead
 
     def __call__(self, outputs: list[Output]) -> None:
         with Round() as round_:
@@ -58,7 +58,7 @@ class Reader:
     """
 
     # What each token touches. Side by side in the object, they miss the processor's cache less.
-    __slots__ = ("__dict__", "attaching", "closed", "ended", "group", "next", "on_rows", "sync_at")
+    __slots__ = ("__dict__", "attaching", "closed", "ended", "group", "next", "sink", "sync_at")
 
     def __init__(
         self,
@@ -79,6 +79,7 @@ class Reader:
 
         self.window = window
         self.next = start  # the only output that will be accepted
+        self.next_at_tick = start  # what `next` was at the latest tick
         self.delivered = start  # the number of the next `Output` to be made
         self.consumed = start  # how far the user has read
         self.keeps_up = callback is not None  # unless it is paused, it consumes all that comes
@@ -89,7 +90,7 @@ class Reader:
         self.timer = timer
         self.group: Group | None = None
         self.callback = callback
-        self.on_rows = callback.on_rows if isinstance(callback, TakesRows) else None
+        self.sink = callback if isinstance(callback, TakesRows) else None
         self.unread: deque[Output] = deque()  # a window at most
         # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the timeout.
         self.bell = threading.Lock()
@@ -140,10 +141,10 @@ class Reader:
         if self.group is not None:
             self.group.deliveries += 1
         try:
-            if self.on_rows is None or self.closed:
+            if self.sink is None or self.closed:
                 self._give_outputs(rows)
             else:
-                self.on_rows(rows, round_)  # for HTTP, `Reply.on_rows` in web/reply.py
+                self.sink.on_rows(rows, round_)  # for HTTP, `Reply.on_rows` in web/reply.py
         except BaseException as error:  # even sys.exit() must not end the thread that all share
             logger.exception("a callback failed, so its request is given up")
             source.leave(self)
@@ -176,7 +177,7 @@ class Reader:
         self.hand_over([ending])  # for `wait`
         # They often hold the stream, and a cycle waits for the collector.
         self.callback = None
-        self.on_rows = None
+        self.sink = None
 
 
 class Stream(Closing):

@@ -37,7 +37,6 @@ class ResultCache:
         self, limits: Limits, metrics: Metrics, on_remove: Callable[[Log, Error], None]
     ) -> None:
         self._limits = limits
-        self._largest_cost = limits.message_bytes + ROW_OVERHEAD
         self._metrics = metrics
         self._on_remove = on_remove
         self.queue = RequestQueue()
@@ -131,8 +130,7 @@ class ResultCache:
         """To a log that has no ending. It is stored as JSON, so the engine may reuse its lists."""
         try:
             encoded = wire.encode_row(row)
-            cost = len(encoded) + ROW_OVERHEAD
-            if cost > self._largest_cost:
+            if len(encoded) > self._limits.message_bytes:
                 sizes = f"{len(encoded)} bytes: message_bytes is {self._limits.message_bytes}"
                 raise errors.bad_output(f"an output has {sizes}")
         except Exception as error:
@@ -140,13 +138,13 @@ class ResultCache:
             cause = errors.as_error(error)
             row = error_row(EngineError(f"an output can't be sent: {cause}", code=cause.code))
             encoded = wire.encode_row(row)
-            cost = len(encoded) + ROW_OVERHEAD
         if row[2] and is_last(row):
             if "error" in row[2] and count_tokens(checked := wire.decode_row(encoded)):
                 self._append_with_error(log, checked)
                 return
             self._finish(log, wire.from_json(encoded)[2])
         log.rows.append(encoded)
+        cost = len(encoded) + ROW_OVERHEAD
         log.size += cost  # `_grow`, without the call that every token would pay for
         self.size += cost
         if log.is_owed:

@@ -338,7 +338,7 @@ class Dispatcher:
         self.cache.spare(log)
 
     def turn_readers_away(self, log: Log, reason: Error) -> None:
-        for cursor in list(log.cursors):
+        for cursor in log.cursors:
             peer = self.peers[cursor.peer_name]
             peer.close_cursor(cursor.key)
             peer.refuse(cursor.key, reason)

@@ -42,7 +42,7 @@ class Peer:
     def open_cursor(self, key: str, log: Log, start: int, limit: int) -> None:
         cursor = Cursor(self.name, self.ready, key, log, start, limit)
         self.cursors[key] = cursor
-        log.cursors.append(cursor)
+        log.cursors += (cursor,)
         if start < log.end:
             self.ready[cursor] = None
 
@@ -52,7 +52,7 @@ class Peer:
         cursor = self.cursors.pop(key, None)
         if cursor is not None:
             self.ready.pop(cursor, None)
-            cursor.log.cursors.remove(cursor)
+            cursor.log.cursors = tuple(each for each in cursor.log.cursors if each is not cursor)
         return cursor
 
     # Outputs
