@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from argparse import Namespace
 
@@ -11,7 +10,7 @@ from .flags import given
 
 
 def run(args: Namespace) -> None:
-    with contextlib.closing(make_backend(args, make_clients(args))) as backend:
+    with make_backend(args, make_clients(args)) as backend:
         fields = given(args, "model", "max_tokens", "temperature", "seed")
         outputs = backend.generate(args.prompt, **fields)
         has_printed = False

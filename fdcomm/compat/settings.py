@@ -75,7 +75,7 @@ def read_arguments(
     names = given.keys() & {field.name for field in fields(Settings)}
     settings = Settings(**{name: given[name] for name in names})
     limits = Limits.of({name: given[name] for name in given.keys() - names})
-    return layout_of(address, mode, settings.result_port, settings.control_port), settings, limits
+    return layout_of(address, mode, settings), settings, limits
 
 
 class Layout(NamedTuple):
@@ -89,15 +89,13 @@ class Layout(NamedTuple):
         return parse_endpoint(f"ipc:///dev/shm/response_{self.address}_w{pid}.pull")
 
 
-def layout_of(
-    address: str | int, mode: str | None, result_port: int | None, control_port: int | None
-) -> Layout:
+def layout_of(address: str | int, mode: str | None, settings: Settings) -> Layout:
     address = str(address)
     is_tcp = address.startswith("tcp://")
     is_name = re.fullmatch(r"[\w.-]{1,64}", address, re.ASCII)
     mode = check_mode(mode or _default_mode(is_tcp))
     if is_tcp and mode == "per-step":
-        return Layout(address, mode, *_ports_of(address, result_port, control_port))
+        return Layout(address, mode, *_ports_of(address, settings))
     if is_name and mode != "per-step":
         requests = Endpoint(path=f"/dev/shm/{address}.socket")
         results = Endpoint(path=f"/dev/shm/router_{address}.ipc")
@@ -115,15 +113,15 @@ def _default_mode(is_tcp: bool) -> str:
     return "per-query" if variable("ZMQ_SEND_BATCH_DATA") == 0 else "per-worker"
 
 
-def _ports_of(address: str, result_port: int | None, control_port: int | None) -> list[Endpoint]:
+def _ports_of(address: str, settings: Settings) -> list[Endpoint]:
     """The endpoints of requests, results and control."""
     if not re.search(r":[0-9*]+$", address) and (port := _port("FD_ZMQ_RECV_REQUEST_SERVER_PORT")):
         address = f"{address}:{port}"
     requests = parse_endpoint(address)
     ports = [
         requests.port,
-        result_port or _port("FD_ZMQ_SEND_RESPONSE_SERVER_PORT") or requests.port + 1,
-        control_port or _port("FD_ZMQ_CONTROL_CMD_SERVER_PORT") or requests.port + 2,
+        settings.result_port or _port("FD_ZMQ_SEND_RESPONSE_SERVER_PORT") or requests.port + 1,
+        settings.control_port or _port("FD_ZMQ_CONTROL_CMD_SERVER_PORT") or requests.port + 2,
     ]
     if not all(is_integer(port, 1, 65535) for port in ports) or len(set(ports)) < 3:
         raise ConfigError(

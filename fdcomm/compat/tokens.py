@@ -9,7 +9,7 @@ from typing import Any
 
 from ..engine.text import chat_ending, plain_chat
 from ..errors import InvalidRequest
-from ..messages import Request, require
+from ..messages import Request, require, without_nulls
 
 LONGEST_CHARACTER = 16  # tokens that may pass without text before it counts as missing or broken
 
@@ -60,9 +60,8 @@ def _template_arguments(options: dict[str, Any]) -> dict[str, Any]:
     ending = chat_ending(options)
     if not ending["continue_final_message"]:  # an older tokenizer may not know it
         del ending["continue_final_message"]
-    names = [name for name in ("enable_thinking", "reasoning_effort") if name in options]
-    given = {name: options[name] for name in names if options[name] is not None}
-    return {**ending, **variables, **given}
+    given = {name: options.get(name) for name in ("enable_thinking", "reasoning_effort")}
+    return {**ending, **variables, **without_nulls(given)}
 
 
 class Detokenizer:

@@ -103,9 +103,17 @@ class Connector(Closing):
         """
         self._io.check_process("Connector")
         require(isinstance(peer, str), "peer", "an address")
-        transfer = _checked_transfer(kind, request_id, body, buffers)
+        require(kind in KINDS, "kind", " or ".join(KINDS))
+        is_an_id = type(request_id) is str and len(request_id) <= ID_CHARS
+        require(is_an_id, "request_id", "a request's id")
+        require(type(body) is dict, "body", "an object")
+        transfer = sendable(Transfer, kind, request_id, body, buffers)
+        # Counting brackets is far cheaper than a walk over token ids.
+        few_brackets = transfer.head.count("[") + transfer.head.count("{") <= JSON_DEPTH
+        require(few_brackets or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep")
         fits = len(transfer.head) <= self._limits.message_bytes
         require(fits, "body", "no larger than message_bytes")
+
         transfer.deadline = self._clock.now() + self._timeout
         transfer.future.add_done_callback(self._count)
         with self._lock:
@@ -270,19 +278,6 @@ class Connector(Closing):
             self._sockets.close_channel(peer.channel)
         for transfer in peer.outbox.transfers():
             transfer.finish(kind(why))
-
-
-def _checked_transfer(
-    kind: str, request_id: str, body: dict[str, Any], buffers: Sequence[Any]
-) -> Transfer:
-    require(kind in KINDS, "kind", " or ".join(KINDS))
-    require(type(request_id) is str and len(request_id) <= ID_CHARS, "request_id", "a request's id")
-    require(type(body) is dict, "body", "an object")
-    transfer = sendable(Transfer, kind, request_id, body, buffers)
-    # Counting brackets is far cheaper than a walk over token ids.
-    brackets = transfer.head.count("[") + transfer.head.count("{")
-    require(brackets <= JSON_DEPTH or is_shallow(body), "body", f"nested at most {JSON_DEPTH} deep")
-    return transfer
 
 
 def _decode(channel: Channel, frame: bytes, types: wire.Shapes) -> wire.Fields | None:

@@ -32,10 +32,6 @@ class SplitNodes(Nodes):
         super().__init__(decode)
         self._prefill = Nodes(prefill)
 
-    @property
-    def _all(self) -> Nodes:
-        return Nodes([*self._pool.clients, *self._prefill._pool.clients])
-
     def _run(self, request: Request, timeout: float | None, kept: bool, **reading: Any) -> Stream:
         ticket = new_id()
         for_decode = replace(request, handoff={"role": "decode", "ticket": ticket})
@@ -66,10 +62,11 @@ class SplitNodes(Nodes):
     def control(self, name: str, /, *, timeout: float | None = None, **args: Any) -> Any:
         if name == "stop_request":  # the stream is a decode node's, and that tells its peer
             return super().control(name, timeout=timeout, **args)
-        replies = self._all.control(name, timeout=timeout, **args)
+        both = Nodes([*self._pool.clients, *self._prefill._pool.clients])
+        replies = both.control(name, timeout=timeout, **args)
         if name == "get_metrics":
             with contextlib.suppress(Error):
-                return total([replies, self._all.control("get_node_metrics", timeout=timeout)])
+                return total([replies, both.control("get_node_metrics", timeout=timeout)])
         return replies
 
     def check(self, timeout: float | None = None) -> None:

@@ -16,7 +16,7 @@ import zmq
 import fdcomm
 from fdcomm import Output
 from fdcomm.compat import Client, Connector, Server
-from fdcomm.compat.settings import layout_of
+from fdcomm.compat.settings import Settings, layout_of
 from fdcomm.engine.ngram import NgramEngine
 
 from .. import engines, support
@@ -238,10 +238,10 @@ def test_another_accounts_worker_is_sent_no_result(sockets, name, give_away):
 
 def test_the_variables_set_the_defaults(monkeypatch):
     def mode(address, given=None):
-        return layout_of(address, given, None, None).mode
+        return layout_of(address, given, Settings()).mode
 
     def ports(address, result_port=None):
-        layout = layout_of(address, None, result_port, None)
+        layout = layout_of(address, None, Settings(result_port=result_port))
         return [layout.requests.port, layout.results.port, layout.control.port]
 
     assert mode(8188) == "per-worker"
