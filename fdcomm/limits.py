@@ -26,7 +26,7 @@ class Limits:
     )
     message_bytes: int = _limit(32 * MIB, "engine client", "bytes in one request or one output")
     sync_interval: float = _limit(
-        0.25, "engine client", "seconds between checks of timers, and syncs if a stream waits"
+        0.25, "engine client", "seconds between ticks, which check timers and may sync"
     )
 
     lease: float = _limit(30.0, "engine", "seconds a silent client keeps its requests running")

@@ -219,7 +219,7 @@ class World:
                 if self.dice.random() < self.witnesses[reader].speed:
                     reader.consumed = reader.next
             is_due = self.network.tick % 5 == 0 and (client.tick() or not client.epoch)
-            is_routine = self.network.tick % 40 == 0
+            is_routine = self.network.tick % (15 if client.readers else 40) == 0
             if is_due or is_routine or any(each.needs_room for each in client.readers.values()):
                 client.sync()
 

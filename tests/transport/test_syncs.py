@@ -1,14 +1,16 @@
-"""When a client syncs: not while every stream flows, unless the engine holds much for it."""
+"""When a client syncs: less while every stream flows, unless the engine holds much for it."""
 
 import pytest
 
 import fdcomm
 from fdcomm import Output
-from fdcomm.limits import UNSYNCED_BYTES
-from fdcomm.transport.caller_side import health
+from fdcomm.limits import UNSYNCED_BYTES, Limits
+from fdcomm.transport.caller_side.health import Health
 
 from ..support import PATIENCE, PATIENT, wait_until
 from .test_rows import opened
+
+TICK = 1000  # seconds
 
 
 def flow(receiver, reader):
@@ -36,6 +38,13 @@ def test_a_sync_is_due_until_the_engine_is_told_of_an_ending():
     assert not receiver.tick()
 
 
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_short_lease_is_renewed_in_time(is_busy):
+    health = Health("address", Limits(), str)
+    health.on_status({"lease": 0.4})
+    assert health.routine_sync_interval(is_busy) == 0.1
+
+
 class ByHand:
     """Two streams of a real client, whose own ticks are so rare that the test makes them all."""
 
@@ -54,7 +63,7 @@ class ByHand:
         wait_until(lambda: session._health.asked_at is None, "the last sync's answer")
         with session._lock:
             before = session._synced_at
-            session._tick(before + later)
+            assert session._tick(before + later) == TICK  # it rests longer only when idle
             has_synced = session._synced_at != before
         session._uplink.flush()
         return has_synced
@@ -62,8 +71,8 @@ class ByHand:
 
 @pytest.fixture
 def by_hand(ipc, mode):
-    limits = {"sync_interval": 1000, **PATIENT}
-    with fdcomm.Server(ipc, mode) as server, fdcomm.Client(ipc, **limits) as client:
+    limits = {"sync_interval": TICK, **PATIENT}
+    with fdcomm.Server(ipc, mode, lease=100 * TICK) as server, fdcomm.Client(ipc, **limits) as client:
         yield ByHand(server, client)
 
 
@@ -74,9 +83,10 @@ def test_one_stream_that_waits_brings_a_sync(by_hand):
     assert by_hand.syncs_at_a_tick()
 
 
-def test_streams_that_flow_still_renew_the_lease(by_hand):
-    by_hand.step("a", "b")
-    assert by_hand.syncs_at_a_tick(later=1.01 * health.ROUTINE_SYNC)
+def test_streams_that_flow_sync_at_every_third_tick(by_hand):
+    for ticks, syncs in (1, False), (2, False), (3, True):
+        by_hand.step("a", "b")
+        assert by_hand.syncs_at_a_tick(later=ticks * TICK) == syncs
 
 
 def test_large_outputs_that_flow_are_freed_at_the_next_tick(by_hand):

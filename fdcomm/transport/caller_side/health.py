@@ -11,7 +11,7 @@ from ...errors import Error, Unavailable, engine_lost
 from ...limits import Limits
 from ..wire import Fields
 
-ROUTINE_SYNC = 2.0  # seconds between syncs while no stream is waiting
+IDLE_SYNC = 2.0  # seconds between syncs while nothing is open
 
 
 class Health:
@@ -63,12 +63,13 @@ class Health:
         self.asked_at = None
         self._dialing_since = self.down_since
 
-    def routine_sync_interval(self) -> float:
+    def routine_sync_interval(self, is_busy: bool) -> float:
         """Long, unless the engine needs watching."""
         is_in_a_long_step = self._step_age > self._limits.sync_interval
         if not self.served or self.asked_at is not None or is_in_a_long_step:
             return 0.0
-        return min(ROUTINE_SYNC, self.lease / 4)
+        at_third_tick = 2.5 * self._limits.sync_interval
+        return min(at_third_tick if is_busy else IDLE_SYNC, self.lease / 4)
 
     def outage(self, now: float) -> Error | None:
         """Why nothing can reach the engine or come back, once that has lasted too long."""

@@ -361,13 +361,14 @@ class Session:
             must_sync |= receiver.tick()
         self._ticked_at = now
 
-        if must_sync or now - self._synced_at >= self._health.routine_sync_interval():
+        is_busy = must_sync or self._own_load() > 0
+        if must_sync or now - self._synced_at >= self._health.routine_sync_interval(is_busy):
             self._sync_all()
         self._links.redial()
         self._changed.notify_all()  # deadlines pass without any message
         interval = self._limits.sync_interval
         # Idle, rest more, unless the lease is so short that a late sync could let it lapse.
-        may_rest = not (must_sync or self._own_load()) and self._health.lease >= 16 * interval
+        may_rest = not is_busy and self._health.lease >= 16 * interval
         return 2 * interval if may_rest else interval
 
     def _deliver(self, receivers: list[Receiver]) -> None:
