@@ -74,7 +74,8 @@ class Child:
         if "replica" in args:
             environment["FDCOMM_REPLICA"] = str(args.replica)
         # A crash writes its stacks here, since standard error may be a pipe that is full.
-        self._crash_file = self._files.enter_context(tempfile.TemporaryFile(dir=args.directory))  # noqa: SIM115
+        self._crash_file = tempfile.TemporaryFile(dir=args.directory)  # noqa: SIM115
+        crash_file = self._files.enter_context(self._crash_file)
         shared = [args.listener, args.ledger] if command == "endpoint" else []
         self._pipe, its_end = socket.socketpair()
         self._files.enter_context(self._pipe)
@@ -82,11 +83,11 @@ class Child:
             self._process = subprocess.Popen(
                 [*_python(), "-c", _RUN_PACKAGE, PACKAGE, command, "--supervised"],
                 stdin=its_end.fileno(),
-                pass_fds=[self._crash_file.fileno(), *shared],
+                pass_fds=[crash_file.fileno(), *shared],
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
             )
-        self.tell(name=self.name, args=vars(args), crash_file=self._crash_file.fileno())
+        self.tell(name=self.name, args=vars(args), crash_file=crash_file.fileno())
         self._pipe.setblocking(False)  # a frozen child must not hold its parent up
 
     @property

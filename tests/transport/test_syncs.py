@@ -71,8 +71,8 @@ class ByHand:
 
 @pytest.fixture
 def by_hand(ipc, mode):
-    limits = {"sync_interval": TICK, **PATIENT}
-    with fdcomm.Server(ipc, mode, lease=100 * TICK) as server, fdcomm.Client(ipc, **limits) as client:
+    server = fdcomm.Server(ipc, mode, lease=100 * TICK)
+    with server, fdcomm.Client(ipc, sync_interval=TICK, **PATIENT) as client:
         yield ByHand(server, client)
 
 
