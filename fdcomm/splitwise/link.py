@@ -213,7 +213,8 @@ class Inbox:
         # All before `first` was acknowledged, if not by this process then by an earlier one.
         first = packet["first"]
         self._next = max(self._next, first)
-        self._refused = {seq: why for seq, why in self._refused.items() if seq >= first}
+        if self._refused:
+            self._refused = {seq: why for seq, why in self._refused.items() if seq >= first}
         if packet["seq"] != self._next:
             return None  # a repeat, or ahead of the sender's rewind
         self._next += 1

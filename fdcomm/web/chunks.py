@@ -48,6 +48,7 @@ class ChunkFormatter(Formatter):
         self._head = f'data: {envelope[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if call.include_usage else "]}\n\n"
         before, after = call.template
+        # A tuple, as a list would cost each token one more miss of the processor's cache.
         self._before_text = tuple(self._head + before % index for index in range(call.choices))
         has_offsets = call.offsets and not call.is_chat  # which a completion's every event shows
         shows_text_alone = call.tokens_per_event == 1 and not (call.return_token_ids or has_offsets)

@@ -39,7 +39,7 @@ class Log:
         self.saved = sys.maxsize  # with a store, the rows from this one on wait for the disk
         self.size = LOG_OVERHEAD
         self.ending: wire.Fields | None = None  # a finish reason and usage, or an error
-        self.cursors: tuple[Cursor, ...] = ()  # a list would keep its items in a second place
+        self.cursors: tuple[Cursor, ...] = ()  # a list would cost each token one more cache miss
 
     @property
     def end(self) -> int:
